@@ -1,0 +1,1 @@
+"""Precise errors and safe fallbacks for fragile accelerator ops."""

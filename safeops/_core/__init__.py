@@ -1,0 +1,1 @@
+"""What every framework shares: settings, rules of valid input, errors, events and modes."""

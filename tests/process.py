@@ -1,0 +1,41 @@
+"""Run code in a fresh interpreter, as a user would."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def environment(**variables):
+    """This process's environment with only the given safeops settings, and the checkout importable."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("SAFEOPS_")}
+    return {**inherited, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **variables}
+
+
+def run_python(*arguments, cwd=None, stdin=None, timeout=600, **variables):
+    """Run `python ARGUMENTS` with extra environment variables; returns the completed process."""
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment(**variables),
+        cwd=cwd,
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def run_script(folder, source, *arguments, **options):
+    """Save `source` as train.py in `folder` and run it there."""
+    script = Path(folder) / "train.py"
+    script.write_text(textwrap.dedent(source), encoding="utf-8")
+    return run_python(script, *arguments, cwd=folder, **options)
+
+
+def output_of(process):
+    """The standard output of a process that must have succeeded."""
+    assert process.returncode == 0, f"exit {process.returncode}\n{process.stdout}\n{process.stderr}"
+    return process.stdout
