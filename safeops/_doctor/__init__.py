@@ -1,0 +1,1 @@
+"""Finding the real culprit: installation checks, kernel probes and log reading."""
