@@ -1,0 +1,116 @@
+"""Tell bad values, which fault a device late, from bad shapes and dtypes, which are refused at once.
+
+A call that fails on the host is repeated with harmless values. If it then passes, the values were at fault,
+and its result stands for the garbage that a device would return. Host kernels that would crash or pass on
+bad values are checked first. These rules share no code with the guards, so that each tests the other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from safeops.testing._torch.defects import KERNELS
+
+Arguments = dict[str, Any]
+
+
+class Rule(NamedTuple):
+    harmless: Callable[[Arguments], Arguments]
+    """Replacements for the arguments whose values can be bad."""
+    is_bad: Callable[[Arguments], bool] = lambda arguments: False
+    """Whether the values are bad in a way that the host kernel does not report."""
+
+
+def _filled(value: int, *names: str) -> Callable[[Arguments], Arguments]:
+    return lambda arguments: {name: torch.full_like(arguments[name], value) for name in names}
+
+
+def _outside(values: torch.Tensor, size: int) -> bool:
+    return not ((values >= 0) & (values < size)).all()
+
+
+def _harmless_indices(arguments: Arguments) -> Arguments:
+    indices = arguments["indices"]
+    return {"indices": [i if i is None or is_mask(i) else torch.zeros_like(i) for i in indices]}
+
+
+def is_mask(index: torch.Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def _bad_ids(arguments: Arguments) -> bool:
+    if "num_weights" in arguments:
+        return _outside(arguments["indices"], arguments["num_weights"])
+    weight = arguments["weight"]
+    return weight.dim() > 0 and _outside(arguments["indices"], len(weight))
+
+
+def _bad_bags(arguments: Arguments) -> bool:
+    if _bad_ids(arguments):
+        return True
+    offsets = arguments.get("offsets")
+    if offsets is None or offsets.dim() != 1 or not len(offsets):
+        return False
+    return bool(offsets[0] != 0 or offsets[-1] > arguments["indices"].numel() or (offsets.diff() < 0).any())
+
+
+def _harmless_bags(arguments: Arguments) -> Arguments:
+    harmless = _filled(0, *{"indices", "offsets"} & set(arguments))(arguments)
+    if arguments.get("include_last_offset"):
+        harmless["offsets"][1:] = arguments["indices"].numel()
+    return harmless
+
+
+def _bad_rois(arguments: Arguments) -> bool:
+    rois = arguments["rois"]
+    if rois.dim() != 2 or rois.shape[1] != 5:
+        return False
+    images = arguments["batch_size"] if "batch_size" in arguments else len(arguments["input"])
+    return _outside(rois[:, 0].trunc(), images) or not rois.isfinite().all()
+
+
+def _bad_ctc_targets(arguments: Arguments) -> bool:
+    targets, lengths = arguments["targets"], torch.as_tensor(arguments["target_lengths"], device="cpu")
+    if targets.dim() == 2 and lengths.shape == targets.shape[:1]:  # padding is never read
+        targets = targets[torch.arange(targets.shape[1], device="cpu") < lengths[:, None]]
+    elif targets.dim() == 1:
+        targets = targets[: int(lengths.sum())]
+    return _outside(targets, arguments["log_probs"].shape[-1])
+
+
+def _bad_probabilities(arguments: Arguments) -> bool:
+    return not all(((arguments[name] >= 0) & (arguments[name] <= 1)).all() for name in ("self", "target"))
+
+
+_BY_OP = {
+    "index index_put": Rule(_harmless_indices),
+    "gather scatter scatter_add scatter_reduce take put": Rule(_filled(0, "index")),
+    "index_select index_add index_copy index_fill aten::index_reduce aten::index_reduce_": Rule(
+        _filled(0, "index")
+    ),
+    "masked_scatter": Rule(_filled(0, "mask")),
+    "embedding": Rule(_filled(0, "indices"), _bad_ids),
+    "aten::embedding_renorm_": Rule(_filled(0, "indices")),
+    "embedding_bag": Rule(_harmless_bags, _bad_bags),
+    "nll_loss aten::multi_margin_loss aten::multi_margin_loss_backward": Rule(_filled(0, "target")),
+    "binary_cross_entropy": Rule(_filled(0, "self", "target"), _bad_probabilities),
+    "multinomial aten::_assert_async": Rule(_filled(1, "self")),
+    "roi_align roi_pool ps_roi_align ps_roi_pool": Rule(_filled(0, "rois"), _bad_rois),
+    "ctc_loss": Rule(_filled(0, "targets"), _bad_ctc_targets),
+}
+RULES = {
+    kernel: rule for ops, rule in _BY_OP.items() for op in ops.split() for kernel in KERNELS.get(op, [op])
+}
+
+
+def run(rule: Rule, call: Callable[[Arguments], Any], arguments: Arguments) -> tuple[Any, bool]:
+    """The result of a host kernel, and whether its input was bad."""
+    if not rule.is_bad(arguments):
+        try:
+            return call(arguments), False
+        except (IndexError, RuntimeError, ValueError):
+            pass
+    return call({**arguments, **rule.harmless(arguments)}), True
