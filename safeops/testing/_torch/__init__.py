@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
+from safeops._core import catalog
 from safeops._core.errors import ConfigError
 from safeops.testing._simulator import Simulator
 from safeops.testing._torch import autocast, defects, memory, runtime
@@ -30,7 +31,7 @@ def simulate(device: str, **declared: Iterable[str]) -> Simulator:
 
 
 def _type_name(device: str) -> str:
-    name = str(device).removesuffix(":0")
+    name = catalog.device_type(str(device))
     taken = torch._C._get_privateuse1_backend_name()
     if _kernels is not None:
         if name != taken:

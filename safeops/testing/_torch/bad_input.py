@@ -88,9 +88,7 @@ def _bad_probabilities(arguments: Arguments) -> bool:
 _BY_OP = {
     "index index_put": Rule(_harmless_indices),
     "gather scatter scatter_add scatter_reduce take put": Rule(_filled(0, "index")),
-    "index_select index_add index_copy index_fill aten::index_reduce aten::index_reduce_": Rule(
-        _filled(0, "index")
-    ),
+    "index_select index_add index_copy index_fill aten::index_reduce aten::index_reduce_": Rule(_filled(0, "index")),
     "masked_scatter": Rule(_filled(0, "mask")),
     "embedding": Rule(_filled(0, "indices"), _bad_ids),
     "aten::embedding_renorm_": Rule(_filled(0, "indices")),
@@ -101,9 +99,7 @@ _BY_OP = {
     "roi_align roi_pool ps_roi_align ps_roi_pool": Rule(_filled(0, "rois"), _bad_rois),
     "ctc_loss": Rule(_filled(0, "targets"), _bad_ctc_targets),
 }
-RULES = {
-    kernel: rule for ops, rule in _BY_OP.items() for op in ops.split() for kernel in KERNELS.get(op, [op])
-}
+RULES = {kernel: rule for ops, rule in _BY_OP.items() for op in ops.split() for kernel in KERNELS.get(op, [op])}
 
 
 def run(rule: Rule, call: Callable[[Arguments], Any], arguments: Arguments) -> tuple[Any, bool]:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import difflib
-import functools
 import importlib.util
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
+from safeops._core import catalog
 from safeops._core.errors import ConfigError
+from safeops.testing._torch import memory
 
 _NLL = "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward"
 _ATEN = {
@@ -62,9 +62,7 @@ def find(overload: str) -> Any:
 
 def overloads(kernel: str) -> list[str]:
     """The dispatcher's names for the forms of a kernel such as `aten::add`."""
-    names = (
-        f"{kernel}.{s.overload_name}".rstrip(".") for s in torch._C._jit_get_schemas_for_operator(kernel)
-    )
+    names = (f"{kernel}.{s.overload_name}".rstrip(".") for s in torch._C._jit_get_schemas_for_operator(kernel))
     return [name for name in names if torch._C._dispatch_has_kernel(name)]
 
 
@@ -80,26 +78,26 @@ def resolve(declared: Mapping[str, Iterable[str]]) -> dict[str, str]:
 
 
 def _kernels(name: str, defect: str) -> list[str]:
-    qualified = name if "::" in name else f"aten::{name}"
-    namespace, _, base = qualified.rstrip("_").partition("::")
-    family = KERNELS.get(base.lower(), [""])
-    if ("::" not in name and family[0]) or family[0].startswith(f"{namespace}::"):
-        return family
+    plain = name.lower()
+    qualified = catalog.kernel_name(plain if "::" in plain else f"aten::{plain}") or "::"
+    namespace, _, base = qualified.partition("::")
+    if base in KERNELS and ("::" not in plain or KERNELS[base][0].startswith(namespace)):
+        return KERNELS[base]
     if namespace == "torchvision" and importlib.util.find_spec(namespace):
         importlib.import_module(namespace)  # its ops exist only once it is loaded
-    forms = [kernel for kernel in (f"{namespace}::{base}", f"{namespace}::{base}_") if overloads(kernel)]
+    forms = [kernel for kernel in (qualified, f"{qualified}_") if base and overloads(kernel)]
     if not forms:
         known = {overload.partition(".")[0] for overload in torch._C._dispatch_get_all_op_names()}
-        near = difflib.get_close_matches(name, [*KERNELS, *known], n=1)
-        raise ConfigError(f"{defect}: unknown op {name!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
+        if "::" not in plain:
+            known = {*KERNELS, *(kernel.removeprefix("aten::") for kernel in known)}
+        raise ConfigError(f"{defect}: unknown op {name!r}.{catalog.suggestion(plain, known)}")
     if all(is_only_composed(overload) for overload in overloads(forms[0])):
-        raise ConfigError(
-            f"{defect}: {name!r} has no kernel on any device; name an op that torch builds it from"
-        )
+        raise ConfigError(f"{defect}: {name!r} has no kernel on any device; name an op that torch builds it from")
+    if any(find(overload).is_view or overload in memory.METADATA for overload in overloads(forms[0])):
+        raise ConfigError(f"{defect}: {name!r} only makes a view, and launches no kernel")
     return forms
 
 
-@functools.cache
 def is_only_composed(overload: str) -> bool:
     """Whether torch replaces the op by others before it reaches any device, as it does `matmul`."""
     return has_kernel(overload, "CompositeImplicitAutograd") and not has_kernel(overload, "CPU")

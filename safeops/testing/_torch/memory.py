@@ -12,6 +12,19 @@ import torch
 
 CPU = torch.device("cpu")
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+# These change only how a tensor describes its memory, so the host's kernel works on a device tensor as it is.
+METADATA = {
+    "aten::_reshape_alias",
+    "aten::as_strided",
+    "aten::is_set_to",
+    "aten::set_.source_Storage",
+    "aten::set_.source_Storage_storage_offset",
+    "aten::set_.source_Tensor",
+    "aten::unfold",
+    "aten::view",
+    "aten::view_as_complex",
+    "aten::view_as_real",
+}
 _SET = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 
 
@@ -27,9 +40,14 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def on_device(host: torch.Tensor, into: torch.Tensor | None = None) -> torch.Tensor:
     """A device tensor over the memory of a host tensor: a new one, or `into` pointed there."""
+    backing = host.untyped_storage()
     if into is None:
         into = torch._C._acc.create_empty_tensor((0,), host.dtype)
-    return _point(into, _label(host.untyped_storage(), into.device), host)
+    else:
+        storage = into.untyped_storage()
+        if (storage.data_ptr(), storage.nbytes()) == (backing.data_ptr(), backing.nbytes()):
+            return _point(into, storage, host)  # its views stay its aliases
+    return _point(into, _label(backing, into.device), host)
 
 
 def _label(backing: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:

@@ -33,13 +33,16 @@ def tensors(value: Any) -> Iterator[torch.Tensor]:
             yield item
 
 
+def runs_on_host(kernel: str, arguments: Arguments) -> bool:
+    """Whether only an index brought this call to the device."""
+    return kernel in _INDEXING and arguments["self"].is_cpu
+
+
 def check_mixed(kernel: str, arguments: Arguments, written: list[str], device: str) -> None:
     """Refuse a call whose host tensors CUDA would refuse."""
     if kernel == "aten::index" and arguments["self"].is_cpu:
-        raise RuntimeError(
-            "indices should be either on cpu or on the same device as the indexed tensor (cpu)"
-        )
-    if kernel in _INDEXING and arguments["self"].is_cpu and arguments["values"].is_cpu:
+        raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
+    if runs_on_host(kernel, arguments) and arguments["values"].is_cpu:
         return  # unlike a read, a write copies its indices to the host
     for name, value in arguments.items():
         if name.endswith("_lengths") or (name == "indices" and kernel in _INDEXING):

@@ -11,10 +11,13 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend  # torch 2.10 and later
 
 from safeops.testing._simulator import Simulator
+from safeops.testing._torch import backward
 
 
 class DeviceModule(types.ModuleType):
     """`torch.npu`. There is one device, so the `device` arguments select nothing."""
+
+    _initialized = True  # else checkpointing does not restore the random state
 
     def __init__(self, simulator: Simulator) -> None:
         super().__init__(f"torch.{simulator._name}")
@@ -81,5 +84,7 @@ class DeviceModule(types.ModuleType):
 
 def install(simulator: Simulator) -> DeviceModule:
     module = DeviceModule(simulator)
-    _setup_privateuseone_for_python_backend(simulator._name, backend_module=module)
+    _setup_privateuseone_for_python_backend(simulator._name, backend_module=module, device_guard=backward.DeviceGuard())
+    backward.install(simulator)
+    torch._C._accelerator_synchronizeDevice = module.synchronize  # a Python guard cannot supply this
     return module
