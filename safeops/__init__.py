@@ -1,1 +1,48 @@
-"""Precise errors and safe fallbacks for fragile accelerator ops."""
+"""Precise errors and safe fallbacks for fragile accelerator ops, in PyTorch, MindSpore and Paddle.
+
+`import safeops.auto` guards the whole process. `guard` and `safe_loss` guard one function.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from safeops._core.errors import (
+    BadIndexError,
+    BadInputError,
+    BadValueError,
+    ConfigError,
+    DeviceFaultError,
+    SafeOpsError,
+    SafeOpsWarning,
+    ScheduleError,
+)
+from safeops._decorators import guard, safe_loss
+from safeops._process import check, disable, enable, events
+
+__all__ = [
+    "BadIndexError",
+    "BadInputError",
+    "BadValueError",
+    "ConfigError",
+    "DeviceFaultError",
+    "SafeOpsError",
+    "SafeOpsWarning",
+    "ScheduleError",
+    "check",
+    "disable",
+    "enable",
+    "events",
+    "guard",
+    "safe_loss",
+]
+
+if _typing.TYPE_CHECKING:
+    from safeops import ops as ops
+    from safeops import testing as testing
+else:
+
+    def __getattr__(name: str) -> object:
+        # These import NumPy, which reads its thread settings once: the user's script must get there first.
+        if name in ("ops", "testing"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,113 @@
+"""The frameworks' monkeypatches. Each is installed when the user imports its framework, never before.
+
+Patches are installed once and stay. `disable` only turns them into pass-throughs: removing a kernel while
+another thread runs it crashes, and unwrapping a function would drop any other library's wrapper around it.
+
+A backend is a package with:
+- `install()`, which patches the framework, making each patch inside `attempt`;
+- `adapter.BACKEND`, its `Backend`;
+- optionally `prepare(policy)`, for what only some settings need.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+import wrapt
+
+from safeops._core.backend import Backend, NumpyBackend
+from safeops._core.catalog import FRAMEWORKS
+from safeops._core.errors import ConfigError, SafeOpsWarning
+from safeops._core.policy import Policy
+
+# Libraries with ops of their own: the framework that each builds on, and the module that patches it.
+EXTENSIONS = {"torchvision": ("torch", "torch.vision")}
+
+status: dict[tuple[str, str], str | None] = {}
+"""By (framework, op): None if its guard is installed, else why it is not."""
+installed: list[Backend] = []
+
+_NUMPY = NumpyBackend()
+_adapters: dict[str, Backend] = {}
+_packages: dict[str, ModuleType] = {}
+_policies: list[Policy] = []
+_lock = threading.RLock()
+_watching = False
+
+
+@contextmanager
+def attempt(framework: str, ops: Iterable[str]) -> Iterator[None]:
+    """Install one patch. A failure, such as a private hook that has moved, skips it with a reason."""
+    try:
+        yield
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        names = list(ops)
+        status.update({(framework, op): f"cannot be installed ({reason})" for op in names})
+        _warn(f"safeops cannot guard {framework}'s {', '.join(names)} ({reason})")
+    else:
+        for op in ops:
+            status.setdefault((framework, op), None)
+
+
+def _warn(message: str) -> None:
+    try:
+        warnings.warn(message, SafeOpsWarning, stacklevel=2)
+    except SafeOpsWarning:  # warnings are errors here, but the user's import must not fail
+        print(message, file=sys.stderr)
+
+
+def activate(policy: Policy) -> None:
+    """Patch the frameworks that are imported, watch for the others, and get them ready for `policy`."""
+    global _watching
+    with _lock:
+        if not _watching:
+            _watching = True
+            # All at once: a hook added while its module is half imported would fire too early.
+            for name in (*FRAMEWORKS, *EXTENSIONS):
+                wrapt.register_post_import_hook(_on_import, name)
+        for package in _packages.values():
+            _prepare(package, policy)
+        if all(known.settings != policy.settings for known in _policies):
+            _policies.append(policy)
+
+
+def _prepare(package: ModuleType, policy: Policy) -> None:
+    if hasattr(package, "prepare"):
+        package.prepare(policy)
+
+
+def _on_import(module: ModuleType) -> None:
+    framework, patcher = EXTENSIONS.get(module.__name__, (module.__name__, module.__name__))
+    with _lock, attempt(framework, ["ops"]):
+        package = importlib.import_module(f"{__name__}.{patcher}")
+        package.install()
+        if patcher == framework:
+            installed.append(_adapter(framework))
+            _packages[framework] = package
+        for policy in _policies:
+            try:
+                _prepare(_packages[framework], policy)
+            except ConfigError as error:
+                _warn(str(error))
+
+
+def _adapter(framework: str) -> Backend:
+    if framework not in _adapters:
+        _adapters[framework] = importlib.import_module(f"{__name__}.{framework}.adapter").BACKEND
+    return _adapters[framework]
+
+
+def backend_of(value: object) -> Backend | None:
+    """The backend whose tensor `value` is, NumPy's for an array, or None. It imports and patches no framework."""
+    for framework in FRAMEWORKS:
+        tensor = getattr(sys.modules.get(framework), "Tensor", None)
+        if tensor is not None and _adapter(framework).is_tensor(value):
+            return _adapter(framework)
+    return _NUMPY if "numpy" in sys.modules and _NUMPY.is_tensor(value) else None

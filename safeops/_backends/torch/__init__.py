@@ -1,0 +1,25 @@
+"""The PyTorch backend. `dispatch` intercepts calls; each op family's module is a table of guards."""
+
+from __future__ import annotations
+
+from safeops._core.policy import Policy
+
+
+def install() -> None:
+    from safeops._backends.torch import dispatch, embedding, indexing, losses, optim, schedule
+
+    for table in (indexing.GUARDS, embedding.GUARDS, losses.GUARDS):
+        dispatch.install(table)
+    optim.install()
+    schedule.install()
+
+
+def prepare(policy: Policy) -> None:
+    from safeops._backends.torch import dispatch, indexing
+
+    for name in sorted(policy.remedied_ops("torch")):
+        base = name.removeprefix("aten::")
+        if base in indexing.ON_DEMAND:
+            dispatch.install({base: indexing.ON_DEMAND[base]})
+        elif "::" in name:
+            dispatch.install_by_name(name)

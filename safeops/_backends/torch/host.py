@@ -1,0 +1,79 @@
+"""The `cpu` remedy: run any torch op on the host, and bring its results and its writes back."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import torch
+
+from safeops._core import nested
+from safeops._core.guards import Guard
+
+# Batch norm's kernels update these without saying so in their schemas.
+_SILENTLY_WRITTEN = ("running_mean", "running_var")
+
+
+class Call(functools.partial):
+    """Launches an op's own kernel, and remembers what is needed to run the op elsewhere."""
+
+    op: Callable[..., Any]
+    written: tuple[tuple[int, str], ...]  # the position and name of each argument that the op changes
+
+    @classmethod
+    def of(cls, op: Any, launch: Callable[..., Any], *leading: Any) -> Call:
+        call = cls(launch, *leading)
+        call.op = op
+        call.written = tuple(
+            (position, argument.name)
+            for position, argument in enumerate(op._schema.arguments)
+            if (argument.alias_info and argument.alias_info.is_write) or argument.name in _SILENTLY_WRITTEN
+        )
+        return call
+
+
+def devices_of(arguments: Any) -> list[torch.device]:
+    """The devices that a call involves, an accelerator first."""
+    leaves = [leaf for _, leaf in nested.leaves(arguments)]
+    found = [leaf for leaf in leaves if isinstance(leaf, torch.device)]
+    found += [leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return sorted(dict.fromkeys(found), key=lambda device: device.type == "cpu")
+
+
+def run(guard: Guard, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    device = devices_of((args, kwargs))[0]
+    copies: dict[int, torch.Tensor] = {}
+
+    def down(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if id(value) not in copies:
+                copies[id(value)] = value.cpu()
+            return copies[id(value)]
+        if isinstance(value, torch.Generator) and value.device.type != "cpu":
+            seed = torch.randint(2**62, (), generator=value, device=value.device)
+            return torch.Generator().manual_seed(int(seed))
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+
+    result = (guard.host or call.op)(*nested.mapped(down, args), **nested.mapped(down, kwargs))
+
+    originals: dict[int, torch.Tensor] = {}
+    written = [args[position] if position < len(args) else kwargs.get(name) for position, name in call.written]
+    for _, original in nested.leaves(written):
+        if isinstance(original, torch.Tensor):
+            copy = copies[id(original)]
+            originals[id(copy)] = original
+            if copy is not original:
+                _write_back(original, copy)
+
+    def up(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return originals[id(value)] if id(value) in originals else value.to(device)
+
+    return nested.mapped(up, tuple(result) if isinstance(result, tuple) else result)
+
+
+def _write_back(original: torch.Tensor, copy: torch.Tensor) -> None:
+    if original.shape != copy.shape:  # an `out=` argument that the op resized
+        original.resize_(copy.shape)
+    original.copy_(copy)

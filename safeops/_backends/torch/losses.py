@@ -1,0 +1,68 @@
+"""Guards for losses and for sampling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safeops._core import rules
+from safeops._core.guards import Guard
+from safeops._core.rules import Bound
+
+_LABEL_TYPES = (torch.int64, torch.int32, torch.uint8)
+
+
+def _class_labels(
+    scores: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, ignore: int = -100, *_: Any, **__: Any
+) -> list[Bound]:
+    if target.dtype not in _LABEL_TYPES:  # class probabilities
+        return []
+    return [rules.label(target, "target", scores.shape[1 if scores.dim() > 1 else 0], (ignore,))]
+
+
+def _class_labels_backward(grad: Tensor, *forward: Any, **_: Any) -> list[Bound]:
+    return _class_labels(*forward)
+
+
+def _probabilities(predicted: Tensor, target: Tensor, *_: Any, **__: Any) -> list[Bound]:
+    return [rules.probability(predicted, "input"), rules.probability(target, "target")]
+
+
+def _soft_targets(logits: Tensor, target: Tensor, *_: Any, **__: Any) -> list[Bound]:
+    return [rules.soft_target(target, "target")]
+
+
+def _weights(weights: Tensor, *_: Any, **__: Any) -> list[Bound]:
+    return rules.weights(weights, "input") if weights.is_floating_point() and weights.numel() else []
+
+
+def _transcripts(
+    log_probs: Tensor, targets: Tensor, input_lengths: Any, lengths: Sequence[int] | Tensor, *_: Any, **__: Any
+) -> list[Bound]:
+    if targets.dtype not in _LABEL_TYPES:
+        return []
+    used = targets
+    if targets.dim() == 2:  # a row's padding is never read, and may be anything
+        ends = torch.as_tensor(lengths).to(targets.device, non_blocking=targets.device.type != "cpu")
+        used = targets.masked_fill(torch.arange(targets.shape[1], device=targets.device) >= ends[:, None], 0)
+    return [rules.label(used, "targets", log_probs.shape[-1], source=targets)]
+
+
+def _transcripts_backward(grad: Tensor, *forward: Any, **_: Any) -> list[Bound]:
+    return _transcripts(*forward)
+
+
+GUARDS = {
+    "cross_entropy_loss": Guard("cross_entropy", _class_labels, cpu_checks=True),
+    "nll_loss_nd nll_loss_forward nll_loss2d_forward": Guard("nll_loss", _class_labels, cpu_checks=True),
+    "nll_loss_backward nll_loss2d_backward": Guard("nll_loss", _class_labels_backward, backward=True),
+    "binary_cross_entropy": Guard("binary_cross_entropy", _probabilities, cpu_checks=True),
+    "binary_cross_entropy_backward": Guard("binary_cross_entropy", backward=True),
+    "binary_cross_entropy_with_logits": Guard("binary_cross_entropy_with_logits", _soft_targets, only_in_loss=True),
+    "multinomial": Guard("multinomial", _weights, cpu_checks=True),
+    "_ctc_loss _cudnn_ctc_loss": Guard("ctc_loss", _transcripts),
+    "_ctc_loss_backward": Guard("ctc_loss", _transcripts_backward, backward=True),
+}

@@ -1,0 +1,145 @@
+"""What the core needs from a framework: how to read a tensor, move it, and tell what is running.
+
+The defaults work through NumPy, so a new backend starts with the abstract methods alone.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Callable
+
+from safeops._core import findings, location
+from safeops._core.rules import KINDS, Bound, Number, Rule
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from safeops._core.flags import DeviceRows
+    from safeops._core.guards import Guard, Launch
+    from safeops._core.loss import LossSpec
+
+
+class Backend(abc.ABC):
+    name: str
+    rows: DeviceRows | None = None
+    """How to keep a check's result on the device. Without it, `defer` and `skip` read each check at once."""
+
+    @abc.abstractmethod
+    def is_tensor(self, value: object) -> bool: ...
+
+    @abc.abstractmethod
+    def is_floating(self, tensor: Any) -> bool: ...
+
+    @abc.abstractmethod
+    def device(self, tensor: Any) -> str:
+        """`cpu`, or the device's safeops name and number, such as `cuda:0`."""
+
+    @abc.abstractmethod
+    def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        """The values on the host, with any float that NumPy lacks as float32."""
+
+    @abc.abstractmethod
+    def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
+        """A tensor with the array's dtype, on the device of `like`."""
+
+    @abc.abstractmethod
+    def filled(self, tensor: Any, value: Number) -> Any:
+        """A stand-in for a bad argument: its shape, dtype and device, and `value` throughout."""
+
+    @abc.abstractmethod
+    def on_host(self, guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The `cpu` remedy: run the op on the host and return to the device, with gradients and aliasing."""
+
+    def has_values(self, tensor: Any) -> bool:
+        """False for a tensor that cannot be read, such as one that a tracer made."""
+        return True
+
+    def suspects(self, bounds: Sequence[Bound]) -> list[Bound]:
+        """The bounds that may be broken, in order; the core then looks closely. One host sync at most."""
+        return [bound for bound in bounds if not clearly_holds(bound.rule, self.to_numpy(bound.values))]
+
+    def is_missing_kernel(self, error: Exception) -> bool:
+        return isinstance(error, NotImplementedError)
+
+    def synchronize(self, device: str) -> None:
+        """Wait for a device of this type, and raise the framework's error if it has faulted."""
+        raise NotImplementedError
+
+    def may_sync(self, device: str) -> bool:
+        """False while a graph is captured on a device of this type."""
+        return True
+
+    def is_tracing(self) -> bool:
+        """Whether a compiler is running the caller's Python to record it."""
+        return False
+
+    def in_backward(self) -> bool:
+        return False
+
+    def backward_origin(self) -> str | None:
+        """During backward, the forward op whose built-in gradient makes this call ("" if unknown), else None."""
+        return None
+
+    def is_training(self) -> bool:
+        """Whether gradients are being recorded, so that an optimizer step will follow."""
+        return False
+
+    def why_not_wait(self, mode: str) -> str | None:
+        """Why a fault cannot wait for a checkpoint here, in `defer` or `skip` mode. It then raises at once."""
+        return None
+
+    def named_layers(self, model: object) -> Iterable[tuple[str, object]] | None:
+        """The paths and layers of a model, or None if `model` is not one of this framework's."""
+        return None
+
+    def decorate(self, function: Callable[..., Any], wrapper: Callable[..., Any], loss: LossSpec | None) -> Any:
+        """The last word on what `guard` or `safe_loss` returns for `function`, for a compiler's sake."""
+        return wrapper
+
+    def current_layer(self) -> findings.Layer | None:
+        """The innermost layer on the stack, with its path from the outermost model that holds it."""
+        models = [model for model in location.selves() if self.named_layers(model) is not None]
+        for model in reversed(models):
+            for path, layer in self.named_layers(model) or ():
+                if layer is models[0]:
+                    return findings.Layer(path or None, type(layer).__name__)
+        return findings.Layer(None, type(models[0]).__name__) if models else None
+
+
+def clearly_holds(rule: Rule, values: NDArray[Any]) -> bool:
+    """The cheap test of a rule, by the extremes alone. False means that it needs a closer look."""
+    return not values.size or (not KINDS[rule.kind].whole and rule.admits(values.min().item(), values.max().item()))
+
+
+class NumpyBackend(Backend):
+    """Plain arrays, which `safe_loss` and `safeops.ops` accept too."""
+
+    name = "numpy"
+
+    def is_tensor(self, value: object) -> bool:
+        import numpy as np
+
+        return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf"
+
+    def is_floating(self, tensor: Any) -> bool:
+        return bool(tensor.dtype.kind == "f")
+
+    def device(self, tensor: Any) -> str:
+        return "cpu"
+
+    def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        import numpy as np
+
+        return np.asarray(tensor)
+
+    def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
+        return array
+
+    def filled(self, tensor: Any, value: Number) -> Any:
+        import numpy as np
+
+        return np.full_like(tensor, value)
+
+    def on_host(self, guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return launch(*args, **kwargs)

@@ -1,0 +1,178 @@
+"""The checks of `safe_loss`: labels in range, no NaN in, and a finite result."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import numbers
+from collections.abc import Iterable, Iterator
+from typing import Any, Callable, Optional
+
+from safeops._core import catalog, checks, nested, nesting, rules
+from safeops._core.backend import Backend
+from safeops._core.errors import ConfigError
+from safeops._core.scopes import Scope
+
+OP = "safe_loss"
+BackendOf = Callable[[object], Optional[Backend]]
+_Parameter = inspect.Parameter
+
+
+class LossSpec:
+    """What `safe_loss` was told about one loss function."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        labels: str | Callable[..., Any] | None,
+        num_classes: int | Callable[..., Any] | None,
+        ignore: float | Iterable[float],
+    ) -> None:
+        try:
+            self.signature = inspect.signature(function)
+        except ValueError:  # a built-in that does not say
+            self.signature = inspect.signature(lambda *args, **kwargs: None)
+        self.labels, self.num_classes = labels, num_classes
+        self.ignore = tuple(ignore) if isinstance(ignore, Iterable) else (ignore,)
+        parameters = self.signature.parameters
+        open_ended = any(parameter.kind is _Parameter.VAR_KEYWORD for parameter in parameters.values())
+        if isinstance(labels, str) and labels not in parameters and not open_ended:
+            raise ConfigError(
+                f"safe_loss: labels={labels!r} is not a parameter of the loss."
+                f"{catalog.suggestion(labels, parameters)} It has: {', '.join(parameters)}."
+            )
+        if not (labels is None or isinstance(labels, str) or callable(labels)):
+            raise ConfigError(f"safe_loss: labels must be a parameter's name or a callable, got {labels!r}.")
+        if labels is None and (num_classes is not None or self.ignore):
+            raise ConfigError("safe_loss: num_classes and ignore need labels, to say which argument they are for.")
+        if not all(isinstance(value, numbers.Real) for value in self.ignore):
+            raise ConfigError(f"safe_loss: ignore must hold numbers, got {ignore!r}.")
+        self.ignore = tuple(int(value) if value % 1 == 0 else float(value) for value in self.ignore)
+        if num_classes is not None and not callable(num_classes):
+            _class_count(num_classes)
+        self._wanted = {
+            callback: inspect.signature(callback).parameters for callback in (labels, num_classes) if callable(callback)
+        }
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        named: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            named.update(value if self.signature.parameters[name].kind is _Parameter.VAR_KEYWORD else {name: value})
+        return named
+
+    def _call(
+        self,
+        callback: Callable[..., Any],
+        named: dict[str, Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """A callback may name the arguments it wants, or take them in order, with or without `self`."""
+        wanted = self._wanted[callback]
+        if any(parameter.kind is _Parameter.VAR_POSITIONAL for parameter in wanted.values()):
+            skip_self = "self" in named and "self" not in wanted
+            takes_keywords = any(parameter.kind is _Parameter.VAR_KEYWORD for parameter in wanted.values())
+            return callback(*args[skip_self:], **(kwargs if takes_keywords else {}))
+        plain = [name for name, parameter in wanted.items() if parameter.kind is not _Parameter.VAR_KEYWORD]
+        required = [name for name in plain if wanted[name].default is _Parameter.empty]
+        if all(name in named for name in required):
+            return callback(**{name: named[name] for name in plain if name in named})
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        skip_self = "self" in named and "self" not in wanted and len(required) < len(bound.args)
+        return callback(*bound.args[skip_self:][: len(required)])
+
+    def check_inputs(
+        self, scope: Scope, backend_of: BackendOf, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments to call the loss with: the same, unless a deferring mode replaced bad labels."""
+        try:
+            named = self._arguments(args, kwargs)
+        except TypeError:  # the call itself will say what is wrong with it
+            return args, kwargs
+        bounds = [
+            (backend, rules.loss_input(tensor, name))
+            for argument, value in named.items()
+            if argument != "self"
+            for backend, name, tensor in _tensors(scope, backend_of, value, argument)
+            if backend.is_floating(tensor)
+        ]
+        bounds += self._label_bounds(scope, backend_of, named, args, kwargs)
+        stand_ins = _apply(scope, bounds, named)
+        return checks.substitute(stand_ins, (args, kwargs)) if stand_ins else (args, kwargs)
+
+    def _label_bounds(
+        self,
+        scope: Scope,
+        backend_of: BackendOf,
+        named: dict[str, Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Iterator[tuple[Backend, rules.Bound]]:
+        if self.labels is None:
+            return
+        if isinstance(self.labels, str):
+            argument, labels = self.labels, named.get(self.labels)
+        else:
+            argument, labels = "labels", self._call(self.labels, named, args, kwargs)
+        count = self.num_classes
+        classes = _class_count(self._call(count, named, args, kwargs) if callable(count) else count)
+        for backend, name, tensor in _tensors(scope, backend_of, _as_array(labels), argument):
+            yield (
+                backend,
+                rules.label(tensor, name, classes, self.ignore, floating=backend.is_floating(tensor)),
+            )
+
+    def check_result(self, scope: Scope, backend_of: BackendOf, result: Any, inputs: Any) -> None:
+        bounds = [
+            (backend, rules.loss(tensor, name))
+            for backend, name, tensor in _tensors(scope, backend_of, _as_array(result), "result")
+            if backend.is_floating(tensor)
+        ]
+        _apply(scope, bounds, inputs)
+
+
+def _class_count(value: Any) -> float:
+    if value is None:
+        return math.inf
+    try:
+        if value >= 1 and int(value) == value:
+            return int(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ConfigError(f"safe_loss: num_classes must be a whole number, 1 or more, got {value!r}.")
+
+
+def _as_array(value: Any) -> Any:
+    """Plain numbers, alone or in lists, as an array. Anything else is returned as it is."""
+    if not all(isinstance(leaf, (int, float)) for _, leaf in nested.leaves(value)):
+        return value
+    if isinstance(value, dict):
+        return {key: _as_array(item) for key, item in value.items()}
+    import numpy as np
+
+    flat = not isinstance(value, (list, tuple)) or all(isinstance(item, (int, float)) for item in value)
+    return np.asarray(value) if flat else [_as_array(item) for item in value]
+
+
+def _tensors(scope: Scope, backend_of: BackendOf, value: Any, name: str) -> Iterator[tuple[Backend, str, Any]]:
+    for path, leaf in nested.leaves(value, name):
+        backend = backend_of(leaf)
+        if backend is not None and backend.has_values(leaf):
+            yield backend, path, leaf
+
+
+def _apply(scope: Scope, bounds: list[tuple[Backend, rules.Bound]], inputs: Any) -> checks.StandIns:
+    devices = [(backend, catalog.device_type(backend.device(bound.values))) for backend, bound in bounds]
+    if not any(scope.policy.guards_device(device) for _, device in devices):
+        return {}
+    if not all(backend.may_sync(device) for backend, device in devices):
+        return {}
+    stand_ins: checks.StandIns = {}
+    with nesting.at_level(nesting.CHECKED):
+        for backend in dict.fromkeys(backend for backend, _ in bounds):
+            own = [bound for owner, bound in bounds if owner is backend]
+            stand_ins.update(checks.apply(backend, scope, OP, own, inputs))
+    return stand_ins

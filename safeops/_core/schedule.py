@@ -1,0 +1,58 @@
+"""What happens when training, or a reader, goes past the end of a learning-rate schedule."""
+
+from __future__ import annotations
+
+from safeops._core import events, location, scopes
+from safeops._core.errors import ScheduleError
+from safeops._core.policy import Remedy
+
+OP = "schedule"
+
+
+def is_guarded() -> bool:
+    """A schedule lives on the host and outlives scopes, so neither the device nor the thread matters."""
+    scope = scopes.current()
+    return scope is not None and not scope.policy.disables([OP])
+
+
+def hold(framework: str, device: str) -> Remedy | None:
+    """Who asked to train on at the last planned rate, if anyone did."""
+    scope = scopes.current()
+    if scope is None:
+        return None
+    if scope.policy.settings.schedule == "hold":
+        return Remedy("hold", "the schedule setting", "SAFEOPS_SCHEDULE=raise")
+    return scope.policy.remedy(framework, [OP], device) if scope.policy.settings.schedule is None else None
+
+
+def past_end(name: str, step: int, length: int, remedy: Remedy | None) -> ScheduleError | None:
+    """Record that training reached `step`. Returns the error to raise, or None if the last rate is held."""
+    line = location.locate().user
+    text = f"{name}: step {step} is past the end of a schedule of {length} steps"
+    if remedy is not None:
+        message = f"{text}; its last planned rate is held, because of {remedy.cause} (at {line})"
+        events.record("hold", OP, line, lambda: message, setting=remedy.undo, asked=True)
+        return None
+    error = ScheduleError(
+        f"{text}\n  at {line}\n"
+        "  Plan the schedule for the whole run, or set SAFEOPS_SCHEDULE=hold to train on at its last rate.",
+        step=step,
+        length=length,
+    )
+    events.record("fault", OP, line, error.__str__, setting="SAFEOPS_SCHEDULE=hold")
+    return error
+
+
+def one_cycle_step(framework: str, device: str, step: int, length: int) -> int:
+    """The step whose rate a one-cycle schedule should give.
+
+    Its last planned rate is that of `length - 1`. A complete run also computes step `length`, which the
+    frameworks accept although its rate rebounds; only the step after that is an error.
+    """
+    if step < length or not is_guarded():
+        return step
+    remedy = hold(framework, device)
+    error = past_end("OneCycleLR", step, length, remedy) if step > length else None
+    if error is not None:
+        raise error
+    return step if remedy is None else length - 1

@@ -1,0 +1,125 @@
+"""Which policy is in force: the process's, a scope's, or only the remedies that scopes left on."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Callable, NamedTuple
+
+from safeops._core import pending, settings
+from safeops._core.pending import Ledger
+from safeops._core.policy import Policy
+
+
+class Scope(NamedTuple):
+    policy: Policy
+    ledger: Ledger  # where `defer` records
+    checks: bool = True
+    in_loss: bool = False
+    training: bool = False  # inside a loss that feeds an optimizer, even where it turns gradients off
+
+
+class _State:
+    def __init__(self) -> None:
+        self.process: Scope | None = None
+        self.outside: Scope | None = None  # for code in no scope: the process's, else remedies alone
+        self.backward: Scope | None = None  # for the backward pass of a scope that deferred its checks
+        self.lingering: list[Policy] = []  # every scope's policy so far, latest first
+        self.policies: dict[Any, Policy] = {}
+        self.plans: dict[Any, Any] = {}
+        self.deferring = False  # an argument has been replaced, or may have been
+
+
+state = _State()
+innermost: ContextVar[Scope | None] = ContextVar("safeops_scope", default=None)
+on_new_policy: list[Callable[[Policy], None]] = []
+"""Called with each policy, other than `off`, before it comes into force."""
+
+
+def current() -> Scope | None:
+    return innermost.get() or state.outside
+
+
+def _policy(base: settings.Settings, options: Mapping[str, Any]) -> Policy:
+    policy = Policy(base if settings.switched_off() else dataclasses.replace(base, **options))
+    if policy.mode != "off":
+        for listener in on_new_policy:
+            listener(policy)
+    return policy
+
+
+def enable(options: Mapping[str, Any]) -> None:
+    state.process = state.outside = Scope(_policy(settings.from_environment(), options), pending.deferred)
+    state.policies, state.plans = {}, {}
+
+
+def disable() -> None:
+    state.process = state.outside = state.backward = None
+    state.lingering, state.policies, state.plans = [], {}, {}
+
+
+def policy_for(options: Mapping[str, Any]) -> Policy:
+    """A scope's policy: its own options over those of the enclosing scope, the process or the environment."""
+    outer = innermost.get() or state.process
+    if outer is not None and not options:
+        return outer.policy
+    key = (outer.policy if outer else settings.variables(), *options.items())
+    if key not in state.policies:
+        state.policies[key] = _policy(outer.policy.settings if outer else settings.from_environment(), options)
+    return state.policies[key]
+
+
+def _linger(policy: Policy) -> None:
+    """Backward runs after a scope has ended, and on other threads, so the scope's remedies stay on."""
+    if policy.mode == "off" or policy in state.lingering or (state.process and state.process.policy is policy):
+        return
+    state.lingering = [policy, *state.lingering]
+    state.plans = {}
+    if state.process is None:
+        state.outside = Scope(policy, pending.deferred, checks=False)
+    if policy.mode in ("defer", "skip"):
+        state.backward = Scope(policy, pending.deferred)
+
+
+@contextmanager
+def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> Iterator[Scope]:
+    """Guard this thread or task. Leaving is a checkpoint, unless the enclosing scope defers too."""
+    _linger(policy)
+    outer = innermost.get() or state.process
+    inherits = outer is not None and outer.policy.mode == "defer"
+    ledger = outer.ledger if outer is not None and inherits else Ledger()
+    if outer is not None:
+        loss, training = loss or outer.in_loss, training or outer.training
+    scope = Scope(policy, ledger, True, loss, training)
+    token = innermost.set(scope)
+    try:
+        yield scope
+    except Exception as error:
+        # The stand-in for a bad argument may be what caused this error, and the fault came first.
+        fault = None if inherits else ledger.take()
+        if fault is not None:
+            raise fault from error
+        raise
+    finally:
+        innermost.reset(token)
+    if not inherits and policy.mode != "off":
+        _raise(pending.take(ledger))
+
+
+def check() -> None:
+    """A checkpoint. What `skip` recorded is left for the optimizer's vote."""
+    scope = innermost.get()
+    _raise(pending.take(pending.deferred, *([scope.ledger] if scope else [])))
+
+
+def _raise(fault: Exception | None) -> None:
+    if fault is not None:
+        raise fault
+
+
+def skip_policy() -> Policy | None:
+    """The `skip` policy that optimizer steps obey, which may be that of a scope that has ended."""
+    policies = (*(scope.policy for scope in (innermost.get(), state.process) if scope), *state.lingering)
+    return next((policy for policy in policies if policy.mode == "skip"), None)

@@ -1,0 +1,137 @@
+"""Settings, from `SAFEOPS_` variables and from the keyword arguments that mirror them."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, Callable, TypedDict, Union
+
+from safeops._core import catalog
+from safeops._core.errors import ConfigError, SafeOpsWarning
+
+MODES = ("raise", "defer", "skip", "debug", "off")
+_PREFIX = "SAFEOPS_"
+_Path = Union[str, "os.PathLike[str]"]
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `enable`, `guard` and `safe_loss`. None leaves a setting as it is."""
+
+    mode: str | None
+    devices: str | Iterable[str] | None
+    fallback: str | Iterable[str] | None
+    disable: str | Iterable[str] | None
+    schedule: str | None
+    patches: _Path | Iterable[_Path] | None
+    max_skips: int | None
+    report: _Path | None
+    dump: _Path | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    mode: str = "raise"
+    devices: frozenset[str] = frozenset()  # empty means every readable device
+    fallback: frozenset[str] = frozenset()
+    disable: frozenset[str] = frozenset()
+    schedule: str | None = None  # None lets a patch file decide
+    patches: tuple[str, ...] = ()
+    max_skips: int = 10
+    report: str | None = None
+    dump: str | None = None
+
+
+def _words(value: Any, source: str) -> list[str]:
+    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return [word for item in items for word in str(item).replace(",", " ").lower().split()]
+
+
+def _devices(value: Any, source: str) -> frozenset[str]:
+    return frozenset(map(catalog.device_type, _words(value, source)))
+
+
+def _fallback(value: Any, source: str) -> frozenset[str]:
+    ops = frozenset(catalog.op_name(word, source) for word in _words(value, source))
+    if "schedule" in ops:
+        raise ConfigError(f"{source}: a schedule has no fallback. To train past its end, set schedule to hold.")
+    return ops
+
+
+def _disable(value: Any, source: str) -> frozenset[str]:
+    # Patch names are allowed here, so the policy validates these once it has read the patches.
+    return frozenset(catalog.kernel_name(word) or word for word in _words(value, source))
+
+
+def _path(value: Any, source: str) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise ConfigError(f"{source}: expected a path, got {value!r}.")
+    # Absolute, so that a later change of directory does not move it.
+    return os.path.abspath(os.path.expanduser(os.fspath(value).strip()))
+
+
+def _paths(value: Any, source: str) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = [part for part in value.split(os.pathsep) if part.strip()]
+    return tuple(_path(item, source) for item in (value if isinstance(value, Iterable) else [value]))
+
+
+def _count(value: Any, source: str) -> int:
+    text = str(value).strip()
+    if not text.isdecimal():
+        raise ConfigError(f"{source}: expected a whole number, 0 or more, got {value!r}.")
+    return int(text)
+
+
+_PARSERS: dict[str, Callable[[Any, str], Any]] = {
+    "mode": lambda value, source: catalog.choice(str(value), MODES, source),
+    "devices": _devices,
+    "fallback": _fallback,
+    "disable": _disable,
+    "schedule": lambda value, source: catalog.choice(str(value), ("raise", "hold"), source),
+    "patches": _paths,
+    "max_skips": _count,
+    "report": _path,
+    "dump": _path,
+}
+_VARIABLES = {_PREFIX + name.upper(): name for name in _PARSERS}
+
+
+def switched_off() -> bool:
+    """Whether `SAFEOPS_MODE=off` is set, which overrides every argument and every other variable."""
+    return os.environ.get("SAFEOPS_MODE", "").strip().lower() == "off"
+
+
+def variables() -> tuple[str, ...]:
+    """The text of every variable: a cheap way to notice that one has changed."""
+    return tuple([os.environ.get(variable, "") for variable in _VARIABLES])
+
+
+def from_environment() -> Settings:
+    if switched_off():
+        return Settings(mode="off")
+    for variable in os.environ:
+        if variable.upper().startswith(_PREFIX) and variable not in _VARIABLES:
+            near = catalog.suggestion(variable.upper(), _VARIABLES)
+            warnings.warn(f"{variable} is not a safeops variable.{near}", SafeOpsWarning, stacklevel=2)
+    return Settings(
+        **{
+            name: _PARSERS[name](text, variable)
+            for (variable, name), text in zip(_VARIABLES.items(), variables())
+            if text.strip()
+        }
+    )
+
+
+def parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Keyword arguments as fields of `Settings`, without those that are unset."""
+    for name in options:
+        if name not in _PARSERS:
+            near = catalog.suggestion(name, _PARSERS)
+            raise ConfigError(f"unknown setting {name!r}.{near} Allowed: {', '.join(_PARSERS)}.")
+    return {
+        name: _PARSERS[name](value, name)
+        for name, value in options.items()
+        if value is not None and not (isinstance(value, str) and not value.strip())
+    }

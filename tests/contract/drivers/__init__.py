@@ -1,0 +1,1 @@
+"""One module per framework, each spelling the same few operations, so that one suite can test them all."""
