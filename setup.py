@@ -17,6 +17,7 @@ class BuildKernel(build_ext):
             extension.extra_compile_args = ["/fp:precise"]
         else:
             extension.extra_compile_args = ["-std=c11", "-O3", "-fno-fast-math", "-ffp-contract=off"]
+            extension.extra_compile_args.append("-fvisibility=hidden")
             extension.libraries = ["m"]
         super().build_extension(extension)
 

@@ -21,9 +21,7 @@ else:
 _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
 
 
-def keep(
-    boxes: np.ndarray, scores: np.ndarray, iou_threshold: float, classes: np.ndarray | None = None
-) -> np.ndarray:
+def keep(boxes: np.ndarray, scores: np.ndarray, iou_threshold: float, classes: np.ndarray | None = None) -> np.ndarray:
     """The int64 indices of the boxes that survive, by descending score.
 
     Takes boxes of shape (N, 4), and scores and integer classes of shape (N,); the caller checks that.

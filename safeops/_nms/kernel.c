@@ -103,8 +103,8 @@ static void *allocate(size_t count, size_t size) {
     return count <= SIZE_MAX / size ? malloc(count * size) : NULL;
 }
 
-int32_t nms_keep(const void *boxes, int is_double, const double *scores, const int64_t *classes, int32_t count,
-                 double threshold, int64_t *kept) {
+int32_t nms_keep(const void *boxes, int is_double, const double *scores, const int64_t *classes,
+                 int32_t count, double threshold, int64_t *kept) {
     if (count < 1) return 0;
     Work work = {
         .boxes = boxes,
@@ -117,13 +117,15 @@ int32_t nms_keep(const void *boxes, int is_double, const double *scores, const i
         .columns = allocate(padded(count), COLUMNS * (is_double ? sizeof(double) : sizeof(float))),
     };
     int32_t kept_count = -1;
-    if (work.entries && work.spare && work.dropped && work.ranked && work.slots && work.starts && work.columns) {
+    if (work.entries && work.spare && work.dropped && work.ranked && work.slots && work.starts &&
+        work.columns) {
         for (int32_t i = 0; i < count; i++) work.entries[i] = (Entry){key_of(scores[i]), i};
         sort_entries(&work, count);
         for (int32_t i = 0; i < count; i++) kept[i] = work.entries[i].index;
 
         memset(work.dropped, 0, count);
-        if (threshold < 1) suppress_by_class(&work, is_double, classes, count, threshold); /* No IoU exceeds 1. */
+        if (threshold < 1) /* No IoU is above 1, or above NaN. */
+            suppress_by_class(&work, is_double, classes, count, threshold);
 
         kept_count = 0;
         for (int32_t i = 0; i < count; i++) {

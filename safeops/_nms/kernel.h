@@ -13,5 +13,5 @@ extern const char nms_simd[];
  * `boxes` holds `count` rows of x1, y1, x2, y2, as doubles if `is_double` and as floats otherwise.
  * `classes` may be NULL. `threshold` must not be negative. `kept` has room for `count` indices.
  */
-int32_t nms_keep(const void *boxes, int is_double, const double *scores, const int64_t *classes, int32_t count,
-                 double threshold, int64_t *kept);
+int32_t nms_keep(const void *boxes, int is_double, const double *scores, const int64_t *classes,
+                 int32_t count, double threshold, int64_t *kept);

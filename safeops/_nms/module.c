@@ -28,7 +28,8 @@ static PyObject *keep(PyObject *module, PyObject *arguments) {
     void *kept_data = PyByteArray_AsString(kept);
 
     PyThreadState *thread = PyEval_SaveThread();
-    int32_t kept_count = nms_keep(box_data, is_double, score_data, class_data, (int32_t)count, threshold, kept_data);
+    int32_t kept_count =
+        nms_keep(box_data, is_double, score_data, class_data, (int32_t)count, threshold, kept_data);
     PyEval_RestoreThread(thread);
 
     if (kept_count < 0)
@@ -44,7 +45,11 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "safeops._nms._kernel", .m_methods = methods};
+static PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "safeops._nms._kernel",
+    .m_methods = methods,
+};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     PyObject *module = PyModule_Create(&definition);

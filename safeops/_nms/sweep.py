@@ -38,11 +38,7 @@ def _survivors(boxes: np.ndarray, limit: np.floating) -> np.ndarray:
     columns = np.ascontiguousarray(boxes[by_left].T)
     low, high = columns[:2], columns[2:]
     areas = (high[0] - low[0]) * (high[1] - low[1])
-    if limit < 0:  # Even boxes that do not touch suppress each other.
-        starts, stops = np.zeros(count, int), np.full(count, count)
-    else:
-        rightmost = np.maximum.accumulate(np.where(np.isfinite(areas), high[0], -np.inf))
-        starts, stops = np.searchsorted(rightmost, low[0], "right"), np.searchsorted(low[0], high[0])
+    starts, stops = _windows(low[0], high[0], areas, float(limit))
 
     kept, suppressed = np.zeros(count, bool), np.zeros(count, bool)
     for rank, box in enumerate(np.argsort(by_left).tolist()):
@@ -55,3 +51,17 @@ def _survivors(boxes: np.ndarray, limit: np.floating) -> np.ndarray:
         overlap = sides[0] * sides[1]
         suppressed[near] |= overlap / (areas[box] + areas[near] - overlap) > limit
     return kept
+
+
+def _windows(lefts: np.ndarray, rights: np.ndarray, areas: np.ndarray, limit: float) -> tuple[np.ndarray, np.ndarray]:
+    """For each box, in order of left edge, where the boxes that it could suppress start and stop."""
+    if limit < 0:  # Even boxes that do not touch suppress each other.
+        return np.zeros(len(lefts), int), np.full(len(lefts), len(lefts))
+    rightmost = np.maximum.accumulate(np.where(np.isfinite(areas), rights, -np.inf))
+    starts = np.searchsorted(rightmost, lefts, "right")
+    # One huge box touches all the others. But a box suppresses none over 1/limit times as wide, give or take
+    # the rounding of their IoU, which is slight unless the area is subnormal.
+    if limit > 1e-5:
+        widest = np.where(areas >= np.finfo(areas.dtype).tiny, (rights - lefts) / (limit - 1e-6), np.inf)
+        starts = np.maximum(starts, np.searchsorted(lefts, lefts - widest))
+    return starts, np.searchsorted(lefts, rights)

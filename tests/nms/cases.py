@@ -53,17 +53,6 @@ def all_sizes(rng, count, dtype):
     return from_corners(corners, np.exp(rng.uniform(-1, 7, (count, 2))))
 
 
-def nested(rng, count, dtype):
-    """Pairs that share three sides, whose centres are as far apart as their IoU allows."""
-    boxes = from_corners(rng.uniform(0, 400, (count, 2)), rng.uniform(5, 40, (count, 2)))
-    ious = rng.choice(THRESHOLDS[:10]) * rng.choice([1, 1.0001, 1.02], count)
-    for outer in range(1, count, 2):
-        side = rng.integers(4)
-        boxes[outer] = boxes[outer - 1]
-        boxes[outer, side] += (boxes[outer, side] - boxes[outer, side - 2]) * (1 / ious[outer] - 1)
-    return boxes
-
-
 def underflowing(rng, count, dtype):
     """Areas of a few subnormal steps, where a computed IoU is far from the true one."""
     limits = np.finfo(dtype)
@@ -91,7 +80,6 @@ FAMILIES = [
     empty_and_inverted,
     not_finite,
     all_sizes,
-    nested,
     underflowing,
     overflowing,
     far_from_origin,

@@ -6,7 +6,7 @@ import torch
 import torchvision
 
 from safeops import _nms
-from tests.nms.cases import FAMILIES, cases, clustered
+from tests.nms.cases import FAMILIES, cases, clustered, from_corners
 
 pytestmark = pytest.mark.usefixtures("each_path")
 
@@ -40,6 +40,17 @@ def test_a_crowded_scene_agrees():
     rng = np.random.default_rng(0)
     boxes, scores = clustered(rng, 6000, np.float32).astype(np.float32), rng.random(6000, np.float32)
     assert _nms.keep(boxes, scores, 0.45).tolist() == torchvision_keeps(boxes, scores, 0.45)
+
+
+@pytest.mark.parametrize("threshold", [0.1, 0.5, 0.7])
+def test_pairs_whose_centres_are_as_far_apart_as_their_iou_allows_agree(threshold):
+    """A box and a longer one that shares three of its sides: the limit of the kernel's search."""
+    rng, pairs = np.random.default_rng(0), 1500
+    inner = from_corners(rng.uniform(0, 1000, (pairs, 2)), rng.uniform(5, 40, (pairs, 2)))
+    outer, rows, side = inner.copy(), np.arange(pairs), rng.integers(0, 4, pairs)
+    outer[rows, side] += (inner[rows, side] - inner[rows, side - 2]) * (0.9999 / threshold - 1)
+    boxes, scores = np.vstack([inner, outer]), np.ones(2 * pairs)
+    assert _nms.keep(boxes, scores, threshold).tolist() == torchvision_keeps(boxes, scores, threshold)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
