@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 import warnings
 from typing import Callable
 
@@ -12,6 +13,42 @@ from safeops._core.location import Line
 
 logger = logging.getLogger("safeops")
 logger.addHandler(logging.NullHandler())
+
+# The innermost launcher first: torchrun under Slurm sets both, and Slurm then counts nodes.
+_RANK_VARIABLES = (
+    "RANK",
+    "RANK_ID",  # MindSpore on Ascend
+    "MS_NODE_ID",  # msrun
+    "PADDLE_TRAINER_ID",
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "SLURM_PROCID",
+)
+
+
+class _Progress:
+    """Where in the job this process is. The backends' optimizer hooks count the steps."""
+
+    def __init__(self) -> None:
+        self.step = 0
+        self._rank: int | None = None
+
+    @property
+    def rank(self) -> int:
+        """What a backend set, else what the launcher says. Read late, since scripts set `RANK` themselves."""
+        if self._rank is not None:
+            return self._rank
+        texts = (os.environ.get(variable, "").strip() for variable in _RANK_VARIABLES)
+        return next((int(text) for text in texts if text.isdecimal()), 0)
+
+    @rank.setter
+    def rank(self, rank: int | None) -> None:
+        self._rank = rank
+
+
+progress = _Progress()
 
 
 @dataclasses.dataclass
