@@ -35,6 +35,8 @@ def hint(op: str, finding: Finding, module: str | None) -> str:
     if math.isnan(value):
         return _DIVERGED
     if kind == "probability":
+        if -1e-2 < value < 1 + 1e-2:
+            return "This looks like rounding in an earlier step. Clamp it to [0, 1], or use the loss that takes logits."
         if finding.rule.argument in ("target", "label", "labels"):
             return "Targets are 0 or 1, or between. Scale a 0/255 mask, and give class ids one_hot first."
         return "These look like logits. Apply sigmoid first, or use the loss that takes logits."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Callable, Optional
 
 from safeops._core import catalog, checks, nested, nesting, rules
@@ -16,6 +16,7 @@ from safeops._core.scopes import Scope
 OP = "safe_loss"
 BackendOf = Callable[[object], Optional[Backend]]
 _Parameter = inspect.Parameter
+_SELF = {"self", "cls"}
 
 
 class LossSpec:
@@ -35,6 +36,7 @@ class LossSpec:
         self.labels, self.num_classes = labels, num_classes
         self.ignore = tuple(ignore) if isinstance(ignore, Iterable) else (ignore,)
         parameters = self.signature.parameters
+        self._takes_self = next(iter(parameters), None) in _SELF
         open_ended = any(parameter.kind is _Parameter.VAR_KEYWORD for parameter in parameters.values())
         if isinstance(labels, str) and labels not in parameters and not open_ended:
             raise ConfigError(
@@ -72,7 +74,7 @@ class LossSpec:
         """A callback may name the arguments it wants, or take them in order, with or without `self`."""
         wanted = self._wanted[callback]
         if any(parameter.kind is _Parameter.VAR_POSITIONAL for parameter in wanted.values()):
-            skip_self = "self" in named and "self" not in wanted
+            skip_self = self._takes_self and next(iter(wanted), None) not in _SELF
             takes_keywords = any(parameter.kind is _Parameter.VAR_KEYWORD for parameter in wanted.values())
             return callback(*args[skip_self:], **(kwargs if takes_keywords else {}))
         plain = [name for name, parameter in wanted.items() if parameter.kind is not _Parameter.VAR_KEYWORD]
@@ -81,7 +83,7 @@ class LossSpec:
             return callback(**{name: named[name] for name in plain if name in named})
         bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        skip_self = "self" in named and "self" not in wanted and len(required) < len(bound.args)
+        skip_self = self._takes_self and next(iter(wanted), None) not in _SELF and len(required) < len(bound.args)
         return callback(*bound.args[skip_self:][: len(required)])
 
     def check_inputs(
@@ -96,16 +98,15 @@ class LossSpec:
             (backend, rules.loss_input(tensor, name))
             for argument, value in named.items()
             if argument != "self"
-            for backend, name, tensor in _tensors(scope, backend_of, value, argument)
+            for backend, name, tensor in _tensors(backend_of, value, argument)
             if backend.is_floating(tensor)
         ]
-        bounds += self._label_bounds(scope, backend_of, named, args, kwargs)
+        bounds += self._label_bounds(backend_of, named, args, kwargs)
         stand_ins = _apply(scope, bounds, named)
         return checks.substitute(stand_ins, (args, kwargs)) if stand_ins else (args, kwargs)
 
     def _label_bounds(
         self,
-        scope: Scope,
         backend_of: BackendOf,
         named: dict[str, Any],
         args: tuple[Any, ...],
@@ -119,7 +120,10 @@ class LossSpec:
             argument, labels = "labels", self._call(self.labels, named, args, kwargs)
         count = self.num_classes
         classes = _class_count(self._call(count, named, args, kwargs) if callable(count) else count)
-        for backend, name, tensor in _tensors(scope, backend_of, _as_array(labels), argument):
+        labels = _in_arrays(labels)
+        if labels is not None and not any(backend_of(leaf) for _, leaf in nested.leaves(labels)):
+            raise ConfigError(f"safe_loss: labels gave a {type(labels).__name__}, which holds no tensor or number.")
+        for backend, name, tensor in _tensors(backend_of, labels, argument):
             yield (
                 backend,
                 rules.label(tensor, name, classes, self.ignore, floating=backend.is_floating(tensor)),
@@ -128,7 +132,7 @@ class LossSpec:
     def check_result(self, scope: Scope, backend_of: BackendOf, result: Any, inputs: Any) -> None:
         bounds = [
             (backend, rules.loss(tensor, name))
-            for backend, name, tensor in _tensors(scope, backend_of, _as_array(result), "result")
+            for backend, name, tensor in _tensors(backend_of, _in_arrays(result), "result")
             if backend.is_floating(tensor)
         ]
         _apply(scope, bounds, inputs)
@@ -145,19 +149,19 @@ def _class_count(value: Any) -> float:
     raise ConfigError(f"safe_loss: num_classes must be a whole number, 1 or more, got {value!r}.")
 
 
-def _as_array(value: Any) -> Any:
-    """Plain numbers, alone or in lists, as an array. Anything else is returned as it is."""
-    if not all(isinstance(leaf, (int, float)) for _, leaf in nested.leaves(value)):
-        return value
-    if isinstance(value, dict):
-        return {key: _as_array(item) for key, item in value.items()}
-    import numpy as np
+def _in_arrays(value: Any) -> Any:
+    """`value` with its plain numbers, alone or in flat lists, as arrays."""
+    if isinstance(value, Mapping):
+        return {key: _in_arrays(item) for key, item in value.items()}
+    items = value if isinstance(value, (list, tuple)) else [value]
+    if all(isinstance(item, (int, float)) for item in items):
+        import numpy as np
 
-    flat = not isinstance(value, (list, tuple)) or all(isinstance(item, (int, float)) for item in value)
-    return np.asarray(value) if flat else [_as_array(item) for item in value]
+        return np.asarray(value)
+    return [_in_arrays(item) for item in items] if items is value else value
 
 
-def _tensors(scope: Scope, backend_of: BackendOf, value: Any, name: str) -> Iterator[tuple[Backend, str, Any]]:
+def _tensors(backend_of: BackendOf, value: Any, name: str) -> Iterator[tuple[Backend, str, Any]]:
     for path, leaf in nested.leaves(value, name):
         backend = backend_of(leaf)
         if backend is not None and backend.has_values(leaf):
