@@ -1,10 +1,7 @@
 import pytest
 
-from safeops.testing import simulate
-
 
 @pytest.fixture(autouse=True)
-def npu():
-    """The simulated device, whatever `--device` says: these tests are about the simulator."""
-    yield simulate()
-    simulate()
+def npu(simulate):
+    """The simulated device, with no defects."""
+    return simulate()

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torchvision import ops
 
+import safeops
 from tests.testing.calls import CALLS, CHECKABLE, index, values
 
 
@@ -69,6 +70,24 @@ def test_bad_bag_offsets_fault(offsets, include_last, mode):
 def test_other_forms_of_bad_input_fault_late(call):
     call()
     assert_faults_at_next_sync()
+
+
+def test_an_expanded_int32_index_is_read_whole():
+    def last_row(row):
+        rows = npu_tensor([0, 0, 0, row]).int()[:, None].expand(4, 2)
+        return torch.arange(6.0, device="npu").view(3, 2).gather(0, rows)[-1]
+
+    assert last_row(2).tolist() == [4, 5]
+    last_row(3)
+    assert_faults_at_next_sync()
+
+
+@pytest.mark.parametrize("op", CHECKABLE)
+def test_guards_never_see_the_host_calls_inside_the_device(op):
+    safeops.enable(devices="cpu", fallback=op)
+    CALLS[op]("npu", 3)
+    assert_faults_at_next_sync()
+    assert list(safeops.events()) == []
 
 
 def test_values_that_are_never_read_do_not_fault():

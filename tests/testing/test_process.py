@@ -41,3 +41,17 @@ def test_a_device_of_another_name_works_and_exits_cleanly_straight_after_backwar
     process = run_script(tmp_path, source)
     assert output_of(process).split() == ["refused"] * 5 + ["mlu:0"]
     assert process.stderr == ""
+
+
+def test_the_device_can_be_added_after_a_backward_pass(tmp_path):
+    source = """
+        import torch
+        from safeops.testing import simulate
+
+        leaf = torch.ones(1, requires_grad=True)
+        (leaf * 2).backward()
+        simulate()
+        (leaf.to("npu") * 3).cpu().backward()
+        print(leaf.grad.item())
+    """
+    assert output_of(run_script(tmp_path, source)) == "5.0\n"

@@ -6,17 +6,20 @@ torch calls the device's Python guard from that thread, in places that cannot ta
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import os
+import threading
 from typing import Any
 
 import torch
 
-from safeops.testing._simulator import Simulator
+from safeops.testing._torch import memory
 
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
 _raise_pending_error = ctypes.pythonapi.PyErr_Occurred  # ctypes raises whatever is pending after the call
 _set_aside: list[BaseException] = []
+_probing = threading.Lock()
 
 
 class DeviceGuard(torch._C._acc.DeviceGuard):
@@ -31,34 +34,45 @@ class DeviceGuard(torch._C._acc.DeviceGuard):
 
 
 class _Engine(torch._C._ImperativeEngine):
-    used_by: int | None = None  # a process id: autograd's threads do not survive a fork
+    thread_owner: int | None = None  # a process id: the device's thread does not survive a fork
+    probed = False
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        _Engine.used_by = _Engine.used_by or os.getpid()
+        with _probing:
+            if not self.probed:
+                probe = threading.Thread(target=self._probe)  # out of reach of the caller's modes
+                probe.start()
+                probe.join()
+                self.probed = True
+        threaded = self.thread_owner is not None and torch.autograd.is_multithreading_enabled()
         try:
-            return super().run_backward(*args, **kwargs)
+            with torch.autograd.set_multithreading_enabled(threaded):
+                return super().run_backward(*args, **kwargs)
         except SystemError:  # torch found no error to pass on
             if not _set_aside:
                 raise
         raise _set_aside.pop()
 
+    def _probe(self) -> None:
+        """Autograd starts its threads once, so a device added after the first backward pass has none."""
+        with contextlib.suppress(RuntimeError):
+            self._visit_thread()
+            self.thread_owner = os.getpid()
 
-def _wait_for_thread(simulator: Simulator) -> None:
-    """Run one last backward pass, made to leave the thread no Python object to release.
+    def wait_for_thread(self) -> None:
+        """The thread tidies up after `backward()` returns, and aborts if Python has shut down meanwhile."""
+        if self.thread_owner == os.getpid():
+            self._visit_thread()
 
-    The thread tidies up after `backward()` has returned, and aborts if Python has shut down meanwhile.
-    """
-    if _Engine.used_by != os.getpid():
-        return
-    state = dict(vars(simulator))  # later exit handlers may still use the device
-    simulator._defects, simulator._dead = {}, False
-    leaf = torch.zeros(1, dtype=torch.float32, device=simulator._name, requires_grad=True)
-    torch.autograd.Variable._execution_engine.run_backward(
-        (leaf,), (torch.zeros_like(leaf),), False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
-    vars(simulator).update(state)
+    def _visit_thread(self) -> None:
+        """A backward pass that launches no kernel and leaves the thread no Python object to release."""
+        leaf, gradient = (memory.on_device(torch.zeros(1, device=memory.CPU)) for _ in range(2))
+        with torch.enable_grad():
+            root = leaf.requires_grad_().view(1)
+        leaf.requires_grad_(False)
+        super().run_backward((root,), (gradient,), False, False, (), True, True)
 
 
-def install(simulator: Simulator) -> None:
-    torch.autograd.Variable._execution_engine = _Engine()
-    atexit.register(_wait_for_thread, simulator)
+def install() -> None:
+    engine = torch.autograd.Variable._execution_engine = _Engine()
+    atexit.register(engine.wait_for_thread)

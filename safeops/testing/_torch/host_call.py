@@ -25,8 +25,11 @@ class Op:
         takes_numbers = torch._C._should_allow_numbers_as_tensors(self.kernel.partition("::")[2])
         self._tensors = [] if takes_numbers else [p.name for p in schema if str(p.type) == "Tensor"]
 
-    def wrap_numbers(self, arguments: Arguments) -> None:
-        """torch hands a Python kernel the 2 in `x % 2` as a number, where the op wants a tensor."""
+    def adapt(self, arguments: Arguments) -> None:
+        """Put the arguments in the form that the host's kernel needs."""
+        if self.kernel == "aten::gather" and arguments["index"].dtype == torch.int32:
+            arguments["index"] = arguments["index"].long()  # torch 2.14 misreads an expanded int32 index
+        # torch hands a Python kernel the 2 in `x % 2` as a number, where the op wants a tensor.
         for name in self._tensors:
             number = arguments[name]
             if isinstance(number, (int, float, complex)):

@@ -81,7 +81,7 @@ class Kernels:
             arguments = {parameter: moved.down(value) for parameter, value in given.items()}
             if moved.has_host_tensor:
                 placement.check_mixed(op.kernel, given, op.written, simulator._name)
-            op.wrap_numbers(arguments)
+            op.adapt(arguments)
             with self._module._own_random_stream() if op.is_random else _NO_CONTEXT:
                 if op.rule is None or placement.runs_on_host(op.kernel, given):
                     result = op.call(arguments)
@@ -115,7 +115,10 @@ class Kernels:
             op = describe(name)
             defect = self.simulator._launch(op.kernel)
             result = op.overload._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
-            return self._apply(defect, op, result, dict(zip(op.parameters, args))) if defect else result
+            if defect:
+                with unguarded():
+                    return self._apply(defect, op, result, dict(zip(op.parameters, args)))
+            return result
 
         return kernel
 
@@ -123,7 +126,7 @@ class Kernels:
         self.simulator._launch("aten::_copy_from")
         if target.is_cpu:
             self.simulator._sync()
-        with torch._C.DisableTorchFunction():
+        with unguarded(), torch._C.DisableTorchFunction():
             moved = Moved()
             moved.down(target).copy_(moved.down(source))
         return target

@@ -85,6 +85,6 @@ class DeviceModule(types.ModuleType):
 def install(simulator: Simulator) -> DeviceModule:
     module = DeviceModule(simulator)
     _setup_privateuseone_for_python_backend(simulator._name, backend_module=module, device_guard=backward.DeviceGuard())
-    backward.install(simulator)
+    backward.install()
     torch._C._accelerator_synchronizeDevice = module.synchronize  # a Python guard cannot supply this
     return module
