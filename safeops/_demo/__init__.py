@@ -1,0 +1,1 @@
+"""The script that `safeops demo` copies and runs."""
