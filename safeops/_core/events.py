@@ -4,51 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import os
-import warnings
-from typing import Callable
+from collections.abc import Sequence
+from typing import Any, Callable
 
-from safeops._core.errors import SafeOpsWarning
+from safeops._core import console, report
+from safeops._core.errors import BadInputError
 from safeops._core.location import Line
+from safeops._core.progress import progress as progress
+from safeops._core.settings import Settings
 
-logger = logging.getLogger("safeops")
-logger.addHandler(logging.NullHandler())
-
-# The innermost launcher first: torchrun under Slurm sets both, and Slurm then counts nodes.
-_RANK_VARIABLES = (
-    "RANK",
-    "RANK_ID",  # MindSpore on Ascend
-    "MS_NODE_ID",  # msrun
-    "PADDLE_TRAINER_ID",
-    "OMPI_COMM_WORLD_RANK",
-    "PMIX_RANK",
-    "PMI_RANK",
-    "MV2_COMM_WORLD_RANK",
-    "SLURM_PROCID",
-)
-
-
-class _Progress:
-    """Where in the job this process is. The backends' optimizer hooks count the steps."""
-
-    def __init__(self) -> None:
-        self.step = 0
-        self._rank: int | None = None
-
-    @property
-    def rank(self) -> int:
-        """What a backend set, else what the launcher says. Read late, since scripts set `RANK` themselves."""
-        if self._rank is not None:
-            return self._rank
-        texts = (os.environ.get(variable, "").strip() for variable in _RANK_VARIABLES)
-        return next((int(text) for text in texts if text.isdecimal()), 0)
-
-    @rank.setter
-    def rank(self, rank: int | None) -> None:
-        self._rank = rank
-
-
-progress = _Progress()
+# Each of these has a step and a value of its own, so it is reported every time, and logged again at this level.
+# The other kinds are remedies, which may fire on every call.
+_REPEATS = {"fault": logging.INFO, "skip": logging.INFO, "suspect": logging.DEBUG}
 
 
 @dataclasses.dataclass
@@ -63,28 +30,93 @@ class Event:
     _setting: str = dataclasses.field(default="", repr=False)
 
 
-_events: dict[tuple[str, str, Line], Event] = {}
+_Key = tuple[str, str, Line]
+_events: dict[_Key, Event] = {}
+_announced: set[tuple[str, str]] = set()
+_counts: dict[tuple[str, _Key], int] = {}  # by report, since scopes may each have their own
+_written: dict[tuple[str, _Key], int] = {}  # the count on each one's last line
+
+in_force: Callable[[], Sequence[Settings]] = tuple
+"""The settings whose report and dump folder apply to an event now. Scopes are built on this module, so it is set."""
 
 
-def record(kind: str, op: str, line: Line, describe: Callable[[], str], *, setting: str, asked: bool = False) -> None:
+def record(
+    kind: str,
+    op: str,
+    line: Line,
+    describe: Callable[[], str],
+    *,
+    setting: str,
+    asked: bool = False,
+    error: Exception | None = None,
+    dump: str | None = None,
+    settings: Settings | None = None,
+) -> None:
     """Count an event. Its first time at a call site is logged, and warns unless it was asked for or raises.
 
-    `describe` is called only when the text is needed. `setting` is what a user would change.
+    `describe` is called only when the text is needed. `setting` is what a user would change. The report takes
+    the offending value from `error`. `settings` are those of the call, if other ones may be in force by now.
     """
-    event = _events.get((kind, op, line))
-    if event is not None:
-        event.count += 1
-        return
-    repeated = any(key[:2] == (kind, op) for key in list(_events))
-    event = _events[kind, op, line] = Event(kind, op, str(line), 1, describe(), setting)
-    if asked:
-        if not repeated:
-            logger.info("%s", event.message)
-    elif kind == "fault":
-        logger.error("%s", event.message)
-    else:
-        logger.warning("%s", event.message)
-        warnings.warn_explicit(event.message, SafeOpsWarning, line.file, line.number)
+    key = (kind, op, line)
+    event, first = _events.get(key), False
+    if event is None:
+        new = Event(kind, op, str(line), 0, describe(), setting)
+        event = _events.setdefault(key, new)
+        first = event is new  # or another thread's came first
+    event.count += 1
+    message = describe() if kind in _REPEATS and not first else event.message
+    paths = [source.report for source in (in_force() if settings is None else (settings,)) if source.report]
+    for path in dict.fromkeys(paths) if len(paths) > 1 else paths:
+        count = _counts[path, key] = _counts.get((path, key), 0) + 1
+        if count == 1 or kind in _REPEATS:
+            _write(path, key, message=message, **_details(error), **({"dump": dump} if dump else {}))
+    if first:
+        _announce(key, message, asked)
+    elif kind in _REPEATS:
+        _log(_REPEATS[kind], key, message)
+
+
+def _announce(key: _Key, message: str, asked: bool) -> None:
+    kind, op, line = key
+    if kind == "fault":
+        _log(logging.ERROR, key, message)
+    elif not asked:
+        _log(logging.WARNING, key, message)
+        console.warn(f"{message} {_when()}", line)
+    elif kind in _REPEATS or (kind, op) not in _announced:
+        _announced.add((kind, op))
+        _log(logging.INFO, key, message)
+
+
+def _when() -> str:
+    return f"[rank {progress.rank}, step {progress.step}]"
+
+
+def _log(level: int, key: _Key, message: str) -> None:
+    kind, op, line = key
+    if console.logger.isEnabledFor(level):
+        console.log(level, f"{_when()} {message}", line, rank=progress.rank, step=progress.step, kind=kind, op=op)
+
+
+def _details(error: Exception | None) -> dict[str, Any]:
+    if not isinstance(error, BadInputError):
+        return {}
+    names = ("argument", "value", "position", "valid", "device", "module")
+    return {**{name: getattr(error, name) for name in names}, "offenders": error.count}
+
+
+def _write(path: str, key: _Key, **fields: Any) -> None:
+    event = _events[key]
+    count = _written[path, key] = _counts[path, key]
+    common = {"kind": event.kind, "op": event.op, "where": event.where, "count": count, "setting": event._setting}
+    report.write(path, {**common, **fields})
+
+
+def write_totals() -> None:
+    """Give each remedy that has fired since its last line in a report one more, with its count."""
+    for (path, key), count in list(_counts.items()):
+        if count > _written.get((path, key), 0):
+            _write(path, key, message=_events[key].message, total=True)
 
 
 def snapshot() -> list[Event]:
@@ -92,4 +124,5 @@ def snapshot() -> list[Event]:
 
 
 def clear() -> None:
-    _events.clear()
+    for table in (_counts, _written, _events, _announced, console.troubled):
+        table.clear()

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from safeops._core import events, hints
+from safeops._core import dumps, events, hints
+from safeops._core.arguments import Call
 from safeops._core.errors import BadIndexError, BadInputError, BadValueError
 from safeops._core.location import Location
 from safeops._core.rules import KINDS, Number, Rule
+from safeops._core.settings import Settings
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -118,10 +120,20 @@ def describe(site: Site, finding: Finding) -> BadInputError:
     )
 
 
-def report(site: Site, finding: Finding) -> BadInputError | None:
-    """Record the event. Returns the error to raise, or None if the input is only suspect."""
-    error = describe(site, finding)
+def report(site: Site, finding: Finding, call: Call | None = None) -> BadInputError | None:
+    """Record the event, and dump a refused call. Returns the error to raise, or None if the input is only suspect."""
+    error, call = describe(site, finding), call or Call()
     suspect = KINDS[finding.rule.kind].warns
-    setting = f"SAFEOPS_DISABLE={site.op}" if suspect else "SAFEOPS_MODE"
-    events.record("suspect" if suspect else "fault", site.op, site.location.user, error.__str__, setting=setting)
+    folder = None if suspect else dump_folder(call.settings)
+    dump = folder and dumps.save(folder, site, finding, str(error), call)
+    if dump:
+        error.args = (f"{error}\n  The inputs are saved for `safeops replay` in {dump}",)
+    kind, setting = ("suspect", f"SAFEOPS_DISABLE={site.op}") if suspect else ("fault", "SAFEOPS_MODE")
+    line = site.location.user
+    events.record(kind, site.op, line, error.__str__, setting=setting, error=error, dump=dump, settings=call.settings)
     return None if suspect else error
+
+
+def dump_folder(settings: Settings | None) -> str | None:
+    """Where a call with these settings is dumped. None stands for the settings in force."""
+    return next((source.dump for source in ([settings] if settings else events.in_force()) if source.dump), None)

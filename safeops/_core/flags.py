@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from safeops._core.findings import Finding, Site
 from safeops._core.rules import Bound, Number, Rule
+from safeops._core.settings import Settings
 
 _FOLD_AT = 1024
 _SUMMARY = 3
@@ -39,6 +40,10 @@ class DeviceRows(abc.ABC):
     def read(self, rows: Sequence[Any]) -> list[int]:
         """The rows of one device, joined, on the host."""
 
+    def copy(self, tensor: Any) -> Any:
+        """A private copy of any tensor, on its device and outside autograd, for a dump."""
+        return tensor.detach().clone()
+
 
 class _Key(NamedTuple):
     site: Site
@@ -46,6 +51,7 @@ class _Key(NamedTuple):
     dims: int
     floating: bool
     ranged: bool
+    settings: Settings | None  # the scope may have ended by the time that the row is read
 
 
 class Flags:
@@ -54,11 +60,13 @@ class Flags:
         self._fresh: list[tuple[_Key, Any, tuple[int, ...]]] = []
         self._folded: dict[_Key, Any] = {}
 
-    def add(self, order: int, site: Site, bound: Bound, floating: bool, row: Any) -> None:
+    def add(
+        self, order: int, site: Site, bound: Bound, floating: bool, row: Any, settings: Settings | None = None
+    ) -> None:
         rule, shape = bound.rule, bound.values.shape
         ranged = isinstance(rule.low, int) and isinstance(rule.high, int)
         # Sizes change from call to call, so they must not make new keys.
-        key = _Key(site, rule._replace(low=0, high=0) if ranged else rule, len(shape), floating, ranged)
+        key = _Key(site, rule._replace(low=0, high=0) if ranged else rule, len(shape), floating, ranged, settings)
         limits = (int(rule.low), int(rule.high)) if ranged else (0, 0)
         self._fresh.append((key, row, (order, *limits, *shape)))
         if len(self._fresh) >= _FOLD_AT:
@@ -76,7 +84,7 @@ class Flags:
     def devices(self) -> set[str]:
         return {key.site.device for key in (*self._folded, *(entry[0] for entry in self._fresh))}
 
-    def read(self) -> Iterator[tuple[int, Site, Finding]]:
+    def read(self) -> Iterator[tuple[int, Site, Finding, Settings | None]]:
         """The broken rules, each with its place in the order of calls. One host sync per device."""
         entries = [*((key, row, ()) for key, row in self._folded.items()), *self._fresh]
         for device in self.devices():
@@ -91,4 +99,4 @@ class Flags:
                 if count:
                     value = struct.unpack("f", struct.pack("i", bits))[0] if key.floating else bits
                     rule = key.rule._replace(low=low, high=high) if key.ranged else key.rule
-                    yield order, key.site, Finding(rule, tuple(shape), offset, value, count)
+                    yield order, key.site, Finding(rule, tuple(shape), offset, value, count), key.settings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
@@ -9,7 +10,8 @@ import threading
 import traceback
 from typing import TYPE_CHECKING, Any, Callable
 
-from safeops._core import catalog, findings, nesting
+from safeops._core import catalog, console, findings, nesting, summary
+from safeops._core.arguments import Call, Copier
 from safeops._core.errors import SafeOpsError
 from safeops._core.flags import Flags
 
@@ -30,6 +32,8 @@ class Ledger:
         self._lock = threading.RLock()
         self._held: list[tuple[int, SafeOpsError]] = []
         self._flags: dict[Backend, Flags] = {}
+        self._calls: dict[int, Call] = {}  # those with copies for a dump, by their order
+        self.copier = Copier()
 
     def __bool__(self) -> bool:
         return bool(self._held or self._flags)
@@ -39,12 +43,15 @@ class Ledger:
             if not self._held:
                 self._held.append((next(_order), error))
 
-    def flag(self, backend: Backend, site: findings.Site, bound: Bound, row: Any) -> None:
+    def flag(self, backend: Backend, site: findings.Site, bound: Bound, row: Any, call: Call | None = None) -> None:
         assert backend.rows is not None
         with self._lock:
             if backend not in self._flags:
                 self._flags[backend] = Flags(backend.rows)
-            self._flags[backend].add(next(_order), site, bound, backend.is_floating(bound.values), row)
+            order, settings = next(_order), call.settings if call else None
+            self._flags[backend].add(order, site, bound, backend.is_floating(bound.values), row, settings)
+            if call and call.checked:
+                self._calls[order] = call
 
     def take(self) -> SafeOpsError | None:
         """Empty the ledger and return its first fault. It syncs only if checks wait, and never in a capture."""
@@ -56,10 +63,11 @@ class Ledger:
                     return None
             faults, self._held = self._held, []
             waiting, self._flags = self._flags, {}
+            calls, self._calls, self.copier = self._calls, {}, Copier()
         with nesting.at_level(nesting.CHECKED):
             broken = [entry for flags in waiting.values() for entry in flags.read()]
-        for order, site, finding in sorted(broken, key=lambda entry: entry[0]):
-            error = findings.report(site, finding)
+        for order, site, finding, settings in sorted(broken, key=lambda entry: entry[0]):
+            error = findings.report(site, finding, calls.get(order) or Call(settings))
             if error is not None:
                 faults.append((order, error))
         return min(faults, key=lambda fault: fault[0])[1] if faults else None
@@ -90,14 +98,18 @@ class _FailureStatus:
 
 
 def check_at_exit(in_worker: bool = False) -> None:
-    """The last checkpoint. A forked `multiprocessing` worker never clears `sys`, so it leaves at once."""
-    fault = take(deferred, votes)
+    """The last checkpoint, then the summary. A forked worker never clears `sys`, so it leaves at once."""
+    try:
+        fault = take(deferred, votes)
+        if fault is not None:
+            shown = "".join(traceback.format_exception(type(fault), fault, None)).rstrip()
+            console.say(f"safeops: a fault was still pending at exit:\n{shown}")
+    finally:
+        summary.end_run()
     if fault is None:
         return
-    print("safeops: a fault was still pending at exit:", file=sys.stderr)
-    traceback.print_exception(type(fault), fault, None)
     if in_worker:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # it may be absent, full or closed
+            sys.stdout.flush()
         os._exit(1)
     sys._safeops_status = _FailureStatus()  # type: ignore[attr-defined]
