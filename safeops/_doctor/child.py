@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-_KEPT_OUTPUT = 64 * 1024  # bytes, from the end of each stream
+_KEPT_OUTPUT = 1 << 20  # bytes, from the end of each stream
 
 # What Windows has in place of signals: an exception's code becomes the exit status.
 _WINDOWS_CRASHES = {
@@ -77,9 +77,7 @@ class Outcome:
         return f"was killed by {self.signal}" if self.signal else f"exited with status {self.status}"
 
 
-def run_python(
-    code: str, *arguments: str, timeout: float, variables: Mapping[str, str] | None = None
-) -> Outcome:
+def run_python(code: str, *arguments: str, timeout: float, variables: Mapping[str, str] | None = None) -> Outcome:
     """Run `code` in a fresh interpreter, with `arguments` in `sys.argv[1:]`.
 
     The code may call `report(**fields)`. Each call is one of the outcome's `records`, even if the child
@@ -95,9 +93,7 @@ def run_python(
     return replace(outcome, records=tuple(map(json.loads, whole_lines)))
 
 
-def run_program(
-    command: Sequence[str], *, timeout: float, variables: Mapping[str, str] | None = None
-) -> Outcome:
+def run_program(command: Sequence[str], *, timeout: float, variables: Mapping[str, str] | None = None) -> Outcome:
     """Run `command` for at most `timeout` seconds; raises OSError if it cannot be started.
 
     The child inherits no safeops setting and is not guarded, even under `safeops run`, unless `variables`

@@ -53,7 +53,7 @@ def test_a_child_can_import_safeops_from_any_folder(monkeypatch, tmp_path):
 def test_only_the_end_of_a_flood_of_output_is_kept():
     outcome = run_python("print('x' * 5_000_000 + 'end', end='')", timeout=60)
     assert outcome.stdout.endswith("xend")
-    assert len(outcome.stdout) == 64 * 1024
+    assert len(outcome.stdout) == 1 << 20
 
 
 def test_a_missing_program_is_an_oserror(tmp_path):
