@@ -1,0 +1,55 @@
+"""`safeops explain`: read a crash log and say what to try next."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+
+from safeops._core import patches, settings
+from safeops._doctor.logs import stream
+from safeops._doctor.logs.advice import Diagnosis, diagnose
+from safeops._doctor.text import paragraph, printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", default="-", metavar="FILE", help="the log (default: standard input)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    known = patches.load(settings.from_environment().patches)
+    piped = arguments.file == "-"
+    if piped and os.isatty(0):
+        end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+        print(f"Paste the log, then press {end}.", file=sys.stderr)
+    try:
+        with open(0 if piped else arguments.file, "rb", closefd=not piped) as file:
+            diagnosis = diagnose(stream.blocks(file), known)
+    except (OSError, stream.UnreadableError) as error:
+        problem = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
+        name = "standard input" if piped else printable(arguments.file)
+        print(f"safeops: {name} {problem}.", file=sys.stderr)
+        return 2
+    if diagnosis is None:
+        print("No CUDA or Ascend fault found in this log.")
+        print("If the job did fail, include its standard error (2>&1), and try `safeops doctor`.")
+        return 0
+    for label, text in _rows(diagnosis):
+        print(paragraph(f"{label:<9}", text))
+    return 1
+
+
+def _rows(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
+    for fault in diagnosis.faults:
+        yield "Fault", f"{fault.name}: {fault.meaning}"
+    yield "Op", diagnosis.op or "The log names none."
+    if line := diagnosis.line:
+        yield "Line", line.place + (" (the traceback has only library code)" if line.in_library else "")
+        if line.source:
+            yield "", printable(line.source, 200)
+    yield "Verdict", diagnosis.verdict
+    for patch in diagnosis.patches:
+        yield "Patch", patch
+    for number, step in enumerate(diagnosis.steps, 1):
+        yield f"{'Next' if number == 1 else '':<6}{number}.", step

@@ -1,0 +1,74 @@
+"""The faults and failure patterns in faults.toml."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safeops._core.toml import loads
+from safeops._doctor.logs.scan import Phrase, phrase
+
+# From the most telling to the least. The most telling fault in a log decides the advice.
+# A kernel that ran shows that an earlier complaint about the installation was survived.
+KINDS = ("refused", "input", "kernel", "installation", "resource", "crash", "vague", "unknown")
+
+# Digits alone are a step count or a loss, so a code counts only behind words that announce one.
+_CUDA_CODE = r"(?i)cuda\s?error[\s:=(]{0,4}(?:code[\s:=]{0,4})?%d(?!\.?\d|e[-+]\d)"
+_ASCEND_CODE = (
+    r"(?i)(?:(?:err|error|ret|return)[\s_]?(?:code|number)(?:\sis)?|runtime\sresult|(?<![a-z])ret"
+    r"|(?:acl|npu|ascend)\s?error|错误码)[\s:=\uff1a(\[]{0,4}(?:%d(?!\.?\d)|0x%x(?![0-9a-f]))"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    name: str
+    kind: str
+    meaning: str
+    texts: Sequence[str] = ()
+    device: str | None = None
+    code: int | None = None
+    ops: Sequence[str] = ()  # the ops whose kernel prints this
+    steps: Sequence[str] = ()  # in place of those of its kind
+
+    @functools.cached_property
+    def phrases(self) -> list[Phrase]:
+        found = [phrase(text) for text in self.texts]
+        if self.code and self.device == "cuda":
+            found.append(Phrase(_CUDA_CODE % self.code, (b"cudaerror", b"%d" % self.code)))
+        elif self.code:
+            source = _ASCEND_CODE % (self.code, self.code)
+            found += [Phrase(source, (spelling % self.code,)) for spelling in (b"%d", b"0x%x")]
+        return found
+
+
+@dataclass(frozen=True)
+class Case:
+    """A failure that is known by more than its error code."""
+
+    faults: Sequence[str]  # names or kinds, one of which must be in the log
+    clues: Sequence[Sequence[str]]  # near it: one text of each list
+    verdict: str
+    steps: Sequence[str]
+    ops: Sequence[str] = ()
+
+
+@functools.cache
+def _tables() -> dict[str, Any]:
+    return loads(Path(__file__).with_name("faults.toml").read_text(encoding="utf-8"))
+
+
+@functools.cache
+def faults() -> list[Fault]:
+    return [Fault(**row) for row in _tables()["fault"]]
+
+
+def cases() -> list[Case]:
+    return [Case(**row) for row in _tables()["case"]]
+
+
+def kernel_ops() -> dict[str, str]:
+    return _tables()["kernel_ops"]

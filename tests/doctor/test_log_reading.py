@@ -1,0 +1,115 @@
+"""Logs as people save and paste them, and input that is no log at all."""
+
+import gzip
+import html
+import io
+import json
+import random
+import re
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from safeops._doctor.logs import stream
+from safeops._doctor.logs.advice import diagnose
+
+LOGS = {path.stem: path.read_text(encoding="utf-8") for path in Path(__file__).with_name("logs").iterdir()}
+HEALTHY = "epoch 3:  41%|████      | 507018/719000 loss=0.719 损失\r".encode()
+
+
+def read(data):
+    return diagnose(stream.blocks(io.BytesIO(data)), ())
+
+
+def advice(diagnosis):
+    return {fault.name for fault in diagnosis.faults}, diagnosis.op, diagnosis.verdict, diagnosis.steps
+
+
+SAVED = {
+    "utf-8 with a mark": lambda log: log.encode("utf-8-sig"),
+    "utf-16": lambda log: log.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-le without a mark": lambda log: log.encode("utf-16-le"),
+    "utf-16-be without a mark": lambda log: log.encode("utf-16-be"),
+    "gbk": lambda log: log.replace("\n", "\r\n").encode("gbk"),
+    "gbk after utf-8": lambda log: "开始训练\n".encode() + log.encode("gbk"),
+    "gzip": lambda log: gzip.compress(log.encode()),
+    "gzip cut short": lambda log: gzip.compress(log.encode())[:-6],
+    "colours": lambda log: re.sub(r"(\w+)", "\x1b[1;31m\\1\x1b[0m", log).encode(),
+    "colours as a pager shows them": lambda log: re.sub(r"(\w+)", r"^[[31m\1^[[0m", log).encode(),
+    "html": lambda log: html.escape(log).replace("&#x27;", "'").replace(" ", "&nbsp;").encode(),
+    "after a long progress bar": lambda log: HEALTHY * 12_000 + b"\n" + log.encode(),
+}
+PASTED = {
+    "lines joined by spaces": lambda log: " ".join(log.split()).encode(),
+    "lines run together": lambda log: log.replace("\n", "").encode(),
+    "wrapped at 80 columns": lambda log: re.sub(r"(.{80})", "\\1\n", log).encode(),
+    "in a JSON string": lambda log: json.dumps({"log": log}).encode(),
+    "utf-16 appended to utf-8": lambda log: b"started\n" * 99 + log.encode("utf-16-le"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_saved_log_reads_as_the_original(form):
+    for log in LOGS.values():
+        assert read(SAVED[form](log)) == read(log.encode())
+
+
+@pytest.mark.parametrize("form", PASTED)
+def test_a_mangled_log_gives_the_same_advice_and_line_number(form):
+    for log in LOGS.values():
+        mangled, original = read(PASTED[form](log)), read(log.encode())
+        assert advice(mangled) == advice(original)
+        if original.line:
+            assert re.search(r"\w+\.py:\d+", original.line.place)[0] in mangled.line.place
+
+
+def test_a_fault_is_found_wherever_a_block_ends(monkeypatch):
+    monkeypatch.setattr(stream, "BLOCK", 8192)
+    log = LOGS["ascend-index-put"].encode()
+    for offset in range(0, len(log), 13):
+        assert read(b"." * (stream.BLOCK - offset) + b"\n" + log + b"." * 9000) == read(log)
+
+
+@pytest.mark.parametrize("filler", [HEALTHY, b"0.507"], ids=["progress bars", "one endless word"])
+def test_memory_does_not_grow_with_the_log(filler):
+    data = filler * (24_000_000 // len(filler)) + b" " + LOGS["paddle-nms"].encode()
+    tracemalloc.start()
+    try:
+        diagnosis = read(data)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert diagnosis.faults[0].code == 719
+    assert peak < 8_000_000
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"retcode: 507018 fault op_name=Gather" + b"1" * 400 + b"x",
+        b"CUDA error 719 cuda error" + b" " * 200_000 + b"700 35 209",
+        b"Bus error " + b'File "' * 30_000,
+        b"Bus error " + b"\x1b[" * 100_000,
+        b'Bus error File "a.py", line ' + b"9" * 5000,
+    ],
+    ids=["digits in an op", "spaces before a code", "open frames", "open colours", "a huge line number"],
+)
+def test_input_that_would_make_a_pattern_backtrack_is_read(data):
+    assert read(data).faults
+
+
+def test_damaged_logs_never_raise():
+    generator = random.Random(0)
+    samples = [form(log) for log in LOGS.values() for name, form in SAVED.items() if "long" not in name]
+    outcomes = set()
+    for _ in range(600):
+        data = bytearray(generator.choice(samples))
+        for _ in range(generator.randint(1, 12)):
+            at = generator.randrange(len(data) + 1)
+            data[at : at + generator.choice([0, 1, 7, 300])] = generator.randbytes(generator.randint(0, 4))
+        try:
+            outcomes.add(read(bytes(data)) is not None)
+        except stream.UnreadableError:
+            outcomes.add("refused")
+    assert outcomes == {True, False, "refused"}
