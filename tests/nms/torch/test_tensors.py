@@ -5,7 +5,6 @@ import torch
 
 import safeops
 from safeops import ops
-from tests.process import output_of, run_script
 
 # As a detector gives them: box, score and class in one tensor. The areas overflow float16.
 ROWS = [[0, 0, 1000, 1000, 0.8, 79], [8, 8, 1000, 1000, 0.9, 79], [0, 0, 1000, 1000, 0.7, 0]]
@@ -35,14 +34,7 @@ def test_a_nan_warns():
         ops.nms(torch.zeros(2, 4), torch.tensor([1, float("nan")]), 0.5)
 
 
-def test_the_result_returns_to_the_simulated_device(tmp_path):
-    source = f"""
-        import torch
-        import safeops
-
-        safeops.testing.simulate("npu")
-        rows = torch.tensor({ROWS}, dtype=torch.float16).to("npu")
-        kept = safeops.ops.batched_nms(rows[:, :4], rows[:, 4], rows[:, 5].long(), 0.5)
-        print(kept.device, kept.tolist())
-    """
-    assert output_of(run_script(tmp_path, source)) == "npu:0 [1, 2]\n"
+def test_the_result_returns_to_the_device(device):
+    rows = torch.tensor(ROWS, dtype=torch.float16).to(device)
+    kept = ops.batched_nms(rows[:, :4], rows[:, 4], rows[:, 5].long(), 0.5)
+    assert (kept.device, kept.tolist()) == (device, [1, 2])
