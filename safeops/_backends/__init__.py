@@ -18,16 +18,29 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import NamedTuple
 
 import wrapt
 
 from safeops._core.backend import Backend, NumpyBackend
-from safeops._core.catalog import FRAMEWORKS
+from safeops._core.catalog import FRAMEWORKS, OPS
 from safeops._core.errors import ConfigError, SafeOpsWarning
 from safeops._core.policy import Policy
 
-# Libraries with ops of their own: the framework that each builds on, and the module that patches it.
-EXTENSIONS = {"torchvision": ("torch", "torch.vision")}
+
+class _Extension(NamedTuple):
+    """A library that adds ops to a framework."""
+
+    framework: str
+    patcher: str  # the module here that has its `install()`
+    ops: tuple[str, ...]
+
+
+EXTENSIONS = {
+    "torchvision": _Extension(
+        "torch", "torch.vision", ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "nms", "batched_nms")
+    )
+}
 
 status: dict[tuple[str, str], str | None] = {}
 """By (framework, op): None if its guard is installed, else why it is not."""
@@ -42,17 +55,20 @@ _watching = False
 
 
 @contextmanager
-def attempt(framework: str, ops: Iterable[str]) -> Iterator[None]:
-    """Install one patch. A failure, such as a private hook that has moved, skips it with a reason."""
+def attempt(framework: str, ops: Iterable[str], whole: bool = False) -> Iterator[None]:
+    """Install one patch. A failure, such as a private hook that has moved, skips it with a reason.
+
+    `whole` marks the attempt around all of a library's patches, which report their own successes.
+    """
     try:
         yield
     except Exception as error:
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        names = list(ops)
+        names = [op for op in ops if not whole or (framework, op) not in status]
         status.update({(framework, op): f"cannot be installed ({reason})" for op in names})
-        _warn(f"safeops cannot guard {framework}'s {', '.join(names)} ({reason})")
+        _warn(f"safeops cannot guard {framework}'s {'ops' if whole else ', '.join(names)} ({reason})")
     else:
-        for op in ops:
+        for op in () if whole else ops:
             status.setdefault((framework, op), None)
 
 
@@ -84,8 +100,9 @@ def _prepare(package: ModuleType, policy: Policy) -> None:
 
 
 def _on_import(module: ModuleType) -> None:
-    framework, patcher = EXTENSIONS.get(module.__name__, (module.__name__, module.__name__))
-    with _lock, attempt(framework, ["ops"]):
+    name = module.__name__
+    framework, patcher, ops = EXTENSIONS.get(name, (name, name, OPS))
+    with _lock, attempt(framework, ops, whole=True):
         package = importlib.import_module(f"{__name__}.{patcher}")
         package.install()
         if patcher == framework:

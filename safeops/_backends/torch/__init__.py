@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from safeops._backends import status
 from safeops._core.policy import Policy
 
 
@@ -10,6 +11,7 @@ def install() -> None:
 
     for table in (indexing.GUARDS, embedding.GUARDS, losses.GUARDS):
         dispatch.install(table)
+    status.update({("torch", op): None for op in indexing.ON_DEMAND})
     optim.install()
     schedule.install()
 

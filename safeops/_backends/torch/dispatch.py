@@ -86,7 +86,8 @@ def _register(op: Any, guard: Guard) -> None:
     if _has(op, "BackendSelect"):
         _register_factory(library, op, guard)
     else:
-        library.impl(op, _kernel(op, guard, _below_backend_select), "BackendSelect", with_keyset=True)
+        onward = _with_numbers if "::" in guard.op else _below_backend_select
+        library.impl(op, _kernel(op, guard, onward), "BackendSelect", with_keyset=True)
     if _has(op, "CompositeImplicitAutograd") and not _has(op, "Autograd"):
         kernel = _kernel(op, guard, _below_autograd)
         for device in _AUTOGRAD_DEVICES:
@@ -128,16 +129,39 @@ def _below_backend_select(op: Any, keys: Any) -> Call:
     return _redispatch(op, keys, _C.DispatchKey.BackendSelect)
 
 
+def _with_numbers(op: Any, keys: Any) -> Call:
+    """For ops such as `x * 2`, where the 2 reaches a Python kernel as a number although the schema wants a tensor."""
+    call = _below_backend_select(op, keys)
+    if _C._should_allow_numbers_as_tensors(op.name().partition("::")[2].partition(".")[0]):
+        below = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+        return Call.of(op, _call_kernel, op, below.highestPriorityTypeId())
+    wanted = [isinstance(argument.type, torch.TensorType) for argument in op._schema.arguments]
+
+    def as_tensors(launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        first = next((value for value in args if isinstance(value, torch.Tensor)), None)
+        converted = [
+            torch.tensor(value, dtype=torch.result_type(first, value), device="cpu")
+            if tensor and first is not None and isinstance(value, (int, float, complex))
+            else value
+            for value, tensor in zip(args, wanted)
+        ]
+        return launch(*converted, **kwargs)
+
+    result = Call.of(op, as_tensors, call)
+    result.op = functools.partial(as_tensors, op)
+    return result
+
+
 def _below_autograd(op: Any, keys: Any) -> Call:
     device = keys.highestPriorityTypeId().name.removeprefix("Autograd")
     if device in _AUTOGRAD_DEVICES and _has(op, device):  # a vendor's own kernel replaces the decomposition
         return _redispatch(op, keys, _C.DispatchKey.AutogradOther)
-    return Call.of(op, _decompose, op)
+    return Call.of(op, _call_kernel, op, _C.DispatchKey.CompositeImplicitAutograd)
 
 
-def _decompose(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_kernel(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _C.DisableTorchFunction():  # subclasses and modes have already seen this call
-        return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return op._op_dk(key, *args, **kwargs)
 
 
 def _register_factory(library: Any, op: Any, guard: Guard) -> None:

@@ -66,6 +66,13 @@ def _follow_host_tensor(tensor: Tensor, indices: Sequence[Tensor | None], *rest:
     return Adapted((tensor, moved, *rest), "fallback", what, on_host=True)
 
 
+def _widen_expanded(tensor: Tensor, dim: int, index: Tensor, *rest: Any, **_: Any) -> Adapted | None:
+    """The CPU kernel of torch 2.14 reads an expanded int32 index as int64, and so gathers the wrong rows."""
+    if index.dtype != torch.int32 or tensor.device.type != "cpu" or 0 not in index.stride():
+        return None
+    return Adapted((tensor, dim, index.long(), *rest), "rewrite", "an expanded int32 index is widened to int64")
+
+
 def _index_put(remedy: Callable[..., Any]) -> Guard:
     return Guard("index_put", _advanced, adapt=_follow_host_tensor, rewrite=remedy)
 
@@ -76,7 +83,7 @@ GUARDS = {
     "index_put_ _index_put_impl_": _index_put(rewrite.index_put_),
     "index_put _index_put_impl _unsafe_index_put": _index_put(rewrite.index_put),
     "index": Guard("index", _advanced, cpu_checks=True, adapt=_follow_host_tensor),
-    "gather": Guard("gather", _from_zero, cpu_checks=True),
+    "gather": Guard("gather", _from_zero, cpu_checks=True, adapt=_widen_expanded),
     "_gather_sparse_backward": Guard("gather", _from_zero, backward=True),
     "scatter scatter_": Guard("scatter", _from_zero),
     "scatter_add scatter_add_": Guard("scatter_add", _from_zero),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -21,10 +21,6 @@ def _class_labels(
     if target.dtype not in _LABEL_TYPES:  # class probabilities
         return []
     return [rules.label(target, "target", scores.shape[1 if scores.dim() > 1 else 0], (ignore,))]
-
-
-def _class_labels_backward(grad: Tensor, *forward: Any, **_: Any) -> list[Bound]:
-    return _class_labels(*forward)
 
 
 def _probabilities(predicted: Tensor, target: Tensor, *_: Any, **__: Any) -> list[Bound]:
@@ -51,18 +47,19 @@ def _transcripts(
     return [rules.label(used, "targets", log_probs.shape[-1], source=targets)]
 
 
-def _transcripts_backward(grad: Tensor, *forward: Any, **_: Any) -> list[Bound]:
-    return _transcripts(*forward)
+def _gradient(op: str, bounds: Callable[..., list[Bound]]) -> Guard:
+    """The guard of a backward kernel that takes the gradient and then the forward op's arguments."""
+    return Guard(op, lambda grad, *forward, **_: bounds(*forward), backward=True)
 
 
 GUARDS = {
     "cross_entropy_loss": Guard("cross_entropy", _class_labels, cpu_checks=True),
     "nll_loss_nd nll_loss_forward nll_loss2d_forward": Guard("nll_loss", _class_labels, cpu_checks=True),
-    "nll_loss_backward nll_loss2d_backward": Guard("nll_loss", _class_labels_backward, backward=True),
+    "nll_loss_backward nll_loss2d_backward": _gradient("nll_loss", _class_labels),
     "binary_cross_entropy": Guard("binary_cross_entropy", _probabilities, cpu_checks=True),
-    "binary_cross_entropy_backward": Guard("binary_cross_entropy", backward=True),
+    "binary_cross_entropy_backward": _gradient("binary_cross_entropy", _probabilities),
     "binary_cross_entropy_with_logits": Guard("binary_cross_entropy_with_logits", _soft_targets, only_in_loss=True),
     "multinomial": Guard("multinomial", _weights, cpu_checks=True),
     "_ctc_loss _cudnn_ctc_loss": Guard("ctc_loss", _transcripts),
-    "_ctc_loss_backward": Guard("ctc_loss", _transcripts_backward, backward=True),
+    "_ctc_loss_backward": _gradient("ctc_loss", _transcripts),
 }

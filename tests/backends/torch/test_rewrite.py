@@ -1,0 +1,130 @@
+"""index_put through the rewrite and through the host equals the CPU's, in values and gradients."""
+
+import random
+
+import pytest
+import torch
+
+import safeops
+from tests.backends.torch.calls import with_gradients
+
+LAYOUTS = {
+    "dense": lambda t: t,
+    "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
+    "strided": lambda t: torch.stack([t, t], -1)[..., 1],
+    "offset rows": lambda t: torch.cat([t, t])[len(t) :],
+    "padded rows": lambda t: torch.cat([t, t[..., :1]], -1)[..., :-1],
+}
+
+
+@pytest.fixture(params=["rewrite", "cpu"])
+def remedy(request, device, tmp_path):
+    """Settings that turn the remedy on for the device under test."""
+    patch = tmp_path / "remedy.toml"
+    patch.write_text(
+        f'summary = "x"\nframework = "torch"\nops = ["index_put"]\ndevices = ["{device.type}"]\nremedy = "{request.param}"'
+    )
+    return {"patches": patch, "devices": device.type}
+
+
+def random_case(seed):
+    """A target, a key of tensors, masks and slices, and values that broadcast to what it selects."""
+    pick = random.Random(seed)
+    torch.manual_seed(seed)
+    shape = [pick.randint(1, 4) for _ in range(pick.randint(1, 4))]
+    count, key, dim = pick.choice([0, 1, 2, 3, 3]), [], 0
+    while dim < len(shape) and (not any(map(torch.is_tensor, key)) or pick.random() < 0.8):
+        kind, span = pick.choice(["index", "index", "mask", "slice"]), 1
+        if kind == "slice" and dim < len(shape) - 1:
+            key.append(slice(None))
+        elif kind == "mask":
+            span = pick.randint(1, min(2, len(shape) - dim))
+            size = torch.Size(shape[dim : dim + span]).numel()
+            key.append((torch.randperm(size) < (count if count <= size else 1)).reshape(shape[dim : dim + span]))
+        else:
+            key.append(torch.randint(-shape[dim], shape[dim], pick.choice([(count,), (1,), (2, count), (2, 1)])))
+        dim += span
+    dtype = pick.choice([torch.float32, torch.float32, torch.float64, torch.int64, torch.bool])
+    target = torch.randint(0, 9, shape).to(dtype)
+    selected = list(target[tuple(key)].shape)
+    sizes = [size if pick.random() < 0.7 else 1 for size in selected[pick.choice([0, 0, 1, len(selected)]) :]]
+    return target, key, torch.randint(0, 9, sizes).to(dtype), pick.random() < 0.4, pick.choice(list(LAYOUTS))
+
+
+def put(case, device):
+    target, key, values, accumulate, layout = case
+    target, values = (t.clone().to(device).requires_grad_(t.is_floating_point()) for t in (target, values))
+    key = [part.to(device) if torch.is_tensor(part) else part for part in key]
+    view = LAYOUTS[layout](target.clone())
+    if accumulate:
+        indices = [part if torch.is_tensor(part) else None for part in key]
+        assert torch.ops.aten.index_put_(view, indices, values, True) is view
+    else:
+        view[tuple(key)] = values
+    whole = view if view._base is None else view._base
+    return [*with_gradients(view[tuple(key)].clone() if len(key) % 2 else view), whole.detach().cpu()]
+
+
+def has_a_race(case):
+    """Real devices leave the winner among duplicate writes open, in their own kernel as in ours."""
+    target, key, _, accumulate, _ = case
+    places = torch.arange(target.numel()).reshape(target.shape)[tuple(key)]
+    return not accumulate and places.unique().numel() < places.numel()
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_random_writes_equal_the_cpus(request, device, remedy, batch):
+    cases = {seed: random_case(seed) for seed in range(batch * 100, batch * 100 + 100)}
+    if request.config.getoption("device") == "simulated":
+        request.getfixturevalue("simulate")(faulting=["index_put"])
+    elif device.type != "cpu":
+        cases = {seed: case for seed, case in cases.items() if not has_a_race(case)}
+    expected = {seed: put(case, "cpu") for seed, case in cases.items()}
+    safeops.enable(**remedy)
+    torch.testing.assert_close({seed: put(case, device) for seed, case in cases.items()}, expected)
+
+
+def test_the_rewrite_never_launches_index_put_and_adds_one_sync_at_most(simulate):
+    simulator = simulate()
+    for seed in range(100):
+        target, key, values, _, _ = random_case(seed)
+        target, values = target.to("npu"), values.to("npu")
+        key = tuple(part.to("npu") if torch.is_tensor(part) else part for part in key)
+        syncs = []
+        for mode in ("off", "raise"):
+            simulator.reset()
+            with safeops.guard(mode=mode):
+                target[key] = values
+            syncs.append(simulator.syncs)
+        assert syncs[1] <= syncs[0] + 1, seed
+        assert not [kernel for kernel in simulator._launches if "index_put" in kernel], seed
+
+
+def test_a_masked_write_keeps_infinities_elsewhere(device, remedy):
+    target = torch.tensor([float("inf"), 1.0, float("-inf")], device=device)
+    with safeops.guard(**remedy):
+        target[target == 1] = torch.tensor(5.0, device=device)
+    assert target.tolist() == [float("inf"), 5, float("-inf")]
+
+
+def test_values_from_elsewhere_in_the_same_memory(device, remedy):
+    table = torch.arange(6.0, device=device).reshape(3, 2)
+    with safeops.guard(**remedy):
+        table[:, 0][torch.tensor([2, 0, 1], device=device)] = table[:, 1]
+    assert table.tolist() == [[3, 1], [5, 3], [1, 5]]
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        (lambda d: torch.ones(2, dtype=torch.bool, device=d), lambda d: torch.ones((), device=d)),
+        (lambda d: torch.tensor([0, 1], device=d), lambda d: torch.ones(3, 3, device=d)),
+        (lambda d: (torch.tensor([0, 1], device=d), torch.tensor([0, 1, 2], device=d)), lambda d: 1.0),
+        (lambda d: torch.tensor([0, 1], device=d), lambda d: torch.ones(2, 3, dtype=torch.float64, device=d)),
+    ],
+)
+def test_a_malformed_write_raises_what_torch_raises(device, remedy, key, values):
+    with pytest.raises((IndexError, RuntimeError)) as stock:
+        torch.zeros(3, 3)[key("cpu")] = values("cpu")
+    with pytest.raises(stock.type), safeops.guard(**remedy):
+        torch.zeros(3, 3, device=device)[key(device)] = values(device)
