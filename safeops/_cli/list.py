@@ -1,0 +1,107 @@
+"""`safeops list`: each op and patch as active or skipped, with the reason."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from safeops import _backends, _nms
+from safeops._core import catalog, scopes, settings
+from safeops._core.patches import Patch
+from safeops._core.policy import Policy, names_of
+from safeops._doctor import child
+
+_TIME_LIMIT = 300
+
+
+class _Framework(NamedTuple):
+    problem: str | None
+    ops: dict[str, str | None] = {}  # noqa: RUF012 - None if installed, else why not
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(arguments: argparse.Namespace) -> int:
+    policy = Policy(settings.from_environment())
+    frameworks = {name: _inspect(name, policy) for name in catalog.FRAMEWORKS}
+    devices = ", ".join(sorted(policy.settings.devices)) or "all"
+    print(f"mode: {policy.mode}\ndevices: {devices}\nhost NMS: {_nms.implementation()}")
+    for name, framework in frameworks.items():
+        print(f"{name}: {framework.problem or 'guarded'}")
+    found = [op for framework in frameworks.values() for op in framework.ops]
+    _print_table("OP", [row for op in dict.fromkeys((*catalog.OPS, *found)) for row in _op(op, policy, frameworks)])
+    _print_table("PATCH", [_patch(patch, policy, frameworks[patch.framework]) for patch in policy.patches])
+    return 0
+
+
+def _inspect(name: str, policy: Policy) -> _Framework:
+    """Really patch the framework, in a child: two frameworks may not share a process, and one may crash."""
+    if policy.mode == "off":
+        return _Framework("SAFEOPS_MODE is off")
+    if importlib.util.find_spec(name) is None:
+        return _Framework("not installed")
+    code = f"from {__name__} import install; report(ops=install({name!r}))"
+    variables = {variable: text for variable, text in os.environ.items() if variable.startswith("SAFEOPS_")}
+    outcome = child.run_python(code, timeout=_TIME_LIMIT, variables={**variables, "SAFEOPS_MODE": policy.mode})
+    if not outcome.records:
+        return _Framework(f"cannot be imported (the process {outcome.ending}); run `safeops doctor`")
+    return _Framework(None, outcome.records[0]["ops"])
+
+
+def install(name: str) -> dict[str, str | None]:
+    """The child's side of `_inspect`."""
+    scopes.enable({})
+    importlib.import_module(name)
+    for library, extension in _backends.EXTENSIONS.items():
+        if extension.framework == name:
+            try:
+                importlib.import_module(library)
+            except Exception as error:
+                problem = "is not installed" if isinstance(error, ModuleNotFoundError) else "cannot be imported"
+                _backends.status.update({(name, op): f"{library} {problem}" for op in extension.ops})
+    return {op: reason for (owner, op), reason in _backends.status.items() if owner == name}
+
+
+def _op(op: str, policy: Policy, frameworks: dict[str, _Framework]) -> Iterator[tuple[str, str, str]]:
+    having = {name: framework.ops[op] for name, framework in frameworks.items() if op in framework.ops}
+    if policy.mode == "off":
+        yield op, "skipped", "SAFEOPS_MODE is off"
+    elif policy.disables(names_of(op)):
+        yield op, "skipped", "turned off by SAFEOPS_DISABLE"
+    elif not having:
+        usable = [name for name, framework in frameworks.items() if framework.problem is None]
+        yield op, "skipped", f"no such op in {', '.join(usable)}" if usable else "no framework is installed"
+    else:
+        for name, reason in having.items():
+            yield (op, "skipped", f"{name}: {reason}") if reason else (op, "active", name + _remedies(op, name, policy))
+
+
+def _remedies(op: str, framework: str, policy: Policy) -> str:
+    if not policy.settings.fallback.isdisjoint(names_of(op)):
+        return "; cpu (SAFEOPS_FALLBACK)"
+    devices = sorted({device for patch in policy.patches for device in patch.devices})
+    remedies = {device: policy.remedy(framework, names_of(op), device) for device in devices}
+    return "".join(f"; {remedy.kind} on {device}" for device, remedy in remedies.items() if remedy)
+
+
+def _patch(patch: Patch, policy: Policy, framework: _Framework) -> tuple[str, str, str]:
+    reason = f"{patch.framework}: {framework.problem}" if framework.problem else policy.why_skipped(patch)
+    if reason is None and all(framework.ops.get(op, "absent") for op in patch.ops):
+        reason = f"none of its ops is guarded in this {patch.framework}"
+    if reason:
+        return patch.name, "skipped", reason
+    return patch.name, "active", f"{patch.remedy} for {', '.join(patch.ops)} on {', '.join(patch.devices)}"
+
+
+def _print_table(title: str, rows: Sequence[tuple[str, str, str]]) -> None:
+    if rows:
+        width = max(len(row[0]) for row in rows)
+        print()
+        for name, state, detail in [(title, "STATUS", "DETAIL"), *rows]:
+            print(f"{name:{width}}  {state:7}  {detail}")
