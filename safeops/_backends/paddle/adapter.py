@@ -1,0 +1,110 @@
+"""How the core reads Paddle's tensors and asks what Paddle is doing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import paddle
+
+from safeops._backends.paddle import host, reading, step, tensors
+from safeops._core.backend import Backend, clearly_holds
+from safeops._core.guards import Guard, Launch
+from safeops._core.rules import Bound, Number
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# Up to this many values, one copy to the host is cheaper than the kernels that would test them in place.
+_COPY_AT_MOST = 1 << 14
+_is_capturing = getattr(tensors.core, "is_cuda_graph_capturing", lambda: False)  # private, since 2.2
+
+
+class PaddleBackend(Backend):
+    """An index may be a NumPy array, so the methods that checks use take one in place of a tensor."""
+
+    name = "paddle"
+    rows = reading.Rows()
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, paddle.Tensor)
+
+    def is_floating(self, tensor: Any) -> bool:
+        return tensor.dtype in tensors.FLOATS
+
+    def device(self, tensor: Any) -> str:
+        return "cpu" if isinstance(tensor, np.ndarray) else tensors.device(tensor)
+
+    def has_values(self, tensor: Any) -> bool:
+        is_complex = tensor.dtype in (paddle.complex64, paddle.complex128)
+        return bool(tensors.is_dense(tensor) and tensor._is_initialized() and not is_complex)
+
+    def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        return tensor if isinstance(tensor, np.ndarray) else tensors.to_numpy(tensor)
+
+    def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
+        return paddle.to_tensor(array, place=like.place)
+
+    def filled(self, tensor: Any, value: Number) -> Any:
+        if isinstance(tensor, np.ndarray):
+            return np.full_like(tensor, value)
+        stand_in = paddle.to_tensor(np.full(tensor.shape, value, np.float32), dtype=tensor.dtype, place=tensor.place)
+        stand_in.stop_gradient = tensor.stop_gradient  # so that the loss still has a backward pass
+        return stand_in
+
+    def suspects(self, bounds: Sequence[Bound]) -> list[Bound]:
+        remote = [bound for bound in bounds if self.device(bound.values) != "cpu" and 0 not in bound.values.shape]
+        broken: dict[int, bool] = {}
+        if len(remote) > 1 or (remote and math.prod(remote[0].values.shape) > _COPY_AT_MOST):
+            try:
+                broken = dict(zip(map(id, remote), reading.are_broken(remote)))
+            except RuntimeError as error:  # the device may lack a kernel that the check is made of
+                if not self.is_missing_kernel(error):
+                    raise
+        return [
+            bound for bound in bounds if (broken[id(bound)] if id(bound) in broken else not self._holds_on_host(bound))
+        ]
+
+    def _holds_on_host(self, bound: Bound) -> bool:
+        values = self.to_numpy(bound.values)
+        # Ignored labels are common, and the core's closer look would copy them from the device again.
+        return clearly_holds(bound.rule, values) or (bool(bound.rule.ignore) and not _offends(bound, values))
+
+    def on_host(self, guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return host.run(guard, launch, args, kwargs)
+
+    def is_missing_kernel(self, error: Exception) -> bool:
+        return isinstance(error, RuntimeError) and "(NotFound)" in str(error) and "kernel" in str(error)
+
+    def synchronize(self, device: str) -> None:
+        if device == "cuda":
+            paddle.device.cuda.synchronize()
+        elif device != "cpu":
+            current = paddle.get_device()
+            paddle.device.synchronize(current if current.startswith(f"{device}:") else device)
+
+    def may_sync(self, device: str) -> bool:
+        return device == "cpu" or not _is_capturing()
+
+    def is_tracing(self) -> bool:
+        return not paddle.in_dynamic_mode()
+
+    def is_training(self) -> bool:
+        return bool(paddle.is_grad_enabled())
+
+    def why_not_wait(self, mode: str) -> str | None:
+        return step.why_not_wait(mode)
+
+    def named_layers(self, model: object) -> Iterable[tuple[str, object]] | None:
+        built = isinstance(model, paddle.nn.Layer) and "_sub_layers" in vars(model)
+        return model.named_sublayers(include_self=True) if built else None  # type: ignore[attr-defined]
+
+
+def _offends(bound: Bound, values: NDArray[Any]) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool(bound.rule.offenders(values.astype(np.float64)).any())
+
+
+BACKEND = PaddleBackend()

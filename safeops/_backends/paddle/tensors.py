@@ -1,0 +1,98 @@
+"""Where Paddle's tensors live, and how to compute on them without touching the user's program."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from safeops._core import catalog
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+CPU = paddle.CPUPlace()
+INDEX_TYPES = (paddle.int64, paddle.int32)
+HALVES = (paddle.float16, paddle.bfloat16)
+FLOATS = (paddle.float32, paddle.float64, *HALVES)
+
+# False for sparse and distributed tensors. Since 2.4; before it every tensor that a user held was dense.
+is_dense = getattr(Tensor, "is_dense", lambda tensor: True)
+# Private. `base` was called `fluid` before 2.6. The tracer holds the state of autocast.
+_framework = (getattr(paddle, "base", None) or paddle.fluid).framework
+core = _framework.core
+current_place = _framework._current_expected_place
+
+
+def device(tensor: Tensor) -> str:
+    place = tensor.place
+    return "cpu" if place.is_cpu_place() else _device_name(str(place))
+
+
+@functools.cache
+def _device_name(place: str) -> str:
+    """`cuda:0` for `Place(gpu:0)`. Pinned memory counts as its device's, since that is where Paddle runs its ops."""
+    kind, colon, number = place.removeprefix("Place(").removesuffix(")").removesuffix("_pinned").partition(":")
+    return catalog.device_type(kind) + colon + number
+
+
+def device_types(arguments: Iterable[Any]) -> tuple[str, ...]:
+    """The device types of a call's tensors, an accelerator first. Empty if we cannot read one of them."""
+    found: tuple[str, ...] = ()
+    for value in arguments:
+        if isinstance(value, Tensor):
+            if not is_dense(value):
+                return ()
+            kinds: tuple[str, ...] = (device(value).partition(":")[0],)
+        elif type(value) is tuple or type(value) is list:
+            kinds = device_types(value)
+        else:
+            continue
+        for kind in kinds:
+            if kind not in found:
+                found = (*found, kind) if kind == "cpu" else (kind, *found)
+    return found
+
+
+def to_numpy(tensor: Tensor) -> NDArray[Any]:
+    array: NDArray[Any] = tensor.numpy()
+    if tensor.dtype == paddle.bfloat16:  # it arrives as uint16, the upper half of a float32
+        return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
+    return array
+
+
+@contextmanager
+def on_cpu() -> Iterator[None]:
+    """Legacy ops, and any tensor that Paddle makes for itself, go to the current device whatever the input's."""
+    current = paddle.get_device()
+    paddle.set_device("cpu")
+    try:
+        yield
+    finally:
+        paddle.set_device(current)
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """`auto_cast(False)` would also rebuild the op lists and register hooks."""
+    state = _framework._dygraph_tracer()
+    level, state._amp_level = state._amp_level, core.AmpLevel.O0
+    try:
+        yield
+    finally:
+        state._amp_level = level
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    with without_autocast():
+        return tensor.detach().clone()
+
+
+def autocasts_to_float32(kernel: str) -> bool:
+    state = _framework._dygraph_tracer()
+    return state._amp_level != core.AmpLevel.O0 and kernel in state._get_amp_op_list()[1]
