@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import re
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
     from safeops._core.settings import Settings
 
 MOST_ARGUMENTS = 256
+_MOST_WALKED = 2**16
 _LONGEST_TEXT = 100
+_PLAIN = (type(None), bool, int, float, str)  # only these have a repr that is sure to run none of the user's code
 _COPY_BYTES = 128 * 2**20
 _LEAST_CHARGE = 16 * 2**10  # so that tiny copies are bounded in number too
 
@@ -41,19 +44,17 @@ class Call(NamedTuple):
 
 
 def describe(backend: Backend, name: str, value: Any) -> Argument:
-    name = name[:_LONGEST_TEXT]
+    name, kind = name[:_LONGEST_TEXT], f"<{type(value).__name__}>"
     try:
         owner = backend if backend.is_tensor(value) else backend_of(value)
         if owner is None:
-            # Only these have a repr that is sure to be quick and to run none of the user's code.
-            plain = value is None or type(value) in (bool, int, float, str, slice)
-            return Argument(name, (repr(value) if plain else f"<{type(value).__name__}>")[:_LONGEST_TEXT])
+            return Argument(name, (repr(value) if type(value) in _PLAIN else kind)[:_LONGEST_TEXT])
         dtype, shape = str(value.dtype).rpartition(".")[2].lower(), tuple(map(int, value.shape))
         readable = value if owner.has_values(value) else None
         size = math.prod(shape) * _item_size(dtype)
         return Argument(name, f"{dtype} on {owner.device(value)}", shape, size, readable, owner)
     except Exception:  # such as a nested tensor, which has no shape
-        return Argument(name, f"<{type(value).__name__}>"[:_LONGEST_TEXT])
+        return Argument(name, kind[:_LONGEST_TEXT])
 
 
 def _item_size(dtype: str) -> int:
@@ -65,14 +66,12 @@ def _item_size(dtype: str) -> int:
 
 def listed(backend: Backend, inputs: Any) -> list[Argument]:
     """`inputs` are a call's `(args, kwargs)`, its arguments by name, or just its positional ones."""
+    walk = (leaf for name, value in _named(inputs) for leaf in nested.leaves(value, name))
     leaves: list[tuple[str, Any]] = []
-    try:
-        for name, value in _named(inputs):
-            leaves += itertools.islice(nested.leaves(value, name), MOST_ARGUMENTS)
-    except RecursionError:  # a container that holds itself
-        pass
+    with contextlib.suppress(Exception):  # a container may hold itself, or be the user's own and fail
+        leaves.extend(itertools.islice(walk, _MOST_WALKED))
     if len(leaves) > MOST_ARGUMENTS:  # a long list of numbers or names must not crowd out the tensors
-        leaves.sort(key=lambda leaf: not hasattr(leaf[1], "shape"))
+        leaves.sort(key=lambda leaf: type(leaf[1]) in _PLAIN)
     return [describe(backend, name, value) for name, value in leaves[:MOST_ARGUMENTS]]
 
 

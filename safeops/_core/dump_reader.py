@@ -103,6 +103,8 @@ def _dump(archive: zipfile.ZipFile) -> Dump:
         raise RefusedError("is compressed or encrypted, which a dump never is")
     if sum(max(member.file_size, member.compress_size) for member in members) > dumps.MOST_BYTES:  # they can overlap
         raise _damaged("its members are larger than a dump can be")
+    if any(member.header_offset < 0 for member in members):
+        raise _damaged("a member starts before the file does")
     manifest = _manifest(archive)
     arrays = {name[:-4]: _array(archive.read(name)) for name in set(archive.namelist()) if name.endswith(".npy")}
     values, shape, start = arrays.get(dumps.VALUES), manifest.shape(), manifest.optional("start", manifest.whole)
