@@ -37,8 +37,8 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from safeops import ops as ops
-    from safeops import testing as testing
+    from . import ops as ops
+    from . import testing as testing
 else:
 
     def __getattr__(name: str) -> object:

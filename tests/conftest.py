@@ -9,7 +9,7 @@ import safeops
 from safeops._core import catalog, events, pending, scopes, skipping
 
 # What runs in every environment; the rest of the suite runs once, beside torch.
-EVERYWHERE = ("core", "contract", "backends")
+EVERYWHERE = ("core", "contract", "backends", "nms")
 
 
 def pytest_addoption(parser):

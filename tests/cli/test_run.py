@@ -13,7 +13,8 @@ def run(*command, **options):
 
 
 def test_it_reaches_grandchildren_and_imports_nothing_heavy():
-    child = f"import subprocess, sys; print('numpy' in sys.modules, flush=True); subprocess.run([sys.executable, '-c', {GUARDED!r}])"
+    child = "import subprocess, sys; print('numpy' in sys.modules, flush=True); "
+    child += f"subprocess.run([sys.executable, '-c', {GUARDED!r}])"
     assert output_of(run(sys.executable, "-c", child)).split() == ["False", "True"]
 
 

@@ -109,7 +109,26 @@ def _kernel(op: Any, guard: Guard, onward: Callable[[Any, Any], Call]) -> Callab
         launch, devices = route
         return run(BACKEND, guard, devices, launch, args, kwargs) if devices else launch(*args, **kwargs)
 
-    return kernel
+    return _hidden_from_compiler(kernel)
+
+
+def _hidden_from_compiler(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, torch.compile tries to compile each Python frame that runs, ours included."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # recent torch only; it costs nothing per call
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+        return kernel
+
+    def paused(*args: Any, **kwargs: Any) -> Any:
+        compiler = frames.set_eval_frame(None)
+        try:
+            return kernel(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(compiler)
+
+    frames.skip_code(paused.__code__)
+    return paused
 
 
 def _is_plain(keys: Any) -> bool:
@@ -177,4 +196,4 @@ def _register_factory(library: Any, op: Any, guard: Guard) -> None:
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of any replaced kernel
-        library.impl(op, kernel, "BackendSelect", with_keyset=True)
+        library.impl(op, _hidden_from_compiler(kernel), "BackendSelect", with_keyset=True)

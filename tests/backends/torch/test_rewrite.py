@@ -22,7 +22,8 @@ def remedy(request, device, tmp_path):
     """Settings that turn the remedy on for the device under test."""
     patch = tmp_path / "remedy.toml"
     patch.write_text(
-        f'summary = "x"\nframework = "torch"\nops = ["index_put"]\ndevices = ["{device.type}"]\nremedy = "{request.param}"'
+        'summary = "x"\nframework = "torch"\nops = ["index_put"]\n'
+        f'devices = ["{device.type}"]\nremedy = "{request.param}"'
     )
     return {"patches": patch, "devices": device.type}
 

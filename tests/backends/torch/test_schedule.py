@@ -27,7 +27,7 @@ def test_a_step_past_the_end_names_the_step_and_the_length():
     with pytest.raises(ValueError, match="Tried to step"):
         rates(12)
     safeops.enable()
-    with pytest.raises(safeops.ScheduleError, match="step 11 .* 10 steps") as caught:
+    with pytest.raises(safeops.ScheduleError, match=r"step 11 .* 10 steps") as caught:
         rates(12)
     assert isinstance(caught.value, ValueError)
 
