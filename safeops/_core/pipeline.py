@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from safeops._core import checks, events, location, nesting
+from safeops._core import checks, debug, events, location, nesting
 from safeops._core.backend import Backend
 from safeops._core.guards import Guard, Launch
 from safeops._core.nesting import CHECKED, REWRITING, UNGUARDED, thread
@@ -21,11 +22,12 @@ class Plan(NamedTuple):
     guarded: bool
     remedy: Remedy | None
     disabled: bool
+    debugged: bool
 
 
 def _plan(policy: Policy, backend: Backend, guard: Guard, devices: Devices, origin: str | None) -> Plan:
     if policy.disables(guard.names):
-        return Plan(False, None, True)
+        return Plan(False, None, True, False)
     guarded, remedy = any(map(policy.guards_device, devices)), None
     for source in (policy, *state.lingering):
         remedy = source.remedy(backend.name, guard.names, devices[0])
@@ -36,7 +38,10 @@ def _plan(policy: Policy, backend: Backend, guard: Guard, devices: Devices, orig
             break
     if remedy is not None and remedy.kind == "cpu" and devices[0] == "cpu" and guard.host is None:
         remedy = None  # it is there already
-    return Plan(guarded or remedy is not None, remedy, False)
+    # A scope's backward pass runs on other threads, and perhaps after the scope has ended.
+    sources = (policy,) if origin is None else (policy, *state.lingering)
+    debugged = devices[0] != "cpu" and any(source.mode == "debug" for source in sources)
+    return Plan(guarded or remedy is not None, remedy, False, debugged)
 
 
 def run(
@@ -61,7 +66,7 @@ def run(
     plan = plans.get(key)
     if plan is None:
         plan = plans[key] = _plan(scope.policy, backend, guard, devices, origin)
-    guarded, remedy, disabled = plan
+    guarded, remedy, disabled, debugged = plan
     if level:
         if remedy is None or (level == REWRITING and remedy.kind == "rewrite"):
             return launch(*args, **kwargs)
@@ -73,6 +78,11 @@ def run(
     try:
         if disabled:
             return launch(*args, **kwargs)
+        if debugged and (scope.checks or origin is not None) and backend.may_sync(devices[0]):
+            thread.level = CHECKED
+            debug.settle(backend, guard.op, devices[0])
+            watch = functools.partial(debug.watch, backend, guard, devices[0], origin)
+            return _guarded(backend, guard, devices, scope, remedy, origin is not None, launch, args, kwargs, watch)
         return _guarded(backend, guard, devices, scope, remedy, origin is not None, launch, args, kwargs)
     finally:
         thread.level = level
@@ -88,6 +98,7 @@ def _guarded(
     launch: Launch,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    watch: Launch | None = None,
 ) -> Any:
     adapted = guard.adapt(*args, **kwargs) if guard.adapt else None
     if adapted is not None:
@@ -101,7 +112,12 @@ def _guarded(
         args, kwargs = _screened(backend, guard, devices, scope, gradient, args, kwargs)
     try:
         if remedy is not None:
+            if watch is not None and remedy.kind == "rewrite":
+                rewritten = functools.partial(_remedied, backend, guard, devices, remedy, launch, args, kwargs)
+                return watch(launch, args, kwargs, rewritten)
             return _remedied(backend, guard, devices, remedy, launch, args, kwargs)
+        if watch is not None and not on_cpu:
+            return watch(launch, args, kwargs, functools.partial(launch, *args, **kwargs))
         return launch(*args, **kwargs)
     except Exception as error:
         missing = not on_cpu and backend.is_missing_kernel(error)
