@@ -30,12 +30,18 @@ class _State:
         self.policies: dict[Any, Policy] = {}
         self.plans: dict[Any, Any] = {}
         self.deferring = False  # an argument has been replaced, or may have been
+        self.waits = False  # a fault may be pending at an optimizer step
+        self.declared_skip: Policy | None = None  # of a scope, which need not have been entered yet
 
 
 state = _State()
 innermost: ContextVar[Scope | None] = ContextVar("safeops_scope", default=None)
 on_new_policy: list[Callable[[Policy], None]] = []
 """Called with each policy, other than `off`, before it comes into force."""
+on_change: list[Callable[[], None]] = []
+"""Called whenever `state.waits` or the answer of `skip_policy` may have changed."""
+on_deferred_fault: list[Callable[[], None]] = []
+"""Called before a checkpoint raises, to discard the gradients that a bad batch may have left."""
 
 
 def current() -> Scope | None:
@@ -50,14 +56,28 @@ def _policy(base: settings.Settings, options: Mapping[str, Any]) -> Policy:
     return policy
 
 
+def _notify(listeners: list[Callable[[], None]]) -> None:
+    for listener in listeners:
+        listener()
+
+
+def _changed() -> None:
+    active = [scope.policy for scope in (innermost.get(), state.process) if scope]
+    modes = {policy.mode for policy in (*active, *state.lingering, *state.policies.values())}
+    state.waits = bool(modes & {"defer", "skip"} or state.declared_skip or pending.deferred or pending.votes)
+    _notify(on_change)
+
+
 def enable(options: Mapping[str, Any]) -> None:
     state.process = state.outside = Scope(_policy(settings.from_environment(), options), pending.deferred)
     state.policies, state.plans = {}, {}
+    _changed()
 
 
 def disable() -> None:
-    state.process = state.outside = state.backward = None
+    state.process = state.outside = state.backward = state.declared_skip = None
     state.lingering, state.policies, state.plans = [], {}, {}
+    _changed()
 
 
 def policy_for(options: Mapping[str, Any]) -> Policy:
@@ -67,7 +87,10 @@ def policy_for(options: Mapping[str, Any]) -> Policy:
         return outer.policy
     key = (outer.policy if outer else settings.variables(), *options.items())
     if key not in state.policies:
-        state.policies[key] = _policy(outer.policy.settings if outer else settings.from_environment(), options)
+        policy = state.policies[key] = _policy(outer.policy.settings if outer else settings.from_environment(), options)
+        if policy.mode == "skip":  # a decorated loss first runs after the forward pass that it may have to undo
+            state.declared_skip = policy
+        _changed()
     return state.policies[key]
 
 
@@ -100,6 +123,7 @@ def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> It
         # The stand-in for a bad argument may be what caused this error, and the fault came first.
         fault = None if inherits else ledger.take()
         if fault is not None:
+            _notify(on_deferred_fault)
             raise fault from error
         raise
     finally:
@@ -114,12 +138,20 @@ def check() -> None:
     _raise(pending.take(pending.deferred, *([scope.ledger] if scope else [])))
 
 
+def check_before_step() -> None:
+    """An optimizer's checkpoint. With `skip` switched off, nothing else would read what it recorded."""
+    check()
+    if pending.votes and skip_policy() is None:
+        _raise(pending.votes.take())
+
+
 def _raise(fault: Exception | None) -> None:
     if fault is not None:
+        _notify(on_deferred_fault)
         raise fault
 
 
 def skip_policy() -> Policy | None:
-    """The `skip` policy that optimizer steps obey, which may be that of a scope that has ended."""
+    """The `skip` policy that optimizer steps obey, which may be that of a scope that has ended, or not yet begun."""
     policies = (*(scope.policy for scope in (innermost.get(), state.process) if scope), *state.lingering)
-    return next((policy for policy in policies if policy.mode == "skip"), None)
+    return next((policy for policy in policies if policy.mode == "skip"), state.declared_skip)

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from safeops._core import events, location, pending
-from safeops._core.errors import SafeOpsError
+import json
+
+from safeops._core import errors, events, location, pending
+from safeops._core.errors import BadInputError, SafeOpsError
 from safeops._core.policy import Policy
 
+_ON_RANK = "\n  The bad input was on rank"
 
-class _Streak:
+
+class Streak:
+    """The bad steps since the last good one."""
+
     length = 0
     first: SafeOpsError | None = None
 
 
-streak = _Streak()
+streak = Streak()
 
 
 def should_drop(policy: Policy) -> bool:
@@ -20,17 +26,43 @@ def should_drop(policy: Policy) -> bool:
     return settle(policy, pending.votes.take())
 
 
-def settle(policy: Policy, fault: SafeOpsError | None) -> bool:
-    """Count a step whose fault, if it had one, is known. True means drop it."""
+def settle(policy: Policy, fault: SafeOpsError | None, streak: Streak = streak) -> bool:
+    """Count a step whose fault, if it had one, is known. True means drop it.
+
+    The step that makes the streak `max_skips` long is dropped like the others, and then raises the first one's fault.
+    """
     if fault is None:
         streak.length, streak.first = 0, None
         return False
     streak.length += 1
     first = streak.first = streak.first or fault
-    if streak.length >= max(policy.settings.max_skips, 1):
-        first.args = (f"{first}\n  {streak.length} steps in a row were bad (SAFEOPS_MAX_SKIPS).",)
+    events.record(
+        "skip",
+        getattr(fault, "op", None) or "step",
+        location.locate().user,
+        lambda: f"dropped a step: {fault}",
+        setting="SAFEOPS_MODE",
+        error=fault,
+        settings=policy.settings,
+    )
+    if streak.length >= policy.settings.max_skips:
+        count = "1 step was" if streak.length == 1 else f"{streak.length} steps in a row were"
+        first.args = (f"{first}\n  {count} bad (SAFEOPS_MAX_SKIPS).",)
         streak.length, streak.first = 0, None
         raise first
-    op = getattr(fault, "op", None) or "step"
-    events.record("skip", op, location.locate().user, lambda: f"dropped a step: {fault}", setting="SAFEOPS_MODE")
     return True
+
+
+def encode(fault: SafeOpsError) -> str:
+    """A fault as text for the other ranks, who should not have to unpickle anything."""
+    attributes = {name: value for name, value in vars(fault).items() if name in BadInputError.__annotations__}
+    return json.dumps([type(fault).__name__, str(fault), attributes], default=str)
+
+
+def decode(text: str, rank: int) -> SafeOpsError:
+    kind, message, attributes = json.loads(text)
+    attributes = {name: tuple(value) if isinstance(value, list) else value for name, value in attributes.items()}
+    if _ON_RANK not in message:  # a fault is voted on again if a later step reuses its forward pass
+        message += f"{_ON_RANK} {rank}."
+    fault: SafeOpsError = getattr(errors, kind)(message, **attributes)
+    return fault

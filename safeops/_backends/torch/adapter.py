@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 
-from safeops._backends.torch import host, reading
+from safeops._backends.torch import host, reading, skip_phase
 from safeops._core import catalog
 from safeops._core.backend import Backend
 from safeops._core.guards import Guard
@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 _graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 _autograd_node = getattr(torch._C, "_current_autograd_node", lambda: None)
 _is_transformed = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", lambda tensor: False)
-_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+# Public since torch 2.3. The private one, which torch.compile knows too, is in 2.0 to 2.2.
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or getattr(
+    torch._utils, "is_compiling", lambda: False
+)
 
 _ENGINE_ENTRIES = frozenset({"torch.autograd", "torch.autograd.graph"})
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
@@ -110,12 +113,12 @@ class TorchBackend(Backend):
         return self._origins[node]
 
     def is_training(self) -> bool:
-        return bool(torch.is_grad_enabled() or self.in_backward())
+        return bool(torch.is_grad_enabled() or self.in_backward() or skip_phase.is_within_training_pass())
 
     def why_not_wait(self, mode: str) -> str | None:
         if torch.utils.data.get_worker_info() is not None:
             return "a DataLoader worker reaches no checkpoint"
-        return None
+        return skip_phase.why_no_vote() if mode == "skip" else None
 
     def named_layers(self, model: object) -> Iterable[tuple[str, object]] | None:
         built = isinstance(model, torch.nn.Module) and "_modules" in vars(model)
