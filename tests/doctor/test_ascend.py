@@ -37,7 +37,7 @@ def check(home, **versions):
 def test_ascends_spellings_sort_in_release_order():
     order = ["6.3.RC3.1", "7.0.RC1", "7.0.0", "8.0.T13", "8.0.RC1", "8.0.rc3", "8.0.0", "8.0.1"]
     order += ["8.1.RC1.alpha001", "9.1.0-beta.1", "24.1.rc2.2", "24.1.0"]
-    assert sorted(order[::-1], key=ascend_release) == order
+    assert sorted(set(order), key=ascend_release) == order
     assert same_release("8.2", "8.2.RC1") and not same_release("8.0.0", "8.0.RC1")
     assert not same_release("latest", "latest")
 

@@ -63,6 +63,7 @@ def test_error_719_at_nms_leads_to_the_ops_before_it(explain):
     assert "multiclass_nms3, which safeops calls `multiclass_nms`" in output
     assert "NMS is likely innocent" in output
     assert r"E:\跟踪\ppdet\modeling\ops.py:714" in output
+    assert "Patch paddle-windows-nonzero" in output
     assert "SAFEOPS_FALLBACK=nonzero,masked_select,multiclass_nms" in first_step(output)
 
 

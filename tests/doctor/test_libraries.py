@@ -126,9 +126,9 @@ def test_strays_are_found_without_a_framework(tmp_path):
     assert stray.where == str(tmp_path / "libcudnn.so.7")
 
 
-def two_wheels(site, soname, sources, names=("left", "right")):
+def two_wheels(site, soname, sources, names=("left", "right"), file="libx.so"):
     return {
-        name: stand_ins.wheel(site, name, "1", [stand_ins.library(site / name / "libx.so", source, soname)])
+        name: stand_ins.wheel(site, name, "1", [stand_ins.library(site / name / file, source, soname)])
         for name, source in zip(names, sources)
     }
 
@@ -149,13 +149,18 @@ def test_two_builds_of_one_soname_are_an_error_once_importing_both_fails(tmp_pat
     ("soname", "sources", "names"),
     [
         ("libdnnl.so.3", ["int same;", "int same;"], ["left", "right"]),
-        ("libjpeg-6dc8d115.so.62", ["int left;", "int right;"], ["left", "right"]),
         ("libgomp.so.1", ["int left;", "int right;"], ["left", "right"]),
         ("libcupti.so.13", ["int left;", "int right;"], ["nvidia-cuda-cupti", "triton"]),
     ],
 )
 def test_wheels_may_vendor_the_same_library(tmp_path, soname, sources, names):
     assert list(wheels.check(two_wheels(tmp_path, soname, sources, names), [])) == []
+
+
+@pytest.mark.parametrize("file", ["libcudart-80664282.so.10.2", "libcudart.d9bbffd7.so.10.2"])
+def test_a_copy_that_was_renamed_with_a_hash_clashes_with_nothing(tmp_path, file):
+    installed = two_wheels(tmp_path, "libcudart.so.10.2", ["int left;", "int right;"], file=file)
+    assert list(wheels.check(installed, [])) == []
 
 
 def test_a_wheel_that_overwrote_anothers_library_is_named(tmp_path):

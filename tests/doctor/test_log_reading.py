@@ -6,6 +6,8 @@ import io
 import json
 import random
 import re
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import pytest
 
 from safeops._doctor.logs import stream
 from safeops._doctor.logs.advice import diagnose
+from tests.process import environment
 
 LOGS = {path.stem: path.read_text(encoding="utf-8") for path in Path(__file__).with_name("logs").iterdir()}
 HEALTHY = "epoch 3:  41%|████      | 507018/719000 loss=0.719 损失\r".encode()
@@ -31,6 +34,7 @@ SAVED = {
     "utf-16": lambda log: log.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-le without a mark": lambda log: log.encode("utf-16-le"),
     "utf-16-be without a mark": lambda log: log.encode("utf-16-be"),
+    "carriage returns only": lambda log: log.replace("\n", "\r").encode(),
     "gbk": lambda log: log.replace("\n", "\r\n").encode("gbk"),
     "gbk after utf-8": lambda log: "开始训练\n".encode() + log.encode("gbk"),
     "gzip": lambda log: gzip.compress(log.encode()),
@@ -82,6 +86,28 @@ def test_memory_does_not_grow_with_the_log(filler):
         tracemalloc.stop()
     assert diagnosis.faults[0].code == 719
     assert peak < 8_000_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("space", [" \n", ""], ids=["lines", "no white space"])
+def test_a_gigabyte_is_read_in_constant_memory(space):
+    generator = random.Random(0)
+    line = "\x1b[32m10:04:01\x1b[0m [INFO] 41%|████  | step {}/719000 损失={:.6f} top1_error={:.4f} device=cuda:0\n"
+    lines = (line.format(generator.randrange(719000), generator.random(), generator.random()) for _ in range(9000))
+    filler = re.sub(r"\s", lambda match: match[0] * (match[0] in space), "".join(lines)).encode()
+    code = (
+        "import re, time; from safeops._cli import main; main(['explain']); "
+        "print(time.process_time(), re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], env=environment(), **pipes) as process:
+        for _ in range(10**9 // len(filler) + 1):
+            process.stdin.write(filler)
+        output = process.communicate(LOGS["paddle-nms"].encode())[0].decode()
+    seconds, peak = map(float, output.split()[-2:])
+    print(f"{seconds:.0f} s of CPU time, {peak / 1024:.0f} MiB at most")
+    assert "NMS is likely innocent" in output
+    assert peak < 64 * 1024
 
 
 @pytest.mark.parametrize(

@@ -107,3 +107,13 @@ def test_a_failing_nvidia_smi_is_quoted(machine, said, level):
 def test_a_stub_in_front_of_the_real_driver_is_named(machine, tmp_path):
     (problem,) = machine(None, smi="echo 535.54.03, 8.0", status=34)
     assert problem.startswith(f"error: starting the CUDA driver failed with CUDA error 34 | {tmp_path}/libcuda")
+
+
+def test_a_runtime_or_an_nvcc_that_dies_is_a_finding(machine, tmp_path):
+    cut = stand_ins.truncated_cudnn(tmp_path / "cut.so")
+    assert machine(None) == []
+    cut.replace(tmp_path / "libcudart.so")
+    stand_ins.tool(tmp_path / "nvcc", "kill -SEGV $$")
+    runtime, compiler = problems(nvidia.check([]))
+    assert runtime.startswith("error: loading the CUDA runtime was killed by SIGBUS")
+    assert compiler.startswith("warning: nvcc was killed by SIGSEGV")

@@ -51,7 +51,9 @@ def check(builds: Sequence[Build], path: SearchPath) -> Iterator[Finding]:
     for build, file in users:
         if file is None and build.name == "paddle":
             yield _missing(build, on_path)
-        elif file and copies[file.resolve()].version:
+        elif file is None:
+            yield note("cudnn", f"{build.name} has cuDNN {dotted(build.cudnn)} linked in", build.location)
+        elif copies[file.resolve()].version:
             yield _fit(build, copies[file.resolve()])
     spare = [copy for copy in copies.values() if copy.version and copy.file not in used]
     yield from _check_spare(spare, {build.cudnn[0] for build, _ in users})

@@ -38,7 +38,7 @@ def _torch(report: Report) -> None:
         (torch.from_numpy(importlib.import_module("numpy").ones(2)) + 1).numpy()
     if torch.version.cuda:
         # The public functions are silent without a GPU, or raise instead of naming the two versions.
-        # torch 1.11 to 2.14 have these.
+        # torch 2.14 has these; a release without them is only compared less.
         with contextlib.suppress(AttributeError):
             report(architectures=(torch._C._cuda_getArchFlags() or "").split())
         with _step(report, "cudnn"), contextlib.suppress(AttributeError):

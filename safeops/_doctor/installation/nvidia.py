@@ -16,6 +16,8 @@ from safeops._doctor.installation.finding import Finding, error, note, warning
 from safeops._doctor.installation.frameworks import Build
 from safeops._doctor.installation.versions import Numbers, cuda_row, cuda_version, dotted, numbers
 
+_Runtime = tuple[str, str, Numbers]  # whose it is, where, and its version
+
 _NO_DEVICE = 100  # cuInit's answer on a machine without a GPU, and under CUDA_VISIBLE_DEVICES=""
 _REINSTALL = "Reboot if the driver was just upgraded; otherwise install the NVIDIA driver again."
 
@@ -42,26 +44,16 @@ def check(builds: Sequence[Build]) -> Iterator[Finding]:
     else:
         yield note("nvidia", "no NVIDIA GPU is available")
 
-    runtimes = [(build.name, build.location, build.cuda) for build in cuda_builds] or _system_runtime()
+    runtimes = [(build.name, build.location, build.cuda) for build in cuda_builds]
+    if not runtimes and sys.platform == "linux":
+        yield from _ask_system_runtime(runtimes)
     for name, where, cuda in runtimes:
         yield from _check_driver(driver, name, where, cuda, needed=bool(cuda_builds))
     for build in cuda_builds:
         for capability in sorted(driver.capabilities):
             yield from _check_capability(build, capability)
 
-    nvcc, compiler = _nvcc()
-    if compiler:
-        yield note("nvidia", f"nvcc is CUDA {dotted(compiler)}", nvcc)
-        yield from _check_driver(driver, "nvcc", nvcc, compiler, needed=False)
-        for name, _, cuda in runtimes:
-            if cuda != compiler:
-                yield warning(
-                    "nvidia",
-                    f"nvcc is CUDA {dotted(compiler)}, but {name} is CUDA {dotted(cuda)}",
-                    where=nvcc,
-                    expected="one version, if you compile the framework or extensions for it",
-                    fix=f"Point CUDA_HOME and PATH at a CUDA {dotted(cuda)} toolkit before compiling.",
-                )
+    yield from _check_nvcc(driver, runtimes)
 
 
 def _ask_nvidia_smi(driver: _Driver) -> Iterator[Finding]:
@@ -111,20 +103,45 @@ def _ask_library(driver: _Driver) -> Iterator[Finding]:
         )
 
 
-def _system_runtime() -> list[tuple[str, str, Numbers]]:
-    if sys.platform != "linux":
-        return []
+def _ask_system_runtime(runtimes: list[_Runtime]) -> Iterator[Finding]:
     file = libraries.search_path().resolve("libcudart.so", after=[libraries.CUDA_FOLDER])
-    number = ask("runtime", str(file), timeout=libraries.TIME_LIMIT).facts.get("cuda") if file else None
-    return [("the runtime library", str(file), cuda_version(number))] if number else []
+    if not file:
+        return
+    answer = ask("runtime", str(file), timeout=libraries.TIME_LIMIT)
+    if answer.facts.get("cuda"):
+        runtimes.append(("the runtime library", str(file), cuda_version(answer.facts["cuda"])))
+    for failure in answer.failures.values():
+        yield (error if answer.crashed else warning)(
+            "nvidia",
+            f"loading the CUDA runtime {failure}",
+            where=libraries.shown(file),
+            expected="a version number",
+            fix="Install the CUDA toolkit again.",
+        )
 
 
-def _nvcc() -> tuple[str, Numbers]:
-    """The compiler that extension builds would use, and its version."""
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    tool = (home and shutil.which("nvcc", path=os.path.join(home, "bin"))) or shutil.which("nvcc")
-    said = run_program([tool, "--version"], timeout=libraries.TIME_LIMIT).stdout if tool else ""
-    return tool or "", numbers(said.partition("release ")[2])
+def _check_nvcc(driver: _Driver, runtimes: Sequence[_Runtime]) -> Iterator[Finding]:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")  # where extension builds look first
+    nvcc = (home and shutil.which("nvcc", path=os.path.join(home, "bin"))) or shutil.which("nvcc")
+    if not nvcc:
+        return
+    outcome = run_program([nvcc, "--version"], timeout=libraries.TIME_LIMIT)
+    compiler = numbers(outcome.stdout.partition("release ")[2])
+    if not compiler:
+        found = f"nvcc {outcome.ending} and gave no version"
+        yield warning("nvidia", found, where=nvcc, expected="a version", fix="Install the CUDA toolkit again.")
+        return
+    yield note("nvidia", f"nvcc is CUDA {dotted(compiler)}", nvcc)
+    yield from _check_driver(driver, "nvcc", nvcc, compiler, needed=False)
+    for name, _, cuda in runtimes:
+        if cuda != compiler:
+            yield warning(
+                "nvidia",
+                f"nvcc is CUDA {dotted(compiler)}, but {name} is CUDA {dotted(cuda)}",
+                where=nvcc,
+                expected="one version, if you compile the framework or extensions for it",
+                fix=f"Point CUDA_HOME and PATH at a CUDA {dotted(cuda)} toolkit before compiling.",
+            )
 
 
 def _check_driver(driver: _Driver, name: str, where: str, cuda: Numbers, needed: bool) -> Iterator[Finding]:

@@ -23,10 +23,10 @@ from safeops._doctor.installation.finding import Finding, error, warning
 
 _LIBRARY = re.compile(r"lib[^/]*\.so(\.\d+)*")
 _ACCELERATOR_WHEEL = re.compile(r"torch(vision|-npu)?|mindspore.*|paddle(paddle|-custom).*|nvidia-.*")
-_SHARED_SAFELY = re.compile(
-    r".*-[0-9a-f]{8}[.-].*"  # auditwheel names a copy after its content, so equal names are equal code
-    r"|lib(gomp|iomp5|omp|gfortran|quadmath|gcc_s|stdc\+\+|z)\.so.*"  # kept compatible, and best loaded once
-)
+# A wheel that puts a hash in a copy's name also asks for it by that name, so it always gets its own.
+_RENAMED = re.compile(r"[-.][0-9a-f]{8}[-.]")
+# These are kept compatible between releases, and are best loaded once.
+_RUNTIMES = re.compile(r"lib(gomp|iomp5|omp|gfortran|quadmath|gcc_s|stdc\+\+|z)\.so")
 _OPENS_BY_PATH = {"triton", "pytorch-triton"}  # they pick their own CUPTI, and only to profile
 
 
@@ -66,9 +66,11 @@ def check(wheels: Mapping[str, Distribution], builds: Sequence[frameworks.Build]
             if _ACCELERATOR_WHEEL.fullmatch(name):
                 fix = f"pip install --force-reinstall --no-deps {name}=={distribution.version}"
                 yield from libraries.check_whole(copy.file, "wheels", fix)
+            if name in _OPENS_BY_PATH or _RENAMED.search(copy.file.name):
+                continue
             with contextlib.suppress(elf.DamagedError, OSError):
                 soname = elf.read(copy.file).soname
-                if soname and not _SHARED_SAFELY.fullmatch(soname) and name not in _OPENS_BY_PATH:
+                if soname and not _RUNTIMES.match(soname):
                     by_soname[soname].append(copy)
 
     clashes: dict[tuple[str, str], dict[str, tuple[_Copy, _Copy]]] = defaultdict(dict)

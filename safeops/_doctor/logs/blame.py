@@ -32,7 +32,9 @@ _FRAME = re.compile(
     r"|(?P<cell>Cell In ?\[\d{1,9}\]), line (?P<cell_line>\d{1,9})"
 )
 _EXCEPTION = re.compile(r"(?:Error|Exception):\s{0,9}[^\n]{0,600}")
-_LIBRARY = re.compile(r"(site|dist)-packages/|/lib(64)?/python\d|/Lib/|^<(frozen|string|decorator)|/safeops/_")
+_LIBRARY = re.compile(
+    r"(site|dist)-packages/|/lib(64)?/python\d|/Lib/|^<(frozen|string|decorator)|/safeops/(_|testing/)"
+)
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def line(hits: Sequence[Hit], phrases: Sequence[Phrase]) -> Line | None:
 
 def _unwrapped(hit: Hit) -> tuple[str, int]:
     """The hit's surroundings and its place in them, with the lines that a console broke joined again."""
-    before, text = (part.replace("\r\n", "\n") for part in (hit.before, hit.before + hit.after))
+    before, text = (re.sub(r"\r+\n?", "\n", part) for part in (hit.before, hit.before + hit.after))
     widths = list(map(len, text.split("\n")))
     width = max(widths)
     if width in _CONSOLE_WIDTHS and widths.count(width) >= 3:
@@ -112,7 +114,7 @@ def _tracebacks(text: str) -> Iterator[tuple[int, int, list[Line], str]]:
 
 
 def _line(frame: re.Match[str]) -> Line:
-    file = re.sub(r"[\r\n]", "", frame["file"] or frame["notebook_file"] or frame["cell"])
+    file = (frame["file"] or frame["notebook_file"] or frame["cell"]).replace("\n", "")
     place = f"{file}:{frame['line'] or frame['notebook_line'] or frame['cell_line']}"
     place += f", in {frame['function']}" if frame["function"] else ""
     # The source is on the next line, behind whatever prefix the launcher gives every line, and further in.
