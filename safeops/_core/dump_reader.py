@@ -95,6 +95,8 @@ def _check_outline(file: IO[bytes]) -> None:
         raise RefusedError("is truncated")
     if locator == b"PK\6\7" or directory > _MOST_DIRECTORY_BYTES:
         raise _damaged("it lists too many members")
+    if directory > size - _END_RECORD.size:
+        raise _damaged("its directory is larger than the file")
 
 
 def _dump(archive: zipfile.ZipFile) -> Dump:
@@ -103,8 +105,8 @@ def _dump(archive: zipfile.ZipFile) -> Dump:
         raise RefusedError("is compressed or encrypted, which a dump never is")
     if sum(max(member.file_size, member.compress_size) for member in members) > dumps.MOST_BYTES:  # they can overlap
         raise _damaged("its members are larger than a dump can be")
-    if any(member.header_offset < 0 for member in members):
-        raise _damaged("a member starts before the file does")
+    if not all(0 <= member.header_offset < dumps.MOST_BYTES for member in members):
+        raise _damaged("a member starts outside the file")
     manifest = _manifest(archive)
     arrays = {name[:-4]: _array(archive.read(name)) for name in set(archive.namelist()) if name.endswith(".npy")}
     values, shape, start = arrays.get(dumps.VALUES), manifest.shape(), manifest.optional("start", manifest.whole)

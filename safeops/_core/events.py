@@ -65,7 +65,10 @@ def record(
         first = event is new  # or another thread's came first
     event.count += 1
     message = describe() if kind in _REPEATS and not first else event.message
-    paths = [source.report for source in (in_force() if settings is None else (settings,)) if source.report]
+    sources = in_force() if settings is None else [settings]
+    if kind == "skip" and settings is not None:  # the dropped step is also that of each scope that ran in it
+        sources = [settings, *in_force()]
+    paths = [source.report for source in sources if source.report]
     for path in dict.fromkeys(paths) if len(paths) > 1 else paths:
         count = _counts[path, key] = _counts.get((path, key), 0) + 1
         if count == 1 or kind in _REPEATS:

@@ -21,7 +21,7 @@ def end_run() -> None:
     if not happened or console.logger.level > logging.WARNING:
         return
     text = _text(happened)
-    console.log(logging.WARNING, text, location.locate().user, rank=progress.rank, step=progress.step)
+    console.log(logging.WARNING, text, location.Line("safeops", 0), rank=progress.rank, step=progress.step)
     if not console.shows_log():
         console.say(text)
 

@@ -129,6 +129,7 @@ REFUSED = {
     "a flipped bit": (lambda: SAMPLE.read_bytes().replace(b'"step": 12', b'"step": 13'), "corrupt"),
     "a member that claims 4 GB": (lambda: with_directory_entry(24, b"\0\0\0\xf0"), "larger than a dump"),
     "a directory far past the end": (lambda: SAMPLE.read_bytes()[:-6] + b"\xff" * 4 + bytes(2), "is damaged"),
+    "a directory too long": (lambda: SAMPLE.read_bytes()[:-10] + struct.pack("<IIH", 9999, 0, 0), "than the file"),
     "thousands of members": (lambda: archived({"manifest.json": "", **{f"{n}": "" for n in range(2000)}}), "too many"),
     "a huge manifest": (lambda: with_manifest(" " * 2**20 + "{}"), "manifest is too large"),
     "deep nesting": (lambda: with_manifest("[" * 10**5), "not JSON"),

@@ -36,6 +36,24 @@ def test_every_fault_and_suspect_has_a_line_with_its_own_step_and_value(report):
     ]
 
 
+@pytest.mark.parametrize("enabled", [False, True])
+def test_each_dropped_step_is_in_its_scopes_report_with_its_step_value_and_dump(report, folder, device, enabled):
+    if enabled:
+        safeops.enable(mode="skip")
+    table = torch.nn.Embedding(5, 2).to(device)
+    optimizer = torch.optim.SGD(table.parameters(), 0.1)
+    for last in (0, 7, 0, 0, 8):
+        with safeops.guard(mode="skip", report=report, dump=folder):
+            loss = table(torch.tensor([1, last]).to(device)).sum()
+        loss.backward()
+        optimizer.step()
+    told = [row for row in columns(report, "kind", "step", "value", "dump") if row[0] != "rewrite"]
+    assert told == [
+        *[("fault", 1, 7, str(folder / "dump-01.npz")), ("skip", 1, 7, None)],
+        *[("fault", 4, 8, str(folder / "dump-02.npz")), ("skip", 4, 8, None)],
+    ]
+
+
 def test_infinities_and_numpy_scalars_are_valid_json(report):
     refuse(np.array([-np.inf]), report=report, ignore=np.array([255]))
     with pytest.raises(safeops.BadValueError):
