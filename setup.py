@@ -1,9 +1,9 @@
-"""Builds the optional NMS kernel. Everything else is in pyproject.toml."""
+"""Finds the packages and builds the optional NMS kernel. Everything else is in pyproject.toml."""
 
 import sysconfig
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 
 # One build then serves Python 3.9 and later. Free-threaded builds of Python have no stable ABI.
@@ -23,6 +23,9 @@ class BuildKernel(build_ext):
 
 
 setup(
+    # A top-level `patches` package would shadow users' own modules, so the folder ships inside safeops.
+    package_dir={"safeops": "safeops", "safeops._rules": "patches"},
+    packages=[*find_namespace_packages(include=["safeops", "safeops.*"], exclude=["*.__pycache__"]), "safeops._rules"],
     ext_modules=[
         Extension(
             "safeops._nms._kernel",

@@ -32,7 +32,7 @@ def simulate(
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
-        raise ConfigError("the simulated device needs torch: pip install 'safeops[torch]'") from None
+        raise ConfigError("the simulated device needs torch, which is safeops's `torch` extra") from None
     if not hasattr(torch._C, "_acc"):  # devices written in Python
         raise ConfigError(f"the simulated device needs torch 2.10 or later, not {torch.__version__}")
 

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 from torchvision.ops import batched_nms
 
@@ -111,11 +110,20 @@ def test_a_use_of_torch_gives_the_same_bits(use):
     assert safeops.events() == []
 
 
-def test_traced_graphs_are_those_of_a_process_without_safeops(tmp_path):
+@torch.compiler.disable(recursive=False)
+def eagerly(table, rows):
+    return table.index_add(0, rows, table) + F.one_hot(rows, 3).sum()
+
+
+def broken_graph(table, rows):
+    return eagerly(table[rows >= 0] * 2, rows) + 1
+
+
+def test_traced_graphs_and_graph_breaks_are_those_of_a_process_without_safeops(tmp_path):
     script = """
         import safeops.auto, torch
         from torch.fx.experimental.proxy_tensor import make_fx
-        from tests.backends.torch.test_unchanged import IDS, LABELS, Model
+        from tests.backends.torch.test_unchanged import IDS, LABELS, Model, broken_graph
 
         rows = torch.export.Dim.AUTO
         exported = torch.export.export(Model(), (IDS, LABELS), dynamic_shapes=({0: rows}, {0: rows}))
@@ -124,6 +132,9 @@ def test_traced_graphs_are_those_of_a_process_without_safeops(tmp_path):
         print(make_fx(Model(), _error_on_data_dependent_ops=False)(IDS, LABELS).graph)
         print([node.kind() for node in torch.jit.trace(Model(), (IDS, LABELS)).inlined_graph.nodes()])
         print(torch.compile(lambda x: torch.nn.functional.one_hot(x, 3), backend="aot_eager", dynamic=True)(LABELS))
+        print(torch.compile(broken_graph, backend="eager")(torch.ones(3), LABELS))
+        counters = torch._dynamo.utils.counters
+        print(counters["frames"], sum(counters["graph_break"].values()))
         """
     stock, guarded = (output_of(run_script(tmp_path, script, SAFEOPS_MODE=mode)) for mode in ("off", "raise"))
     assert "cross_entropy_loss" in stock
@@ -141,28 +152,9 @@ def test_inductor_compiles_one_whole_graph_and_toggling_recompiles_nothing():
     assert counter.frame_count == 1
 
 
-def test_ops_that_run_eagerly_at_a_graph_break_are_checked_and_not_compiled():
-    def step(table, mask, rows):
-        picked = table[mask] * 2  # its size depends on the data, which breaks the graph
-        return eagerly(picked, rows) + 1
-
-    @torch.compiler.disable(recursive=False)
-    def eagerly(table, rows):
-        return table.index_add(0, rows, table) + F.one_hot(rows, 3).sum()
-
-    def frames():
-        torch.compiler.reset()
-        counters.clear()
-        assert torch.compile(step, backend="eager")(torch.ones(3), LABELS >= 0, LABELS).tolist() == [8, 8, 8]
-        return counters["frames"]["total"], sum(counters["graph_break"].values())
-
-    safeops.enable()
-    with_safeops = frames()
-    with pytest.raises(safeops.BadIndexError):
-        torch.compile(step, backend="eager")(torch.ones(3), LABELS >= 0, LABELS + 1)
-    assert with_safeops[0] <= 3
-    safeops.disable()
-    assert frames() == with_safeops
+def test_ops_that_run_eagerly_at_a_graph_break_are_checked():
+    with pytest.raises(safeops.BadIndexError), safeops.guard():
+        torch.compile(broken_graph, backend="eager")(torch.ones(3), LABELS + 1)
 
 
 def test_a_with_block_inside_compiled_code_breaks_no_graph():
@@ -297,7 +289,8 @@ def test_workers_dtensor_and_an_earlier_patch_in_a_process_of_their_own(tmp_path
 
             torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
             mesh = init_device_mesh("cpu", (1,))
-            table, ids = distribute_tensor(torch.eye(3), mesh), distribute_tensor(torch.tensor([2, 0]), mesh, [Shard(0)])
+            table = distribute_tensor(torch.eye(3), mesh)
+            ids = distribute_tensor(torch.tensor([2, 0]), mesh, [Shard(0)])
             lookup = safeops.safe_loss(lambda table, ids: torch.nn.functional.embedding(ids, table))
             print(lookup(table, ids).full_tensor().tolist())
             torch.distributed.destroy_process_group()

@@ -1,0 +1,100 @@
+"""safeops as a user gets it: built, installed, and run from outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import venv
+
+import pytest
+
+from tests.process import ROOT, output_of, run_python
+
+SOURCES = ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "safeops", "patches")
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A repository that holds the working tree's sources."""
+    folder = tmp_path_factory.mktemp("source")
+    built = shutil.ignore_patterns("__pycache__", "*.so", "*.pyd")
+    for name in SOURCES:
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, folder / name, ignore=built)
+        else:
+            shutil.copy(ROOT / name, folder)
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "."],
+    ):
+        subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+def pip(command, *arguments, **variables):
+    options = ["--no-deps", "--no-build-isolation", "--no-cache-dir"]
+    output_of(run_python("-m", "pip", command, *options, *arguments, PYTHONPATH="", **variables))
+
+
+def files(folder):
+    return {str(file.relative_to(folder)) for file in folder.rglob("*.*") if "__pycache__" not in file.parts}
+
+
+@pytest.fixture(scope="module")
+def installs(source, tmp_path_factory):
+    """One from a wheel, built through the source distribution, and one from git with no compiler."""
+    folder = tmp_path_factory.mktemp("installs")
+    build = f"from setuptools import build_meta; build_meta.build_sdist({str(folder)!r})"
+    output_of(run_python("-c", build, cwd=source, PYTHONPATH=""))
+    pip("wheel", "--wheel-dir", folder, *folder.glob("*.tar.gz"))
+    pip("install", "--target", folder / "wheel", *folder.glob("*.whl"))
+    pip("install", "--target", folder / "git", f"git+{source.as_uri()}", CC="/bin/false")
+    return folder
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_install_is_whole_adds_one_package_and_runs_the_demo(installs, source, tmp_path, way):
+    target = installs / way
+    assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {"safeops", "bin"}
+    wanted = {name for name in files(source / "safeops") if not name.endswith((".c", ".h"))}
+    wanted |= {f"_rules/{patch.name}" for patch in (source / "patches").glob("*.toml")}
+    assert wanted <= files(target / "safeops")
+    assert "507018" in output_of(run_python(target / "bin" / "safeops", "demo", cwd=tmp_path, PYTHONPATH=str(target)))
+
+
+def test_with_no_framework_list_skips_every_op_and_demo_asks_for_torch(installs, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    (tmp_path / "needs").mkdir()
+    for entry in os.scandir(os.path.dirname(os.path.dirname(pytest.__file__))):
+        if entry.name in ("numpy", "numpy.libs", "packaging", "wrapt", "tomli"):
+            os.symlink(entry.path, tmp_path / "needs" / entry.name)
+    environment = {"PYTHONPATH": os.pathsep.join([str(installs / "wheel"), str(tmp_path / "needs")])}
+    listed, demo = (
+        subprocess.run(
+            [tmp_path / "bare" / "bin" / "python", "-m", "safeops", command],
+            env=environment,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+        for command in ("list", "demo")
+    )
+    assert "active" not in output_of(listed)
+    assert "no framework is installed" in listed.stdout
+    assert "needs the `torch` extra" in demo.stdout
+
+
+def nms_in(folder):
+    code = "from safeops import _nms, ops; print(_nms.implementation(), ops.nms([[0, 0, 9, 9]] * 2, [1, 3], 0.5))"
+    implementation, _, kept = output_of(run_python("-c", code, cwd=folder, PYTHONPATH="")).rpartition(" ")
+    assert kept == "[1]\n"
+    return implementation
+
+
+def test_a_compiler_gives_the_kernel_and_numpy_stands_in_when_it_is_absent_or_damaged(installs, tmp_path):
+    assert nms_in(installs / "git").startswith("NumPy (the C kernel was not built")
+    assert nms_in(installs / "wheel").startswith("C kernel (")
+    assert "cp39-abi3" in next(installs.glob("*.whl")).name
+    shutil.copytree(installs / "wheel" / "safeops", tmp_path / "safeops")
+    (tmp_path / "safeops/_nms/_kernel.abi3.so").write_bytes(b"damaged")
+    assert nms_in(tmp_path).startswith("NumPy (the C kernel does not load: ")
