@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar, overload
 
 from safeops import _backends, _wrapping
 from safeops._core import scopes, settings
+from safeops._core.decoration import Decoration
 from safeops._core.errors import ConfigError
 from safeops._core.loss import LossSpec
 
@@ -59,15 +61,26 @@ class _Guard:
 
     def _decorate(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
-            return _finish(function, _wrapping.within(function, self._scope), None)
+            return self._finish(function, functools.partial(_wrapping.within, scope=self._scope), None)
+        return self._finish(function, self._guarded, None)
 
+    def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(*args: Any, **kwargs: Any) -> Any:
             if _is_tracing():
                 return function(*args, **kwargs)
             with scopes.entered(scopes.policy_for(self._options)):
                 return function(*args, **kwargs)
 
-        return _finish(function, guarded, None)
+        return guarded
+
+    def _finish(self, function: Callable[..., Any], around: _wrapping.Decorator, loss: LossSpec | None) -> Any:
+        copied = ("__dict__",) if type(function) is types.FunctionType else ()
+        wrapper = functools.update_wrapper(around(function), function, updated=copied)
+        # Marked whether or not a framework is imported yet: a compiler may meet this function much later.
+        Decoration(function, loss, functools.partial(scopes.policy_for, self._options), around).mark(wrapper)
+        for backend in _backends.installed:
+            wrapper = backend.decorate(function, wrapper, loss)
+        return wrapper
 
 
 class _SafeLoss(_Guard):
@@ -82,7 +95,9 @@ class _SafeLoss(_Guard):
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
             raise ConfigError("safe_loss needs a function that returns its loss. Use safeops.guard here.")
         spec = LossSpec(function, *self._loss)
+        return self._finish(function, functools.partial(self._checked, spec), spec)
 
+    def _checked(self, spec: LossSpec, function: Callable[..., Any]) -> Callable[..., Any]:
         def checked(*args: Any, **kwargs: Any) -> Any:
             if _is_tracing():
                 return function(*args, **kwargs)
@@ -96,14 +111,7 @@ class _SafeLoss(_Guard):
                 spec.check_result(scope, _backends.backend_of, result, (args, kwargs))
                 return result
 
-        return _finish(function, checked, spec)
-
-
-def _finish(function: Callable[..., Any], wrapper: Callable[..., Any], loss: LossSpec | None) -> Any:
-    functools.update_wrapper(wrapper, function, updated=("__dict__",) if inspect.isfunction(function) else ())
-    for backend in _backends.installed:
-        wrapper = backend.decorate(function, wrapper, loss)
-    return wrapper
+        return checked
 
 
 @overload

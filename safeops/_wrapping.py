@@ -32,7 +32,7 @@ def wrap(target: Any, decorator: Decorator) -> Any:
     if method is not None and not inspect.isroutine(target):  # a layer stays a layer, with its parameters
         setattr(target, method, _Wrapped(_BoundMethod(target, method), decorator))
         return target
-    if inspect.isfunction(target) and _find(target) is not target:
+    if type(target) is types.FunctionType and _find(target) is not target:
         return decorator(target)  # under `@`, where the wrapper takes the name that pickle will look up
     return _Wrapped(target, decorator)
 
@@ -70,6 +70,13 @@ class _Wrapped:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """MindSpore compiles only what passes for a function or a method; it would call anything else as it is."""
+        if "mindspore" not in sys.modules or "_recipe" not in vars(self):
+            return _Wrapped
+        return types.MethodType if isinstance(self._recipe[0], _BoundMethod) else types.FunctionType
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         binds = instance is not None and inspect.isfunction(self._recipe[0])

@@ -51,7 +51,7 @@ class LossSpec:
             raise ConfigError(f"safe_loss: ignore must hold numbers, got {ignore!r}.")
         self.ignore = tuple(int(value) if value % 1 == 0 else float(value) for value in self.ignore)
         if num_classes is not None and not callable(num_classes):
-            _class_count(num_classes)
+            class_count(num_classes)
         self._wanted = {
             callback: inspect.signature(callback).parameters for callback in (labels, num_classes) if callable(callback)
         }
@@ -65,26 +65,32 @@ class LossSpec:
         return named
 
     def _call(
+        self, callback: Callable[..., Any], named: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        args, kwargs = self.arguments_for(callback, args, kwargs, named)
+        return callback(*args, **kwargs)
+
+    def arguments_for(
         self,
         callback: Callable[..., Any],
-        named: dict[str, Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-    ) -> Any:
+        named: dict[str, Any] | None = None,
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A callback may name the arguments it wants, or take them in order, with or without `self`."""
-        wanted = self._wanted[callback]
+        wanted, named = self._wanted[callback], named or self._arguments(args, kwargs)
         if any(parameter.kind is _Parameter.VAR_POSITIONAL for parameter in wanted.values()):
             skip_self = self._takes_self and next(iter(wanted), None) not in _SELF
             takes_keywords = any(parameter.kind is _Parameter.VAR_KEYWORD for parameter in wanted.values())
-            return callback(*args[skip_self:], **(kwargs if takes_keywords else {}))
+            return args[skip_self:], kwargs if takes_keywords else {}
         plain = [name for name, parameter in wanted.items() if parameter.kind is not _Parameter.VAR_KEYWORD]
         required = [name for name in plain if wanted[name].default is _Parameter.empty]
         if all(name in named for name in required):
-            return callback(**{name: named[name] for name in plain if name in named})
+            return (), {name: named[name] for name in plain if name in named}
         bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         skip_self = self._takes_self and next(iter(wanted), None) not in _SELF and len(required) < len(bound.args)
-        return callback(*bound.args[skip_self:][: len(required)])
+        return bound.args[skip_self:][: len(required)], {}
 
     def check_inputs(
         self, scope: Scope, backend_of: BackendOf, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -119,7 +125,7 @@ class LossSpec:
         else:
             argument, labels = "labels", self._call(self.labels, named, args, kwargs)
         count = self.num_classes
-        classes = _class_count(self._call(count, named, args, kwargs) if callable(count) else count)
+        classes = class_count(self._call(count, named, args, kwargs) if callable(count) else count)
         labels = _in_arrays(labels)
         if labels is not None and not any(backend_of(leaf) for _, leaf in nested.leaves(labels)):
             raise ConfigError(f"safe_loss: labels gave a {type(labels).__name__}, which holds no tensor or number.")
@@ -138,7 +144,7 @@ class LossSpec:
         _apply(scope, bounds, inputs)
 
 
-def _class_count(value: Any) -> float:
+def class_count(value: Any) -> float:
     if value is None:
         return math.inf
     try:

@@ -15,9 +15,9 @@ def is_guarded() -> bool:
     return scope is not None and not scope.policy.disables([OP])
 
 
-def hold(framework: str, device: str) -> Remedy | None:
-    """Who asked to train on at the last planned rate, if anyone did."""
-    scope = scopes.current()
+def hold(framework: str, device: str, scope: scopes.Scope | None = None) -> Remedy | None:
+    """Who asked to train on at the last planned rate, if anyone did. `scope` is the step's, if that has ended."""
+    scope = scope or scopes.current()
     if scope is None:
         return None
     if scope.policy.settings.schedule == "hold":
@@ -41,6 +41,29 @@ def past_end(name: str, step: int, length: int, remedy: Remedy | None) -> Schedu
     )
     events.record("fault", OP, line, error.__str__, setting="SAFEOPS_SCHEDULE=hold")
     return error
+
+
+def _warn(kind: str, text: str, advice: str) -> None:
+    line = location.locate().user
+    events.record(kind, OP, line, lambda: f"{text} (at {line}). {advice}", setting=f"SAFEOPS_DISABLE={OP}")
+
+
+def read_outside(name: str, step: int, length: int) -> None:
+    """A reader such as a logger asked for a step that the table lacks, and gets the nearest one's rate."""
+    nearest = min(max(step, 0), length - 1)
+    text = f"{name}: step {step} was read from a schedule of {length} steps, so the rate of step {nearest} is given"
+    _warn("hold", text, "Steps count from 0, and the counter is one ahead once a step is done.")
+
+
+def warn_if_short(name: str, start: int, steps: int, length: int) -> None:
+    if start + steps > length:
+        text = f"{name}: this run takes {steps} steps from step {start}, but the schedule has only {length}"
+        _warn("suspect", text, "Past its end training raises, or keeps the last rate with SAFEOPS_SCHEDULE=hold.")
+
+
+def stalled(name: str, step: int, steps: int) -> None:
+    text = f"{name}: global_step has stayed at {step} for {steps} steps, so the schedule is stuck at one rate"
+    _warn("suspect", text, "Unless those steps were left out on purpose, the optimizer must add 1 to it itself.")
 
 
 def one_cycle_step(framework: str, device: str, step: int, length: int) -> int:

@@ -1,0 +1,107 @@
+"""How the core reads MindSpore's tensors and asks what MindSpore is doing."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn
+
+from safeops._backends.mindspore import host, internals
+from safeops._core import catalog
+from safeops._core.backend import Backend
+from safeops._core.guards import Guard, Launch
+from safeops._core.rules import Number
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_BFLOAT16 = getattr(ms, "bfloat16", ms.float32)
+FLOATS = frozenset({ms.float16, ms.float32, ms.float64, _BFLOAT16})
+INTEGERS = frozenset({ms.int8, ms.int16, ms.int32, ms.int64, ms.uint8})
+_MISSING_KERNEL = re.compile(r"The kernel \w+ unregistered|Unsupported op \[|Not found op \w+ on device")
+_device_types: dict[str, tuple[str]] = {}
+
+
+def device_types() -> tuple[str]:
+    """An op runs on the context's device, wherever its tensors were made."""
+    target = internals.device_target()
+    if target not in _device_types:
+        _device_types[target] = (catalog.device_type(target),)
+    return _device_types[target]
+
+
+class MindSporeBackend(Backend):
+    name = "mindspore"
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, ms.Tensor)
+
+    def is_floating(self, tensor: Any) -> bool:
+        return tensor.dtype in FLOATS
+
+    def device(self, tensor: Any) -> str:
+        (kind,) = device_types()
+        return kind if kind == "cpu" else f"{kind}:{ms.get_context('device_id')}"
+
+    def has_values(self, tensor: Any) -> bool:
+        readable = tensor.dtype in FLOATS or tensor.dtype in INTEGERS or tensor.dtype == ms.bool_
+        return readable and min(tensor.shape, default=0) >= 0  # a placeholder has dimensions of -1
+
+    def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        if _BFLOAT16 is not ms.float32 and tensor.dtype == _BFLOAT16:
+            tensor = tensor.astype(ms.float32)
+        return np.asarray(tensor.asnumpy())
+
+    def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
+        return ms.Tensor(array)
+
+    def filled(self, tensor: Any, value: Number) -> Any:
+        return ms.Tensor(np.full(tensor.shape, value), tensor.dtype)
+
+    def on_host(self, guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return host.run(guard.host or launch, args, kwargs)
+
+    def is_missing_kernel(self, error: Exception) -> bool:
+        return _MISSING_KERNEL.search(str(error)) is not None
+
+    def synchronize(self, device: str) -> None:
+        internals.eager_executor().sync()
+
+    def is_tracing(self) -> bool:
+        return internals.is_recording()
+
+    def is_training(self) -> bool:
+        # MindSpore's own flag stays set once a gradient has been taken, so ask who is calling.
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            if code.co_name == internals.GRADIENT_FORWARD:
+                return True
+            if code.co_name == "__call__" and code.co_varnames[:1] == ("self",):
+                cell = frame.f_locals["self"]
+                if isinstance(cell, nn.Cell) and cell.requires_grad and cell.training:
+                    return True
+            frame = frame.f_back
+        return False
+
+    def why_not_wait(self, mode: str) -> str | None:
+        if mode == "defer":
+            return "MindSpore's checks are read on the host"
+        if ms.get_context("mode") == ms.GRAPH_MODE:
+            return "a compiled step cannot be dropped"
+        if internals.has_peers():
+            return "MindSpore's ranks cannot vote to drop a step together"
+        return None
+
+    def named_layers(self, model: object) -> Iterable[tuple[str, object]] | None:
+        built = isinstance(model, nn.Cell) and "_cells" in vars(model)
+        return model.cells_and_names() if built else None  # type: ignore[attr-defined]
+
+
+BACKEND = MindSporeBackend()

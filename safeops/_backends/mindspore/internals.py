@@ -1,0 +1,95 @@
+"""Every private name of MindSpore's that the backend touches, found by probing. Tried on 2.0 and 2.10."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import mindspore as ms
+from mindspore.communication import GlobalComm
+
+GRADIENT_FORWARD = "_pynative_forward_run"
+"""The function under which `grad` and `value_and_grad` run an eager forward pass."""
+
+
+def find(*paths: str) -> Any:
+    """The first of these `module:name` paths that exists. `import mindspore` has loaded every one that does."""
+    for path in paths:
+        module, _, name = path.partition(":")
+        namespace = getattr(sys.modules.get(f"mindspore.{module}"), "__dict__", {})
+        if name in namespace:
+            return namespace[name]
+    return None
+
+
+def require(*paths: str) -> Any:
+    found = find(*paths)
+    if found is None:
+        raise AttributeError(f"mindspore.{paths[0].replace(':', '.')} has moved")
+    return found
+
+
+def parser() -> Any:
+    return require("graph._parse.parser:Parser", "_extends.parse.parser:Parser")
+
+
+def function_executor() -> Any:
+    return require("graph.api:_JitExecutor", "common.api:_JitExecutor", "common.api:_MindsporeFunctionExecutor")
+
+
+def cell_executor() -> Any:
+    return require("graph.api:_CellGraphExecutor", "common.api:_CellGraphExecutor")
+
+
+def rate_table() -> Any:
+    """The Cell that an optimizer makes of a list of rates."""
+    return require("nn.optim.optimizer:_IteratorLearningRate")
+
+
+def tensor_classes() -> list[Any]:
+    """Before 2.6 an op returns a `StubTensor`, which took its own copy of each method."""
+    return [ms.Tensor, *filter(None, [find("common._stub_tensor:StubTensor")])]
+
+
+def norm_layers() -> tuple[Any, ...]:
+    """The bases of the layers that keep running statistics."""
+    optional = ("nn.layer.normalization:_InstanceNorm", "mint.nn.layer.normalization:_NormBase")
+    return (require("nn.layer.normalization:_BatchNorm"), *filter(None, map(find, optional)))
+
+
+def optimizer_bases() -> tuple[Any, ...]:
+    """The optimizers in `mint` and `experimental` have a base of their own."""
+    return (ms.nn.Optimizer, *filter(None, [find("experimental.optim.optimizer:Optimizer")]))
+
+
+def fragile_gradients() -> list[Any]:
+    """The gradient classes that leave half a graph behind when a function raises. Later releases clean up."""
+    classes = (find("ops.composite.base:GradOperation"), find("ops.composite.base:_Grad"))
+    return [found for found in classes if hasattr(found, GRADIENT_FORWARD)]
+
+
+def eager_executor() -> Any:
+    return require("graph.api:_pynative_executor", "common.api:_pynative_executor")
+
+
+def has_peers() -> bool:
+    return bool(GlobalComm.INITED and ms.communication.get_group_size() > 1)
+
+
+def _fast_device_target() -> Any:
+    """`get_context` costs as much as a small op, and this is asked on every guarded call."""
+    context, names = find("_c_expression:MSContext"), find("_c_expression:ms_ctx_param")
+    try:
+        return functools.partial(context.get_instance().get_param, names.device_target)
+    except AttributeError:
+        return functools.partial(ms.get_context, "device_target")
+
+
+device_target = _fast_device_target()
+_trace = find("graph.jit_context:jit_context", "common.jit_context:jit_context") or (lambda: None)
+
+
+def is_recording() -> bool:
+    """Whether `jit(capture_mode="trace")` is running Python, with tensors that may hold nothing."""
+    return _trace() is not None

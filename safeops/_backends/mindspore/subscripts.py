@@ -1,0 +1,136 @@
+"""Guards for `t[i]`, `t[i] = v` and `index_put`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor
+
+from safeops._backends import attempt
+from safeops._backends.mindspore import intercept, internals
+from safeops._backends.mindspore.adapter import INTEGERS
+from safeops._core import nesting, rules
+from safeops._core.guards import Guard, Launch
+from safeops._core.rules import Bound
+
+_BASIC = frozenset({slice, type(None), type(...), bool})
+
+
+def _width(item: Any) -> int:
+    """How many dimensions one item of a subscript uses up."""
+    if item is None or item is ... or isinstance(item, bool):
+        return 0
+    if isinstance(item, Tensor):
+        return int(item.ndim) if item.dtype == ms.bool_ else 1
+    if isinstance(item, list) and item and isinstance(item[0], (list, bool)):
+        array = np.array(item)
+        return array.ndim if array.dtype == bool else 1
+    return 1
+
+
+def _placed(items: Sequence[Any], ndim: int) -> Iterator[tuple[int, int, Any]]:
+    """The position and dimension of each item that is not a slice or the like."""
+    dim = 0
+    for position, item in enumerate(items):
+        if type(item) not in _BASIC:
+            yield position, dim, item
+        dim += ndim - sum(map(_width, items)) if item is ... else _width(item)
+
+
+def _items(subscript: Any) -> tuple[Any, ...]:
+    return subscript if isinstance(subscript, tuple) else (subscript,)
+
+
+def _bounds(tensor: Any, subscript: Any, *_: Any, **__: Any) -> list[Bound]:
+    shape = tensor.shape
+    indices = [
+        (position, dim, item)
+        for position, dim, item in _placed(_items(subscript), len(shape))
+        if isinstance(item, Tensor) and item.dtype in INTEGERS
+    ]
+    if any(0 in item.shape for _, _, item in indices):  # it broadcasts the others away
+        return []
+    return [rules.index(item, f"indices[{at}]", shape[dim], negative=True, dim=dim) for at, dim, item in indices]
+
+
+def _exposed(tensor: Any, subscript: Any) -> Any:
+    """`subscript` with each number or list that is out of range as a tensor, which the core can check and replace."""
+    items, shape, changed = list(_items(subscript)), tensor.shape, False
+    for position, dim, item in _placed(tuple(items), len(shape)):
+        if dim >= len(shape) or not isinstance(item, (int, list, tuple)):
+            continue
+        numbers = item if isinstance(item, list) and all(type(number) is int for number in item) else _numbers(item)
+        if len(numbers) and not -shape[dim] <= min(numbers) <= max(numbers) < shape[dim]:
+            items[position], changed = Tensor(np.array(item)), True
+    return tuple(items) if changed else subscript
+
+
+def _numbers(item: Any) -> Sequence[int]:
+    """The integers of a number or a nested list; none if it holds anything else."""
+    if isinstance(item, (list, tuple)):
+        parts = [_numbers(part) for part in item]
+        return [number for part in parts for number in part] if all(parts) else []
+    return [item] if type(item) is int else []
+
+
+def _subscripting(guard: Guard) -> intercept.Wrap:
+    def wrap(original: Launch) -> Launch:
+        def guarded(self: Any, subscript: Any, *value: Any) -> Any:
+            # MindSpore checks a lone number on the host, and iteration ends on the IndexError that it raises.
+            if type(subscript) is not int and type(subscript) not in _BASIC and not nesting.thread.level:
+                subscript = _exposed(self, subscript)
+            if all(type(item) is int or type(item) in _BASIC for item in _items(subscript)):
+                return _unchecked(original, self, subscript, *value)
+            return intercept.call(guard, original, (self, subscript, *value), {})
+
+        return guarded
+
+    return wrap
+
+
+def _unchecked(original: Launch, *args: Any) -> Any:
+    """A view or a slice cannot go out of range, whichever primitives MindSpore builds it from."""
+    thread = nesting.thread
+    level = thread.level
+    thread.level = level or nesting.CHECKED
+    try:
+        return original(*args)
+    finally:
+        thread.level = level
+
+
+def _put_bounds(_: Any, tensor: Any, values: Any, indices: Any) -> list[Bound]:
+    # This primitive lines its indices up with the first dimensions.
+    return _bounds(tensor, tuple(indices))
+
+
+def _listed_bounds(_: Any, input: Any, indices: Any, *__: Any, **___: Any) -> list[Bound]:
+    return _bounds(input, tuple(indices))
+
+
+def _index_put_on_host(_: Any, input: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
+    return input.copy_(input.index_put(indices, values, accumulate))
+
+
+PRIMITIVES = {
+    "IndexPut": Guard("index_put", _put_bounds),
+    "InplaceIndexPut": Guard("index_put", _listed_bounds, host=_index_put_on_host),
+    "Index": Guard("index", _listed_bounds, host=lambda _, input, indices: input[tuple(indices)]),
+}
+# Where subscripts are written in C++, these private methods are the same thing made of Python primitives.
+METHODS = {
+    "__getitem__": Guard("index", _bounds, host=getattr(Tensor, "_getitem_origin", None)),
+    "__setitem__": Guard("index_put", _bounds, writes=True, host=getattr(Tensor, "_setitem_origin", None)),
+}
+
+
+def install() -> None:
+    intercept.guard_primitives(PRIMITIVES)
+    for name, guard in METHODS.items():
+        with attempt("mindspore", [guard.op]):
+            for owner in internals.tensor_classes():
+                if hasattr(owner, name):
+                    intercept.patch(owner, name, _subscripting(guard))

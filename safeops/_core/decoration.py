@@ -1,0 +1,29 @@
+"""What `guard` and `safe_loss` leave on a wrapper, for a backend whose compiler reads source and never calls it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable
+
+from safeops._core.loss import LossSpec
+from safeops._core.policy import Policy
+
+_ATTRIBUTE = "_safeops_decoration"
+
+
+@dataclass(frozen=True, eq=False)
+class Decoration:
+    function: Callable[..., Any]
+    loss: LossSpec | None
+    policy: Callable[[], Policy]
+    around: Callable[[Callable[..., Any]], Callable[..., Any]]
+    """Makes the same wrapper for another callable that takes the function's arguments."""
+
+    def mark(self, wrapper: Callable[..., Any]) -> None:
+        setattr(wrapper, _ATTRIBUTE, self)
+
+
+def find(function: object) -> Decoration | None:
+    """The outermost decoration. `functools.wraps` copies the mark, so other wrappers do not hide it."""
+    found = getattr(function, _ATTRIBUTE, None)
+    return found if isinstance(found, Decoration) else None
