@@ -24,6 +24,9 @@ from safeops._core.policy import Policy
 # Private, since torch 2.1: autograd numbers its nodes in the order in which they are made.
 _next_node: Callable[[], int] | None = getattr(torch.autograd, "_get_sequence_nr", None)
 
+_Mark = tuple[Callable[[], Any], int]
+"""A weak reference to a gradient, and its version."""
+
 optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 """Every optimizer that has been made or has stepped."""
 
@@ -52,6 +55,7 @@ class _State:
         self.bad = False  # the last vote's verdict
         self.served: weakref.WeakSet[Optimizer] | None = None  # the optimizers that have had that verdict
         self.drop: _Drop | None = None
+        self.emptied: weakref.WeakKeyDictionary[Optimizer, list[_Mark]] = weakref.WeakKeyDictionary()
         self.first_node = 0  # of this step
         # By first weight, so that a good step of another model does not end a streak, nor does a new optimizer.
         self.streaks: dict[int, skipping.Streak] = {}
@@ -66,13 +70,23 @@ def weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 
 def should_drop(policy: Policy, optimizer: Optimizer, undo: Callable[[], None] | None = None) -> bool:
     """Decide an optimizer's step. Those that follow the same backward pass share one vote."""
-    if state.served is not None and not state.fresh and optimizer not in state.served:
+    emptied = state.emptied.pop(optimizer, None) if state.emptied else None
+    if state.served is None or state.fresh or optimizer in state.served:
+        if _decide(policy, optimizer, undo):
+            return True
+    else:
         state.served.add(optimizer)
-        if state.bad and state.drop is not None:
-            state.drop.optimizers.add(optimizer)
-        if state.bad and undo is not None:
-            undo()
-        return state.bad
+    # Other steps may have come between the drop and this one, which has nothing but that drop's zeros to apply.
+    if not state.bad and not (emptied and _is_unchanged(optimizer, emptied)):
+        return False
+    if state.drop is not None:
+        state.drop.optimizers.add(optimizer)
+    if undo is not None:
+        undo()
+    return True
+
+
+def _decide(policy: Policy, optimizer: Optimizer, undo: Callable[[], None] | None) -> bool:
     first = next(weights_of(optimizer), None)
     fault = _vote(optimizer, torch.device("cpu") if first is None else first.device)
     state.fresh, state.bad, state.served = False, fault is not None, weakref.WeakSet([optimizer])
@@ -83,6 +97,7 @@ def should_drop(policy: Policy, optimizer: Optimizer, undo: Callable[[], None] |
     skip_buffers.restore()
     skip_buffers.begin_step()
     _zero_gradients()
+    state.emptied.update({other: _gradient_marks(other) for other in list(optimizers) if other is not optimizer})
     if undo is not None:
         undo()
     return skipping.settle(policy, fault, state.streaks.setdefault(id(first), skipping.Streak()))
@@ -121,6 +136,16 @@ def _zero_gradients() -> None:
             for weight in weights_of(optimizer):
                 if weight.grad is not None:
                     weight.grad.zero_()
+
+
+def _gradient_marks(optimizer: Optimizer) -> list[_Mark]:
+    gradients = (weight.grad for weight in weights_of(optimizer) if weight.grad is not None)
+    return [(weakref.ref(gradient), gradient._version) for gradient in gradients]
+
+
+def _is_unchanged(optimizer: Optimizer, marks: list[_Mark]) -> bool:
+    now = _gradient_marks(optimizer)
+    return len(now) == len(marks) and all(a() is b() and old == new for (a, old), (b, new) in zip(marks, now))
 
 
 def _before_forward(module: Module, inputs: Any) -> None:

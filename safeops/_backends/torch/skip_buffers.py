@@ -70,7 +70,9 @@ def save(model: Module, final: bool) -> None:
             if _may_change(buffer):
                 groups.setdefault((buffer.device, buffer.dtype), []).append((layer, name, buffer))
         waiting += [child for _, child in module._modules.items()]  # a script module's have no `values`
-    for group in groups.values():
+    for (device, _), group in groups.items():
+        if not BACKEND.may_sync(device.type):  # a captured copy would hold nothing yet
+            continue
         with torch.no_grad(), nesting.at_level(nesting.CHECKED):
             buffers = [buffer for _, _, buffer in group]
             flat = torch._utils._flatten_dense_tensors(buffers) if len(buffers) > 1 else buffers[0].flatten().clone()

@@ -29,7 +29,7 @@ class _Model:
 class _Phase:
     has_optimizer = False
     learning = False  # of any model
-    evaluating = False
+    evaluated: _Model | None = None  # trained in training mode, but last called in eval mode with gradients on
 
 
 class _Thread(threading.local):
@@ -51,12 +51,8 @@ def note_call(module: torch.nn.Module, gradients: bool, outermost: bool) -> None
     model.learning = gradients and module.training
     model.called = model.called or gradients
     phase.learning = phase.learning or model.learning
-    if model.always_trains and (module.training or _has_weights_to_train(module)):
-        phase.evaluating = gradients and not module.training
-
-
-def _has_weights_to_train(module: torch.nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
+    if model.always_trains and gradients and not module.training:
+        phase.evaluated = model
 
 
 def note_backward() -> None:
@@ -64,12 +60,12 @@ def note_backward() -> None:
         if model.called:
             model.always_trains = model.training and model.always_trains is not False
         model.called = model.learning = False
-    phase.learning = phase.evaluating = False
+    phase.learning, phase.evaluated = False, None
 
 
 def forget() -> None:
     _models.clear()
-    phase.learning = phase.evaluating = False
+    phase.learning, phase.evaluated = False, None
 
 
 def loading(original: Callable[..., Any], iterator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -87,7 +83,8 @@ def why_no_vote() -> str | None:
         return "this process has no torch.optim optimizer, whose step could be dropped"
     if _thread.loading:
         return "a DataLoader may be fetching the batch of a later step"
-    if phase.evaluating:
+    evaluated = phase.evaluated.module() if phase.evaluated else None
+    if evaluated is not None and not evaluated.training and any(p.requires_grad for p in evaluated.parameters()):
         return "the model is in eval mode, so this is an evaluation"
     return None
 

@@ -85,7 +85,7 @@ def _team(everyone: bool) -> tuple[Any, _Group] | None:
                 f"{known.backend}, does not count its collectives. {_ADVICE}"
             )
         if count != known.mark:
-            sharing = known.ranks if sharing <= known.ranks else sharing | known.ranks  # type: ignore[assignment]
+            sharing |= known.ranks
     teams = [pair for pair in groups if sharing and sharing <= pair[1].ranks]
     # A group on the host, if there is one, spares the device a second sync.
     return min(teams, key=lambda pair: (len(pair[1].ranks), "gloo" not in pair[1].backend), default=None)

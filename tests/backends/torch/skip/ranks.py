@@ -1,0 +1,299 @@
+"""What each rank runs under torchrun: every scenario for the job's size, as starting a job takes seconds."""
+
+import datetime
+import json
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import safeops
+from safeops._core import events
+from tests.backends.torch.skip import trainers
+from tests.backends.torch.skip.training import (
+    Net,
+    adam,
+    assert_drops_exactly,
+    assert_same,
+    batch,
+    loss_of,
+    skips,
+    state_of,
+    step,
+)
+
+SCENARIOS = {2: {}, 4: {}}
+FAULTS = {0: "id", 2: "nan", 3: "label"}
+
+
+def on(ranks):
+    return lambda scenario: SCENARIOS[ranks].setdefault(scenario.__name__, scenario)
+
+
+def own_batch(seed, fault=None, faulty=None):
+    """This rank's batch. The ranks take turns to be the one with the fault."""
+    rank = dist.get_rank()
+    faulty = seed % dist.get_world_size() if faulty is None else faulty
+    return batch(100 * rank + seed, fault if rank == faulty else None)
+
+
+def training(wrap, make_optimizer=adam, faulty=None):
+    def train(plan):
+        model = wrap(Net())
+        optimizer = make_optimizer(model)
+        for seed, fault in plan:
+            step(model, optimizer, own_batch(seed, fault, faulty))
+        return state_of(model, getattr(optimizer, "optim", optimizer))
+
+    return train
+
+
+def sharded(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    def wrap(model):
+        fully_shard(model.table, mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    return wrap
+
+
+def collectives():
+    return dist.group.WORLD._get_sequence_number_for_group()
+
+
+@on(2)
+def ddp_drops_together_and_restores_each_rank_s_buffers():
+    assert_drops_exactly(training(DistributedDataParallel), {**FAULTS, 5: "nan"}, steps=6)
+
+
+@on(2)
+def accumulation_and_several_optimizers_add_one_collective_to_any_step():
+    counts = []
+
+    def train(plan):
+        model = DistributedDataParallel(Net())
+        optimizers = [adam(part) for part in model.module.children()]
+        for seed, fault in plan:
+            with model.no_sync():
+                loss_of(model, own_batch(seed, fault)).backward()
+            loss_of(model, own_batch(seed + 50)).backward()
+            before = collectives()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            counts.append(collectives() - before)
+        return state_of(model, *optimizers)
+
+    assert_drops_exactly(train, FAULTS)
+    assert counts == [0] * 2 + [1] * 5
+
+
+@on(2)
+def fsdp2_drops_together():
+    assert_drops_exactly(training(sharded(dist.init_device_mesh("cpu", (2,)))), FAULTS)
+
+
+@on(2)
+def a_sharded_optimizer_drops_together():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def zero(model):
+        return ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+
+    assert_drops_exactly(training(DistributedDataParallel, zero), FAULTS)
+
+
+@on(2)
+def a_scaler_that_overflows_on_one_rank_still_votes():
+    def train(plan):
+        model, scaler = DistributedDataParallel(Net()), torch.amp.GradScaler("cpu", init_scale=16)
+        optimizer = adam(model)
+        for seed, fault in plan:
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, own_batch(seed, fault))).backward()
+            if (seed, dist.get_rank()) == (1, 0):
+                model.module.head.bias.grad.fill_(float("inf"))
+            scaler.step(optimizer)
+            scaler.update()
+        return state_of(model, optimizer, scaler)
+
+    assert_drops_exactly(train, FAULTS)
+
+
+@on(2)
+def an_all_reduce_in_the_loop_counts_as_sharing_gradients():
+    def train(plan):
+        model = Net()
+        optimizer = adam(model)
+        for seed, fault in plan:
+            optimizer.zero_grad()
+            loss_of(model, own_batch(seed, fault)).backward()
+            for weight in model.parameters():
+                dist.all_reduce(weight.grad)
+            optimizer.step()
+        return state_of(model, optimizer)
+
+    assert_drops_exactly(train, FAULTS)
+
+
+@on(2)
+def an_optimizer_on_one_rank_alone_decides_alone():
+    safeops.enable(mode="skip")
+    shared, probe = DistributedDataParallel(Net()), Net()
+    optimizer = adam(shared)
+    for seed in range(3):
+        step(shared, optimizer, own_batch(seed))
+        if dist.get_rank() == 0:
+            step(probe, adam(probe), batch(seed, "id"))
+        dist.barrier()
+    assert skips() == (3 if dist.get_rank() == 0 else 0)
+    assert shared.module.norm.num_batches_tracked == 3
+
+
+@on(2)
+def every_rank_raises_the_original_error():
+    safeops.enable(mode="skip", max_skips=3)
+    model = DistributedDataParallel(Net())
+    optimizer, before = adam(model), state_of(model)
+    step(model, optimizer, own_batch(1, "id"))
+    step(model, optimizer, own_batch(2, "nan"))
+    with pytest.raises(safeops.BadIndexError, match=r"(?s)on rank 1.*SAFEOPS_MAX_SKIPS") as caught:
+        step(model, optimizer, own_batch(3, "label"))
+    error = caught.value
+    assert (error.op, error.value, error.position, error.module) == ("embedding", 10, (2,), "module.table")
+    assert_same(state_of(model), before)
+
+
+@on(2)
+def a_decorated_loss_is_enough():
+    model = DistributedDataParallel(Net())
+    optimizer, before = adam(model), state_of(model)
+    criterion = safeops.safe_loss(torch.nn.CrossEntropyLoss(), mode="skip")
+    ids, noise, labels = own_batch(1, "nan")
+    criterion(model(ids, noise), labels).backward()
+    optimizer.step()
+    assert_same(state_of(model), before)
+
+
+@on(2)
+def uneven_inputs_are_refused_unless_they_throw():
+    safeops.enable(mode="skip")
+    model = DistributedDataParallel(Net())
+    optimizer = adam(model)
+    with pytest.raises(safeops.ConfigError, match="under Join"), model.join():
+        step(model, optimizer, own_batch(0))
+    with pytest.raises(RuntimeError, match="exhausted"), model.join(throw_on_early_termination=True):
+        for seed in range(1 + dist.get_rank()):
+            step(model, optimizer, own_batch(seed, "id"))
+    assert skips() == 1
+
+
+@on(2)
+def a_pipeline_s_stages_drop_together():
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    def train(plan):
+        torch.manual_seed(0)
+        first = dist.get_rank() == 0
+        part = torch.nn.Embedding(10, 4) if first else torch.nn.Linear(4, 3)
+        stage = PipelineStage(part, dist.get_rank(), 2, torch.device("cpu"))
+        optimizer, schedule = adam(part), ScheduleGPipe(stage, 2, torch.nn.CrossEntropyLoss())
+        for seed, fault in plan:
+            ids, _, labels = batch(seed, fault)
+            optimizer.zero_grad()
+            schedule.step(ids) if first else schedule.step(target=labels)
+            optimizer.step()
+        return state_of(part, optimizer)
+
+    assert_drops_exactly(train, {1: "id", 3: "label"})
+
+
+@on(2)
+def lightning_drops_together():
+    assert_drops_exactly(lambda plan: trainers.with_lightning(plan, dist.get_rank(), 2), FAULTS)
+
+
+@on(2)
+def hugging_face_s_trainer_drops_together():
+    assert_drops_exactly(lambda plan: trainers.with_hugging_face(plan, dist.get_rank(), 2), FAULTS)
+
+
+def pairs(*members):
+    """The one of these subgroups that holds this rank."""
+    groups = [dist.new_group(ranks) for ranks in members]
+    return next(group for group, ranks in zip(groups, members) if dist.get_rank() in ranks)
+
+
+@on(4)
+def a_rank_without_an_optimizer_is_refused_at_the_first_step():
+    # This comes first, as the odd ranks must never have made an optimizer.
+    safeops.enable(mode="skip")
+    model = DistributedDataParallel(Net(), process_group=pairs([0, 3], [1, 2]))
+    optimizer = adam(model) if dist.get_rank() % 2 == 0 else None
+    loss_of(model, own_batch(0)).backward()
+    if optimizer is not None:
+        with pytest.raises(safeops.ConfigError, match="some of them have no optimizer"):
+            optimizer.step()
+
+
+@on(4)
+def a_rank_that_never_steps_is_refused_after_a_wait():
+    from safeops._backends.torch import skip_ranks
+
+    safeops.enable(mode="skip")
+    model = DistributedDataParallel(Net())
+    optimizer = adam(model)
+    loss_of(model, own_batch(0)).backward()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(skip_ranks, "ROLL_CALL_SECONDS", 0.2)
+        if dist.get_rank() != 3:
+            with pytest.raises(safeops.ConfigError, match="reached an optimizer step"):
+                optimizer.step()
+
+
+@on(4)
+def four_ranks_drop_together():
+    # Not the first step, after which DDP reorders its sums, and so changes their rounding.
+    assert_drops_exactly(training(DistributedDataParallel), {1: "id", 2: "nan", 3: "label", 4: "nan"}, steps=6)
+
+
+@on(4)
+def subgroups_decide_apart_and_may_take_different_numbers_of_steps():
+    group = pairs([0, 1], [2, 3])
+    train = training(lambda model: DistributedDataParallel(model, process_group=group), faulty=1)
+    assert_drops_exactly(train, *((FAULTS, 5) if dist.get_rank() < 2 else ({}, 2)))
+
+
+@on(4)
+def hybrid_sharding_drops_on_the_whole_mesh():
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    assert_drops_exactly(training(sharded(mesh)), FAULTS)
+
+
+def main(folder):
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    outcomes = {}
+    for name, scenario in SCENARIOS[dist.get_world_size()].items():
+        try:
+            scenario()
+            dist.barrier()
+            outcomes[name] = "passed"
+        except BaseException:
+            outcomes[name] = traceback.format_exc()
+            raise  # the ranks are out of step now
+        finally:
+            Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
+        safeops.disable()
+        events.clear()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,97 @@
+"""Which buffers a dropped step puts back, and to which moment."""
+
+import pytest
+import torch
+from torch import nn
+
+import safeops
+from tests.backends.torch.skip.training import Net, adam, assert_drops_exactly, assert_same, batch, state_of, step
+
+
+class Stateful(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rebound", torch.zeros(4))
+        self.register_buffer("through_data", torch.zeros(4, dtype=torch.float64))
+        self.register_buffer("expanded", torch.arange(4).expand(2, 4))
+        self.register_buffer("unset", None)
+
+    def forward(self, ids, noise):
+        self.rebound = self.rebound + noise.mean(0)
+        self.through_data.data.add_(noise.mean(0))
+        return super().forward(ids, noise)
+
+
+def compiled_function(model):
+    torch._dynamo.reset()  # a module is found while it is traced, so not if it reuses another's compiled code
+    return torch.compile(lambda ids, noise: model.head(model.norm(noise)), backend="aot_eager", fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "call"),
+    [
+        (Stateful, lambda model: model),
+        (Net, lambda model: model.forward),
+        (Net, torch.jit.script),
+        (Net, lambda model: torch.compile(model, backend="aot_eager", fullgraph=True)),
+        (Net, compiled_function),
+    ],
+    ids=["custom buffers", "forward called directly", "scripted", "compiled model", "compiled function"],
+)
+def test_buffers_are_put_back(kind, call):
+    def train(plan):
+        model = kind()
+        optimizer, forward = adam(model), call(model)
+        for seed, fault in plan:
+            step(forward, optimizer, batch(seed, fault))
+        return state_of(model, optimizer)
+
+    assert_drops_exactly(train, {0: "nan", 3: "nan"})
+
+
+def test_a_teacher_without_gradients_or_an_optimizer_is_put_back():
+    safeops.enable(mode="skip")
+    student, teacher, data = Net(), Net(), batch(0, "nan")
+    optimizer, before = adam(student), state_of(student, teacher)
+    with torch.no_grad():
+        teacher(*data[:2])
+        student(*data[:2])
+    step(student, optimizer, data)
+    assert_same(state_of(student, teacher), before)
+
+
+@pytest.mark.parametrize("change", ["recalibration", "checkpoint"])
+def test_what_the_user_changed_between_steps_is_kept(change):
+    safeops.enable(mode="skip")
+    model, other = Net(), Net()
+    optimizer = adam(model)
+    other.norm.running_mean += 5
+    with torch.set_grad_enabled(change == "checkpoint"):
+        model(*batch(0)[:2])
+    if change == "checkpoint":
+        model.load_state_dict(other.state_dict())
+    before = state_of(model)
+    step(model, optimizer, batch(1, "nan"))
+    assert_same(state_of(model), before)
+
+
+def test_a_cache_that_grew_in_a_dropped_step_keeps_its_size():
+    class Growing(Net):
+        def forward(self, ids, noise):
+            self.cache = torch.ones(8)
+            return super().forward(ids, noise)
+
+    safeops.enable(mode="skip")
+    model = Growing()
+    model.register_buffer("cache", torch.ones(2))
+    step(model, adam(model), batch(0, "id"))
+    assert len(model.cache) == 8
+
+
+def test_the_model_s_own_state_holds_nothing_of_ours():
+    model = nn.BatchNorm1d(2)
+    before = set(vars(model))
+    safeops.enable(mode="skip")
+    model(torch.randn(3, 2))
+    assert set(vars(model)) == before
+    assert not model._forward_pre_hooks

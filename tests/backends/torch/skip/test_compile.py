@@ -1,0 +1,63 @@
+"""torch.compile and the wrapper around each optimizer's step."""
+
+import pytest
+import torch
+
+import safeops
+from tests.backends.torch.skip.training import Net, adam, assert_drops_exactly, batch, loss_of, state_of
+from tests.process import output_of, run_script
+
+
+def compiled_training(plan):
+    torch._dynamo.reset()
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    update = torch.compile(lambda: optimizer.step(), backend="eager")
+    for seed, fault in plan:
+        optimizer.zero_grad()
+        loss_of(model, batch(seed, fault)).backward()
+        update()
+    return state_of(model, optimizer)
+
+
+def test_a_compiled_optimizer_drops_bad_steps():
+    assert_drops_exactly(compiled_training, {2: "id", 3: "nan"})
+
+
+def test_a_compiled_optimizer_is_a_checkpoint_for_defer():
+    safeops.enable(mode="defer")
+    model = Net()
+    optimizer = adam(model)
+    model(*batch(0, "id")[:2]).sum().backward()
+    with pytest.raises(safeops.BadIndexError):
+        torch.compile(optimizer.step, backend="eager")()
+    assert not optimizer.state
+
+
+def test_raise_mode_adds_no_graph_and_no_break_and_skip_keeps_the_graphs(tmp_path):
+    source = """
+        import torch, safeops
+        from torch._dynamo.utils import counters
+
+        def compile_and_count():
+            torch._dynamo.reset()
+            counters.clear()
+            model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+            optimizer = torch.optim.Adam(model.parameters())
+            forward = torch.compile(model, backend="eager", fullgraph=True)
+            update = torch.compile(lambda: optimizer.step(), backend="eager")
+            for _ in range(3):
+                forward(torch.randn(3, 2)).sum().backward()
+                update()
+            print(counters["stats"]["unique_graphs"], counters["stats"]["calls_captured"], len(counters["graph_break"]))
+
+        compile_and_count()
+        for mode in ("raise", "skip"):
+            safeops.enable(mode=mode)
+            compile_and_count()
+    """
+    process = run_script(tmp_path, source)
+    stock, raising, skipping = (line.split() for line in output_of(process).splitlines())
+    assert raising == stock
+    assert skipping[:2] == stock[:2]
+    assert "global hooks" not in process.stderr

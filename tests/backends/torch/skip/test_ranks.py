@@ -1,0 +1,49 @@
+"""`skip` on two and four gloo ranks under torchrun. The scenarios are in `ranks`."""
+
+import functools
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.backends.torch.skip import ranks
+from tests.process import environment
+
+
+def torchrun(size, folder):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = [f"--nproc-per-node={size}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", ranks.__name__, str(folder)]
+    with subprocess.Popen(command, env=environment(), cwd=folder, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            return job.communicate(timeout=500)[1], job.returncode
+        finally:
+            job.terminate()  # killing torchrun would leave its workers running
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    @functools.cache
+    def run(size):
+        folder = tmp_path_factory.mktemp("ranks")
+        errors, status = torchrun(size, folder)
+        return [json.loads(path.read_text()) for path in folder.glob("?.json")], errors, status
+
+    return run
+
+
+@pytest.mark.parametrize(("size", "name"), [(size, name) for size, names in ranks.SCENARIOS.items() for name in names])
+def test_on_every_rank(job, size, name):
+    outcomes, errors, _ = job(size)
+    results = [rank.get(name, "not reached") for rank in outcomes]
+    assert results == ["passed"] * size, "\n".join(results or [errors])
+
+
+@pytest.mark.parametrize("size", ranks.SCENARIOS)
+def test_the_job_ends_cleanly(job, size):
+    _, errors, status = job(size)
+    assert status == 0, errors
