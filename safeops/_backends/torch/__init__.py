@@ -1,4 +1,4 @@
-"""The PyTorch backend. `dispatch` intercepts calls; each op family's module is a table of guards."""
+"""The PyTorch backend. `mechanism` intercepts calls; each op family's module is a table of guards."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from safeops._core.policy import Policy
 
 
 def install() -> None:
-    from safeops._backends.torch import dispatch, embedding, indexing, losses, optim, schedule
+    from safeops._backends.torch import embedding, indexing, losses, mechanism, optim, schedule
 
     for table in (indexing.GUARDS, embedding.GUARDS, losses.GUARDS):
-        dispatch.install(table)
+        mechanism.install(table)
     status.update({("torch", op): None for op in indexing.ON_DEMAND})
     optim.install()
     schedule.install()
 
 
 def prepare(policy: Policy) -> None:
-    from safeops._backends.torch import dispatch, indexing
+    from safeops._backends.torch import indexing, mechanism
 
     for name in sorted(policy.remedied_ops("torch")):
         base = name.removeprefix("aten::")
         if base in indexing.ON_DEMAND:
-            dispatch.install({base: indexing.ON_DEMAND[base]})
+            mechanism.install({base: indexing.ON_DEMAND[base]})
         elif "::" in name:
-            dispatch.install_by_name(name)
+            mechanism.install_by_name(name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import Any, Callable
 
 import torch
@@ -11,7 +12,7 @@ from safeops._core import nested
 from safeops._core.guards import Guard
 
 # Batch norm's kernels update these without saying so in their schemas.
-_SILENTLY_WRITTEN = ("running_mean", "running_var")
+SILENTLY_WRITTEN = ("running_mean", "running_var")
 
 
 class Call(functools.partial):
@@ -27,8 +28,15 @@ class Call(functools.partial):
         call.written = tuple(
             (position, argument.name)
             for position, argument in enumerate(op._schema.arguments)
-            if (argument.alias_info and argument.alias_info.is_write) or argument.name in _SILENTLY_WRITTEN
+            if (argument.alias_info and argument.alias_info.is_write) or argument.name in SILENTLY_WRITTEN
         )
+        return call
+
+    @classmethod
+    def of_function(cls, function: Callable[..., Any], written: Iterable[tuple[int, str]] = ()) -> Call:
+        """For a Python function, which serves on any device."""
+        call = cls(function)
+        call.op, call.written = function, tuple(written)
         return call
 
 
@@ -38,6 +46,28 @@ def devices_of(arguments: Any) -> list[torch.device]:
     found = [leaf for leaf in leaves if isinstance(leaf, torch.device)]
     found += [leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)]
     return sorted(dict.fromkeys(found), key=lambda device: device.type == "cpu")
+
+
+def readable_devices(leaves: Iterable[Any]) -> tuple[str, ...]:
+    """A call's device types, an accelerator first, or none unless all its tensors are dense and hold values."""
+    types: list[str] = []
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor):
+            if not _is_dense(leaf):
+                return ()
+            leaf = leaf.device
+        if isinstance(leaf, torch.device) and leaf.type not in types:
+            types.append(leaf.type)
+    return tuple(sorted(types, key="cpu".__eq__))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    if tensor.is_meta or tensor.is_quantized or getattr(tensor, "is_nested", False):
+        return False
+    try:
+        return bool(tensor.data_ptr() or not tensor.numel())
+    except RuntimeError:  # no storage: it is sparse, or wrapped by a transform such as vmap
+        return False
 
 
 def run(guard: Guard, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -70,7 +100,9 @@ def run(guard: Guard, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any])
             return value
         return originals[id(value)] if id(value) in originals else value.to(device)
 
-    return nested.mapped(up, tuple(result) if isinstance(result, tuple) else result)
+    if isinstance(result, tuple):  # perhaps one with names, as `sort` returns
+        return type(result)(nested.mapped(up, tuple(result)))
+    return nested.mapped(up, result)
 
 
 def _write_back(original: torch.Tensor, copy: torch.Tensor) -> None:

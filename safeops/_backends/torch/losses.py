@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
-from safeops._core import rules
+from safeops._core import nesting, rules
 from safeops._core.guards import Guard
 from safeops._core.rules import Bound
 
@@ -16,15 +17,28 @@ _LABEL_TYPES = (torch.int64, torch.int32, torch.uint8)
 
 
 def _class_labels(
-    scores: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, ignore: int = -100, *_: Any, **__: Any
+    scores: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, ignore_index: int = -100, *_: Any, **__: Any
 ) -> list[Bound]:
     if target.dtype not in _LABEL_TYPES:  # class probabilities
         return []
-    return [rules.label(target, "target", scores.shape[1 if scores.dim() > 1 else 0], (ignore,))]
+    return [rules.label(target, "target", scores.shape[1 if scores.dim() > 1 else 0], (ignore_index,))]
+
+
+@functools.cache
+def _refuses_bad_targets() -> bool:
+    """torch 1 computes a loss for any target, on every device, so there such a program is valid."""
+    values = torch.tensor([0.5, 2.0], device="cpu")
+    try:
+        with nesting.unguarded():
+            torch.nn.functional.binary_cross_entropy(values[0], values[1])
+    except RuntimeError:
+        return True
+    return False
 
 
 def _probabilities(predicted: Tensor, target: Tensor, *_: Any, **__: Any) -> list[Bound]:
-    return [rules.probability(predicted, "input"), rules.probability(target, "target")]
+    bounds = [rules.probability(predicted, "input")]
+    return [*bounds, rules.probability(target, "target")] if _refuses_bad_targets() else bounds
 
 
 def _soft_targets(logits: Tensor, target: Tensor, *_: Any, **__: Any) -> list[Bound]:

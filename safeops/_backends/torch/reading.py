@@ -18,7 +18,10 @@ _HALVES = frozenset({torch.float16, torch.bfloat16})
 def _comparable(bound: Bound) -> Tensor:
     """The values, outside autograd, in a type that can hold the rule's limits."""
     values = bound.values.detach() if bound.values.requires_grad else bound.values
-    if values.dtype in _COMPARABLE or (values.dtype in _HALVES and not KINDS[bound.rule.kind].is_index):
+    if values.dtype in _COMPARABLE:
+        return values
+    # Old CPU kernels, such as `aminmax` in torch 1.11, know no half precision.
+    if values.dtype in _HALVES and not KINDS[bound.rule.kind].is_index and values.device.type != "cpu":
         return values
     return values.float() if values.is_floating_point() else values.long()
 

@@ -1,5 +1,6 @@
 """index_put on the device without the IndexPut kernel, from `where`, `index_copy_` and `index_add_`.
 
+Each step is differentiable, because on an old torch this runs above autograd.
 The indices have been checked. A malformed call gives NotImplemented, and torch then refuses it on the host.
 """
 
@@ -13,6 +14,8 @@ from torch import Tensor
 
 MASK_TYPES = (torch.bool, torch.uint8)
 _Indices = Sequence[Optional[Tensor]]
+# Private, since torch 1.13. Later releases warn of `storage`.
+_share_memory = getattr(torch._C, "_is_alias_of", lambda a, b: a.storage().data_ptr() == b.storage().data_ptr())
 
 
 def index_put(tensor: Tensor, indices: _Indices, values: Tensor, *rest: Any, out: Tensor | None = None) -> Any:
@@ -36,10 +39,13 @@ def index_put_(tensor: Tensor, indices: _Indices, values: Tensor, accumulate: bo
     arranged = _arrange(tensor, positions, values.to(tensor.device)) if positions else None
     if arranged is None:
         return NotImplemented
-    if arranged.numel():
-        if not tensor.numel():  # an index into an empty dimension
-            return NotImplemented
+    if arranged.numel() and not tensor.numel():  # an index into an empty dimension
+        return NotImplemented
+    # With nothing to write, the values must still get a gradient: DDP waits for every parameter's.
+    if tensor.numel() and (arranged.numel() or arranged.grad_fn is not None):
         _put_rows(tensor, positions, arranged, accumulate)
+    elif arranged.grad_fn is not None:
+        tensor.copy_(arranged.sum())
     return tensor
 
 
@@ -72,7 +78,7 @@ def _put_masked(tensor: Tensor, dim: int, mask: Tensor, values: Tensor, accumula
     if 0 in tensor.stride() or not (values.numel() == 1 or _broadcasts_to(values, one_selected)):
         return False
     spread = mask.to(tensor.device, torch.bool).reshape((*mask.shape, *[1] * len(after)))
-    if values.numel() == 1 and values.device.type == "cpu" and not accumulate:
+    if values.numel() == 1 and values.device.type == "cpu" and not (accumulate or values.requires_grad):
         tensor.masked_fill_(spread, values.item())
         return True
     if values.dtype != tensor.dtype:
@@ -127,6 +133,6 @@ def _put_rows(tensor: Tensor, positions: dict[int, Tensor], values: Tensor, accu
     source = values.reshape(rows.numel(), width)
     if width == 1:  # the one-dimensional kernels are much faster
         table, source = table[:, 0], source[:, 0]
-    if torch._C._is_alias_of(source, tensor):  # the table spans more memory than the tensor, perhaps theirs
+    if _share_memory(source, tensor):  # the table spans more memory than the tensor, perhaps theirs
         source = source.clone()
     (table.index_add_ if accumulate else table.index_copy_)(0, rows.reshape(-1), source)

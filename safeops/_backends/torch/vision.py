@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from safeops._backends import attempt
-from safeops._backends.torch import dispatch
+from safeops._backends.torch import mechanism
 from safeops._backends.torch.adapter import BACKEND, device_types
 from safeops._backends.torch.host import Call
 from safeops._core import pipeline, rules
@@ -63,8 +63,7 @@ _BATCHED = Guard("batched_nms", _detections, adapt=_in_float32)
 
 
 def _guard_batched(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    launch = Call(original)
-    launch.op, launch.written = original, ()
+    launch = Call.of_function(original)
 
     @functools.wraps(original)
     def batched(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
@@ -79,7 +78,7 @@ def _guard_batched(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def install() -> None:
     from torchvision.ops import boxes
 
-    dispatch.install(GUARDS)
+    mechanism.install(GUARDS)
     with attempt("torch", [_BATCHED.op]):
         # `batched_nms` shifts each class's boxes before it calls `nms`, which overflows half precision. It looks
         # these two up at each call (torchvision 0.9 and later), so patching them reaches earlier imports of it too.
