@@ -47,7 +47,7 @@ class Kernels:
         self._libraries: dict[str, Any] = {}  # a library's kernels last only as long as it does
         self._guarded: set[str] = set()
         # A kernel is never removed, so all that it will need is tried before the first one is added.
-        op, keys = _overloads("one_hot")[0], _C.DispatchKeySet(_C.DispatchKey.AutogradCPU)
+        op, keys = overloads("one_hot")[0], _C.DispatchKeySet(_C.DispatchKey.AutogradCPU)
         require(torch, "library.Library", "_C.DisableTorchFunction", "_C.DispatchKey.AutogradOther")
         require(op, "_op_dk", "namespace", "_schema.is_mutable")
         self._probe(op, keys)
@@ -60,12 +60,12 @@ class Kernels:
         keys.raw_repr()
 
     def guard(self, name: str, guard: Guard) -> bool:
-        overloads = _overloads(name)
-        for op in overloads:
+        found = overloads(name)
+        for op in found:
             if op.name() not in self._guarded:
                 self._register(op, guard)
                 self._guarded.add(op.name())
-        return bool(overloads)
+        return bool(found)
 
     def _register(self, op: Any, guard: Guard) -> None:
         first = op._schema.arguments[0].alias_info if op._schema.arguments else None
@@ -85,9 +85,15 @@ class Kernels:
             onward = self._with_numbers(op) if "::" in guard.op else self._below_backend_select
             self._add(library, op, "BackendSelect", guard, onward)
         if has(op, "CompositeImplicitAutograd") and not has(op, "Autograd"):
-            for device in _AUTOGRAD_DEVICES:
-                if hasattr(_C.DispatchKey, f"Autograd{device}") and not has(op, f"Autograd{device}"):
-                    self._add(library, op, f"Autograd{device}", guard, self._below_autograd)
+            self._add_above_autograd(library, op, guard, self._below_autograd)
+        elif guard.op == "masked_scatter" and has(op, "Autograd") and not overloads("masked_scatter_backward"):
+            # Before torch 2.2 its gradient is no op that we could guard, so autograd must save the harmless mask.
+            self._add_above_autograd(library, op, guard, _autograd)
+
+    def _add_above_autograd(self, library: Any, op: Any, guard: Guard, onward: Onward) -> None:
+        for device in _AUTOGRAD_DEVICES:
+            if hasattr(_C.DispatchKey, f"Autograd{device}") and not has(op, f"Autograd{device}"):
+                self._add(library, op, f"Autograd{device}", guard, onward)
 
     def _add(self, library: Any, op: Any, key: str, guard: Guard, onward: Onward) -> None:
         # A key set tells the layouts and device types of a call, so what follows from it is worked out once.
@@ -160,11 +166,11 @@ def require(owner: object, *paths: str) -> None:
     operator.attrgetter(*paths)(owner)
 
 
-def _overloads(name: str) -> list[Any]:
+def overloads(name: str) -> list[Any]:
     namespace, _, base = name.rpartition("::")
     packet = getattr(getattr(torch.ops, namespace or "aten"), base, None)
-    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet is not None else []
-    return [op for op in overloads if _C._dispatch_has_kernel(op.name())]  # the rest are TorchScript's
+    found = [getattr(packet, overload) for overload in packet.overloads()] if packet is not None else []
+    return [op for op in found if _C._dispatch_has_kernel(op.name())]  # the rest are TorchScript's
 
 
 def has(op: Any, key: Any) -> bool:
@@ -208,6 +214,10 @@ def readable_devices(keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def _redispatch(op: Any, keys: Any, after: Any) -> Call:
     return Call.of(op, op._handle.redispatch_boxed, keys & _C._dispatch_keyset_full_after(after))
+
+
+def _autograd(op: Any, keys: Any) -> Call:
+    return Call.of(op, _call_kernel, op, _C.DispatchKey.Autograd)
 
 
 def decomposition(op: Any) -> Call:

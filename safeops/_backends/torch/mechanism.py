@@ -15,6 +15,7 @@ from safeops._core import catalog
 from safeops._core.errors import ConfigError
 from safeops._core.guards import Guard
 
+_ACCELERATORS = ("cuda", "npu", "xpu", "mlu")
 _RETURNS_VIEW = re.compile(r"Tensor\(\w+ -> \*\)|\) -> .*Tensor(\[\])?\(\w+\)")
 
 
@@ -50,6 +51,19 @@ def install(table: Mapping[str, Guard]) -> None:
             found = [chosen().guard(name, guard) for name in names.split()]
             if not any(found) and not guard.backward:
                 raise LookupError(f"torch {torch.__version__} has no {names}")
+
+
+def why_not_wait() -> str | None:
+    """A program that goes on after bad input may index with it, and only a guarded `t[i]` survives that.
+
+    The CPU refuses such an index by itself, so a process that uses no accelerator can wait all the same.
+    """
+    if status.get(("torch", "index")) is None:
+        return None
+    for name in _ACCELERATORS:
+        if getattr(vars(torch).get(name), "is_initialized", bool)():
+            return f"t[i] cannot be guarded in this torch, so going on with bad input could fault the {name} device"
+    return None
 
 
 def _schemas(name: str) -> list[str]:
