@@ -1,4 +1,4 @@
-"""Host NMS against the alternatives, and its time and memory at scale: `python -m benchmarks.nms`.
+"""Host NMS against the alternatives, and its time and memory at scale: `python -m benchmarks --only nms`.
 
 safeops and torchvision start from torch tensors. The other libraries are handed the arrays that they want,
 converted beforehand. Calls rotate through several scenes, since a CPU learns the branches of a repeated one.
@@ -6,27 +6,20 @@ converted beforehand. Calls rotate through several scenes, since a CPU learns th
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import functools
-import json
 import math
-import os
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks import children, timing
 from safeops import _nms, ops
 
-ROOT = Path(__file__).resolve().parent.parent
-PADDLE_PYTHON = ROOT / ".venvs/paddle" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 THRESHOLD = 0.5
 REFERENCE = "safeops on NumPy arrays"
 
@@ -112,58 +105,54 @@ def paddle_contenders() -> dict[str, Contender]:
     return {"Paddle nms": plain, "Paddle multiclass_nms3": multiclass}
 
 
+def timer(scenes: list[Callable[[], Any]]) -> Callable[[], float]:
+    """Gives the seconds per call, from as many passes through the scenes as fill 10 ms."""
+
+    def one_pass() -> None:
+        for call in scenes:
+            call()
+
+    passes = 1
+
+    def turn() -> float:
+        nonlocal passes
+        seconds = timing.seconds_per_call(one_pass, passes)
+        passes = timing.calls_to_fill(0.01, seconds)
+        return seconds / len(scenes)
+
+    return turn
+
+
 def race(contenders: dict[str, Contender], count: int, per_object: int, rounds: int) -> dict[str, dict]:
     """Each contender's seconds per call in every round, and whether it keeps the same boxes as safeops."""
     scenes = [detections(count, per_object, seed) for seed in range(math.ceil(10_000 / count))]
     entrants = {REFERENCE: lambda b, s: functools.partial(ops.nms, b, s, THRESHOLD), **contenders}
     calls = {name: [prepare(*scene) for scene in scenes] for name, prepare in entrants.items()}
     kept = {name: set(np.asarray(each[0]()).ravel().tolist()) for name, each in calls.items()}
-    results: dict[str, dict] = {name: {"seconds": [], "agrees": kept[name] == kept[REFERENCE]} for name in calls}
-    for _ in range(rounds):
-        for name, each in calls.items():
-            start, made = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - start) < 0.01 or not made:
-                for call in each:
-                    call()
-                made += len(each)
-            results[name]["seconds"].append(elapsed / made)
-    return results
+    seconds = timing.take_turns({name: timer(each) for name, each in calls.items()}, range(rounds))
+    return {name: {"seconds": seconds[name], "agrees": kept[name] == kept[REFERENCE]} for name in calls}
 
 
 def race_paddle(settings: list[list[int]]) -> list[dict]:
     return [race(paddle_contenders(), *setting) for setting in settings]
 
 
-def in_child(python: str | Path, function: Callable, *arguments: Any) -> Any:
-    """Calls a function of this module in a fresh interpreter."""
-    code = f"import json, benchmarks.nms as m; print(json.dumps(m.{function.__name__}(*{arguments!r})))"
-    variables = {**os.environ, "OMP_NUM_THREADS": "1"}
-    child = subprocess.run([str(python), "-c", code], cwd=ROOT, env=variables, capture_output=True, text=True)
-    if child.returncode:
-        raise RuntimeError(f"{function.__name__} failed in {python}:\n{child.stderr}")
-    return json.loads(child.stdout.splitlines()[-1])
-
-
 def measure_speed(quick: bool) -> Iterator[dict]:
     counts = [100, 1_000] if quick else [100, 1_000, 10_000, 30_000]
     settings = [[n, per_object, 5 if quick or n > 1_000 else 15] for n in counts for per_object in (10, 50)]
     contenders = torch_contenders()
-    for setting, in_paddle in zip(settings, in_child(PADDLE_PYTHON, race_paddle, settings)):
+    for setting, in_paddle in zip(settings, children.call("paddle", race_paddle, settings)):
         here = race(contenders, *setting)
         # Paddle ran in another process; the reference, timed in both, converts its times to this one's.
         scale = np.divide(here[REFERENCE]["seconds"], in_paddle[REFERENCE]["seconds"])
-        converted = {name: {**each, "seconds": scale * each["seconds"]} for name, each in in_paddle.items()}
+        converted = {name: {**each, "seconds": (scale * each["seconds"]).tolist()} for name, each in in_paddle.items()}
         for name, result in {**here, **converted}.items():
-            ratios = np.divide(result["seconds"], here["safeops"]["seconds"]).tolist()
             yield {
                 "table": "nms speed",
                 "boxes": setting[0],
                 "per_object": setting[1],
                 "contender": name,
-                "seconds": float(statistics.median(result["seconds"])),
-                "ratio": statistics.median(ratios),  # its time over that of safeops
-                "low": min(ratios),
-                "high": max(ratios),
+                **timing.summarize(result["seconds"], here["safeops"]["seconds"]),
                 "agrees": result["agrees"],
             }
 
@@ -178,10 +167,10 @@ def peak_bytes() -> int | None:
 def run_once(folder: str, use_kernel: bool) -> dict:
     boxes, scores = np.load(f"{folder}/boxes.npy"), np.load(f"{folder}/scores.npy")
     with contextlib.nullcontext() if use_kernel else without_kernel():
-        before, start = peak_bytes(), time.perf_counter()
-        kept = ops.nms(boxes, scores, THRESHOLD)
-        seconds, after = time.perf_counter() - start, peak_bytes()
-    return {"kept": len(kept), "seconds": seconds, "peak_bytes": after - before if before and after else None}
+        before, kept = peak_bytes(), []
+        seconds = timing.seconds_per_call(lambda: kept.append(len(ops.nms(boxes, scores, THRESHOLD))), 1)
+        after = peak_bytes()
+    return {"kept": kept[0], "seconds": seconds, "peak_bytes": after - before if before and after else None}
 
 
 def measure_scale(quick: bool) -> Iterator[dict]:
@@ -192,7 +181,7 @@ def measure_scale(quick: bool) -> Iterator[dict]:
             for scene, boxes in hard_scenes(count).items():
                 np.save(f"{folder}/boxes.npy", boxes.astype(np.float32))
                 contender = "safeops" if use_kernel else "safeops without C"
-                result = in_child(sys.executable, run_once, folder, use_kernel)
+                result = children.call("torch", run_once, folder, use_kernel)
                 yield {"table": "nms scale", "boxes": count, "scene": scene, "contender": contender, **result}
 
 
@@ -201,21 +190,5 @@ def measure(quick: bool) -> list[dict]:
     return [*measure_speed(quick), *measure_scale(quick)]
 
 
-def describe(row: dict) -> str:
-    start = f"{row['boxes']:>7,} boxes  {row['contender']:<24} {row['seconds'] * 1e3:>9.3f} ms"
-    if row["table"] == "nms speed":
-        ratio = f"{row['ratio']:>6.1f}x safeops ({row['low']:.1f} to {row['high']:.1f})"
-        return f"{start}  {row['per_object']} per object {ratio}{'' if row['agrees'] else ', keeps other boxes'}"
-    peak = "unknown" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 1e6:.1f} MB"
-    return f"{start}  {row['scene']}: {row['kept']:,} kept, added memory {peak}"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="leave out the large sizes")
-    rows = measure(parser.parse_args().quick)
-    print(_nms.implementation(), *map(describe, rows), sep="\n")
-
-
-if __name__ == "__main__":
-    main()
+def implementation() -> str:
+    return _nms.implementation()

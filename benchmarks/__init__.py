@@ -1,0 +1,1 @@
+"""What safeops costs, as ratios from one run: `python -m benchmarks`. `workers` describes the method."""
