@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 
-from safeops._backends.torch import host, reading, skip_phase
+from safeops._backends.torch import host, mechanism, reading, skip_phase
 from safeops._core import catalog
 from safeops._core.backend import Backend
 from safeops._core.guards import Guard
@@ -26,11 +26,12 @@ _graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 _autograd_node = getattr(torch._C, "_current_autograd_node", lambda: None)
 _is_transformed = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", lambda tensor: False)
 # Public since torch 2.3. The private one, which torch.compile knows too, is in 2.0 to 2.2.
-_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or getattr(
+is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or getattr(
     torch._utils, "is_compiling", lambda: False
 )
 
 _ENGINE_ENTRIES = frozenset({"torch.autograd", "torch.autograd.graph"})
+_NO_DISPATCH = getattr(torch.Tensor, "__torch_dispatch__", None)  # torch 1.11 has none
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
@@ -60,7 +61,7 @@ class TorchBackend(Backend):
             tensor.layout == torch.strided
             and not (tensor.is_meta or tensor.is_quantized or tensor.is_complex())
             and not getattr(tensor, "is_nested", False)
-            and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # such as a fake tensor or DTensor
+            and getattr(type(tensor), "__torch_dispatch__", None) is _NO_DISPATCH  # such as a fake tensor or DTensor
             and not _is_transformed(tensor)
         )
 
@@ -96,7 +97,7 @@ class TorchBackend(Backend):
         return capturing is None or not capturing()
 
     def is_tracing(self) -> bool:
-        return bool(_is_compiling() or torch.jit.is_tracing())
+        return bool(is_compiling() or torch.jit.is_tracing())
 
     def in_backward(self) -> bool:
         return bool(_graph_task() != -1)
@@ -118,7 +119,7 @@ class TorchBackend(Backend):
     def why_not_wait(self, mode: str) -> str | None:
         if torch.utils.data.get_worker_info() is not None:
             return "a DataLoader worker reaches no checkpoint"
-        return skip_phase.why_no_vote() if mode == "skip" else None
+        return mechanism.why_not_wait() or (skip_phase.why_no_vote() if mode == "skip" else None)
 
     def named_layers(self, model: object) -> Iterable[tuple[str, object]] | None:
         built = isinstance(model, torch.nn.Module) and "_modules" in vars(model)

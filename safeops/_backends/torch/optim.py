@@ -105,14 +105,6 @@ def _admit_and_count(optimizer: Optimizer) -> bool:
         _count(optimizer)
 
 
-def _call(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
-
-
-# Private, since torch 2.1. Unlike the public form, it does not import the compiler.
-_uncompiled = getattr(torch, "_disable_dynamo", lambda function: function)(_call)
-
-
 def _wrapped(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def guarded_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -121,8 +113,8 @@ def _wrapped(step: Callable[..., Any]) -> Callable[..., Any]:
         if not scopes.state.waits:
             return step(self, *args, **kwargs)
         if _closure_of(args, kwargs) is not None:
-            return _uncompiled(_step, step, self, args, kwargs)
-        return step(self, *args, **kwargs) if _uncompiled(_admit_and_count, self) else None
+            return skip.uncompiled(_step, step, self, args, kwargs)
+        return step(self, *args, **kwargs) if skip.uncompiled(_admit_and_count, self) else None
 
     guarded_step._safeops = True  # type: ignore[attr-defined]
     return guarded_step
@@ -159,7 +151,7 @@ def _family(base: Any) -> Iterator[Any]:
 
 def _scaler_step(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A scaler leaves out the step when gradients overflow, perhaps on this rank alone. The vote must still be held."""
-    if not scaler.is_enabled() or BACKEND.is_tracing() or _thread.stepping:
+    if not scaler.is_enabled() or _thread.stepping:
         return original(*args, **kwargs)
     optimizer, decisions = args[0] if args else kwargs["optimizer"], _thread.decisions
     try:
@@ -176,17 +168,23 @@ def _scaler_step(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...
 
 def _scaler_update(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A bad batch's NaN is no overflow. Halving the scale for each would soon bring it to zero."""
-    if BACKEND.is_tracing() or scaler not in _spared_scalers:
+    if scaler not in _spared_scalers:
         return original(*args, **kwargs)
     _spared_scalers.discard(scaler)
     chosen = args[0] if args else kwargs.get("new_scale")
     return original(scaler.get_scale() if chosen is None else chosen)
 
 
+def _while_waiting(
+    wrapper: Callable[..., Any], original: Callable[..., Any], scaler: Any, args: Any, kwargs: Any
+) -> Any:
+    return skip.uncompiled(wrapper, original, scaler, args, kwargs) if scopes.state.waits else original(*args, **kwargs)
+
+
 def _wrap_scaler(kind: type) -> None:
     for name, wrapper in (("step", _scaler_step), ("update", _scaler_update)):
         if name in vars(kind):
-            wrapt.wrap_function_wrapper(kind, name, wrapper)
+            wrapt.wrap_function_wrapper(kind, name, functools.partial(_while_waiting, wrapper))
 
 
 @functools.cache

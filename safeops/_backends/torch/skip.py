@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 
 from safeops._backends import attempt
 from safeops._backends.torch import skip_buffers, skip_phase, skip_ranks
-from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.adapter import BACKEND, is_compiling
+from safeops._backends.torch.dispatch import hidden_from_compiler
 from safeops._core import nested, pending, scopes, skipping
 from safeops._core.errors import ConfigError, SafeOpsError
 from safeops._core.policy import Policy
@@ -62,6 +63,15 @@ class _State:
 
 
 state = _State()
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+# Private, since torch 2.1. Unlike the public form, it does not import the compiler until it is called.
+uncompiled: Callable[..., Any] = getattr(torch, "_disable_dynamo", lambda function: function)(_call)
+"""Call a function as plain Python. In code that is being compiled, this is a graph break."""
 
 
 def weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
@@ -149,21 +159,27 @@ def _is_unchanged(optimizer: Optimizer, marks: list[_Mark]) -> bool:
 
 
 def _before_forward(module: Module, inputs: Any) -> None:
-    if BACKEND.is_tracing():
-        if module._buffers and not torch.jit.is_tracing():
+    if is_compiling():
+        if module._buffers:
             from torch._dynamo.comptime import comptime  # private, since torch 2.0; it adds nothing to the graph
 
             comptime(_while_compiling)
-        return
-    if skip_buffers.is_saved(module, final=True):
-        skip_phase.note_call(module, torch.is_grad_enabled(), outermost=False)
+    else:
+        _observe(module)
+
+
+@hidden_from_compiler
+def _observe(module: Module) -> None:
+    level = skip_buffers.level_of(module)
+    if level == skip_buffers.FINAL and id(module) not in skip_phase.models:  # most calls
         return
     gradients = torch.is_grad_enabled()
-    outermost = not skip_buffers.is_saved(module, gradients)
-    skip_phase.note_call(module, gradients, outermost and gradients)
-    if outermost and (gradients or module.training):
+    if (gradients and level != skip_buffers.FINAL) or id(module) in skip_phase.models:
+        skip_phase.note_call(module, gradients)
+    if level != skip_buffers.FINAL and (gradients or module.training) and not BACKEND.is_tracing():
         skip_ranks.refuse_uneven_inputs(module)
-        skip_buffers.save(module, final=BACKEND.is_training())
+        if gradients or level == skip_buffers.UNSAVED:
+            skip_buffers.save([module], skip_buffers.FINAL if BACKEND.is_training() else skip_buffers.PROVISIONAL)
 
 
 def _while_compiling(context: Any) -> None:
@@ -174,17 +190,23 @@ def _while_compiling(context: Any) -> None:
 
 
 def _backward(original: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if state.hook is not None and not BACKEND.is_tracing() and not BACKEND.in_backward():
-        skip_phase.note_backward()
-        skip_ranks.announce(idle=not skip_phase.phase.has_optimizer)
-        if not state.fresh:
-            state.fresh = True
-            skip_ranks.mark()
-        # A pipeline's stages exchange gradients point to point, which not every backend counts.
-        state.pipelined = state.pipelined or ("torch.distributed.pipelining" in sys.modules and _is_pipelined())
-        if state.drop is not None and state.drop.nodes and not state.drop.reached:
-            state.drop.reached = _reaches(args[:1] or kwargs, state.drop.nodes)
+    if state.hook is not None:
+        uncompiled(_before_backward, args[:1] or kwargs)
     return original(*args, **kwargs)
+
+
+def _before_backward(outputs: Any) -> None:
+    if BACKEND.is_tracing() or BACKEND.in_backward():
+        return
+    skip_phase.note_backward()
+    skip_ranks.announce(idle=not skip_phase.phase.has_optimizer)
+    if not state.fresh:
+        state.fresh = True
+        skip_ranks.mark()
+    # A pipeline's stages exchange gradients point to point, which not every backend counts.
+    state.pipelined = state.pipelined or ("torch.distributed.pipelining" in sys.modules and _is_pipelined())
+    if state.drop is not None and state.drop.nodes and not state.drop.reached:
+        state.drop.reached = _reaches(outputs, state.drop.nodes)
 
 
 def _is_pipelined() -> bool:
@@ -219,6 +241,7 @@ def _load_state_dict(original: Callable[..., Any], model: Module, args: tuple[An
 @functools.cache
 def _install() -> None:
     with attempt("torch", ["skip mode"]):
+        hidden_from_compiler(_before_forward)  # marks it where torch can; a wrapper could not be inlined
         # Private, since torch 2.3. It sits below both public functions, and so sees their early aliases.
         for name in (
             ["_engine_run_backward"] if hasattr(torch.autograd, "_engine_run_backward") else ["backward", "grad"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -28,20 +29,21 @@ class _Copy(NamedTuple):
         return self.flat[self.offset : self.offset + self.shape.numel()].view(self.shape)
 
 
+# A pass without gradients may belong to the step (a teacher's) or not (BatchNorm's recalibration), so its
+# copies are provisional. They give way to those of the first pass with gradients.
+UNSAVED, PROVISIONAL, FINAL = range(3)
+
+
 class _Layer:
-    """A module that has run since the last optimizer step.
+    """What this step has saved of a module. It lasts as long as the module, to spare each step making it."""
 
-    A pass without gradients may belong to the step (a teacher's) or not (BatchNorm's recalibration). So its
-    copies give way to those of the first pass with gradients, which are `final`.
-    """
-
-    __slots__ = ("copies", "final", "module")
+    __slots__ = ("copies", "level", "module")
 
     def __init__(self, module: Module) -> None:
         key = id(module)
         self.module = weakref.ref(module, lambda _, pop=_layers.pop: pop(key, None))  # type: ignore[misc]
         self.copies: list[_Copy] = []
-        self.final = False
+        self.level = UNSAVED
 
 
 _layers: dict[int, _Layer] = {}
@@ -49,27 +51,26 @@ _layers: dict[int, _Layer] = {}
 _compiled: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
-def is_saved(module: Module, final: bool) -> bool:
+def level_of(module: Module) -> int:
     layer = _layers.get(id(module))
-    return layer is not None and (layer.final or not final)
+    return UNSAVED if layer is None else layer.level
 
 
-def save(model: Module, final: bool) -> None:
-    """Copy the buffers of `model` and of the modules in it, unless this step has done so."""
+def save(models: Iterable[Module], level: int) -> None:
+    """Copy the buffers of these models and of the modules in them, unless this step has done so."""
     groups: dict[tuple[torch.device, torch.dtype], list[tuple[_Layer, str, Tensor]]] = {}
-    waiting = [model]
-    while waiting:
-        module = waiting.pop()
-        if module is None or is_saved(module, final):
+    modules = list(models)
+    for module in modules:  # several times faster than `model.modules()`
+        layer = _layers.get(id(module)) or _layers.setdefault(id(module), _Layer(module))
+        if layer.level >= level:
             continue
-        layer = _layers.get(id(module))
-        if layer is None:
-            layer = _layers[id(module)] = _Layer(module)
-        layer.final = final
+        layer.level = level
         for name, buffer in module._buffers.items():
             if _may_change(buffer):
                 groups.setdefault((buffer.device, buffer.dtype), []).append((layer, name, buffer))
-        waiting += [child for _, child in module._modules.items()]  # a script module's have no `values`
+        for _, child in module._modules.items():  # a script module's have no `values`
+            if child is not None:
+                modules.append(child)
     for (device, _), group in groups.items():
         if not BACKEND.may_sync(device.type):  # a captured copy would hold nothing yet
             continue
@@ -91,9 +92,8 @@ def _may_change(buffer: Any) -> bool:
 
 
 def save_compiled(module: Module) -> None:
-    if not is_saved(module, final=True):
-        _compiled[id(module)] = module
-        save(module, final=False)
+    _compiled[id(module)] = module
+    save([module], PROVISIONAL)
 
 
 def restore() -> None:
@@ -125,16 +125,18 @@ def _put_back(module: Module, copy: _Copy) -> None:
 
 
 def begin_step() -> None:
-    _layers.clear()
-    for module in list(_compiled.values()):
-        save(module, final=False)
+    for layer in list(_layers.values()):
+        layer.level = UNSAVED
+        layer.copies.clear()
+    if _compiled:
+        save(_compiled.values(), PROVISIONAL)
 
 
 def reloaded(model: Module) -> None:
     """The user has loaded other values, which a dropped step must not undo."""
     for module in model.modules():
-        if _layers.pop(id(module), None) is not None and id(module) in _compiled:
-            save(module, final=False)
+        _layers.pop(id(module), None)
+    save(_compiled.values(), PROVISIONAL)
 
 
 def forget() -> None:

@@ -19,7 +19,7 @@ class _Model:
 
     def __init__(self, module: torch.nn.Module) -> None:
         key = id(module)
-        self.module = weakref.ref(module, lambda _, pop=_models.pop: pop(key, None))  # type: ignore[misc]
+        self.module = weakref.ref(module, lambda _, pop=models.pop: pop(key, None))  # type: ignore[misc]
         self.training = False  # its mode at its latest call
         self.learning = False  # that call was in training mode, with gradients on, and no backward pass has followed
         self.called = False  # with gradients on, since the last backward pass
@@ -38,15 +38,11 @@ class _Thread(threading.local):
 
 phase = _Phase()
 _thread = _Thread()
-_models: dict[int, _Model] = {}
+models: dict[int, _Model] = {}
 
 
-def note_call(module: torch.nn.Module, gradients: bool, outermost: bool) -> None:
-    model = _models.get(id(module))
-    if model is None:
-        if not outermost:
-            return
-        model = _models[id(module)] = _Model(module)
+def note_call(module: torch.nn.Module, gradients: bool) -> None:
+    model = models.get(id(module)) or models.setdefault(id(module), _Model(module))
     model.training = module.training
     model.learning = gradients and module.training
     model.called = model.called or gradients
@@ -56,7 +52,7 @@ def note_call(module: torch.nn.Module, gradients: bool, outermost: bool) -> None
 
 
 def note_backward() -> None:
-    for model in list(_models.values()):
+    for model in list(models.values()):
         if model.called:
             model.always_trains = model.training and model.always_trains is not False
         model.called = model.learning = False
@@ -64,7 +60,7 @@ def note_backward() -> None:
 
 
 def forget() -> None:
-    _models.clear()
+    models.clear()
     phase.learning, phase.evaluated = False, None
 
 
@@ -102,7 +98,7 @@ def is_within_training_pass() -> bool:
     while frame is not None:
         first = frame.f_code.co_varnames[:1]
         if first == ("self",) and phase.learning:
-            model = _models.get(id(frame.f_locals.get("self")))
+            model = models.get(id(frame.f_locals.get("self")))
             if model is not None and model.learning:
                 return True
         elif first == ("ctx",) and getattr(frame.f_locals.get("ctx"), "next_functions", None):

@@ -19,6 +19,7 @@ from safeops._core import skipping
 from safeops._core.errors import ConfigError, SafeOpsError
 
 ROLL_CALL_SECONDS = 30.0
+_AVAILABLE = dist.is_available()
 _ADVICE = "Use SAFEOPS_MODE=defer for this job."
 
 
@@ -42,9 +43,9 @@ _groups: weakref.WeakKeyDictionary[Any, _Group] = weakref.WeakKeyDictionary()
 
 def _known_groups() -> list[tuple[Any, _Group]]:
     """This rank's groups that have other members, oldest first."""
-    if not (dist.is_available() and dist.is_initialized()):
+    groups = list(dist.distributed_c10d._pg_map) if _AVAILABLE else []
+    if not groups:
         return []
-    groups = list(dist.distributed_c10d._pg_map)
     _groups.update({group: _Group(group) for group in groups if group not in _groups})
     return [(group, _groups[group]) for group in groups if len(_groups[group].ranks) > 1]
 
@@ -75,7 +76,10 @@ def announce(idle: bool) -> None:
 
 def _team(everyone: bool) -> tuple[Any, _Group] | None:
     """The smallest group that holds every rank that this one has shared gradients with."""
-    groups, world = _known_groups(), dist.get_world_size()
+    groups = _known_groups()
+    if not groups:
+        return None
+    world = dist.get_world_size()
     sharing = set(range(world)) if everyone else set()
     for group, known in groups:
         count = _count(group)
@@ -122,7 +126,7 @@ def _device(group: Any, known: _Group, weights: torch.device) -> torch.device:
 
 def vote(fault: SafeOpsError | None, weights: torch.device, everyone: bool) -> SafeOpsError | None:
     """The fault of the lowest rank that has one, on every rank that shares the gradients. One collective at most."""
-    team = _team(everyone) if dist.is_available() and dist.is_initialized() else None
+    team = _team(everyone)
     if team is None:
         return fault
     group, known = team

@@ -27,6 +27,13 @@ def compiled_function(model):
     return torch.compile(lambda ids, noise: model.head(model.norm(noise)), backend="aot_eager", fullgraph=True)
 
 
+def compiled_in_place(model):
+    layers = nn.Sequential(model.norm, model.head)
+    layers.eval()(torch.ones(1, 4))  # an eager call first, as a shape probe makes
+    layers.train().compile(backend="aot_eager", fullgraph=True)
+    return lambda ids, noise: layers(noise)
+
+
 @pytest.mark.parametrize(
     ("kind", "call"),
     [
@@ -35,8 +42,9 @@ def compiled_function(model):
         (Net, torch.jit.script),
         (Net, lambda model: torch.compile(model, backend="aot_eager", fullgraph=True)),
         (Net, compiled_function),
+        (Net, compiled_in_place),
     ],
-    ids=["custom buffers", "forward called directly", "scripted", "compiled model", "compiled function"],
+    ids=["custom buffers", "forward called directly", "scripted", "compiled model", "compiled function", "in place"],
 )
 def test_buffers_are_put_back(kind, call):
     def train(plan):

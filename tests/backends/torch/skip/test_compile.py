@@ -24,6 +24,28 @@ def test_a_compiled_optimizer_drops_bad_steps():
     assert_drops_exactly(compiled_training, {2: "id", 3: "nan"})
 
 
+def test_a_whole_compiled_step_with_a_scaler_and_two_optimizers_drops_bad_steps():
+    def train(plan):
+        torch._dynamo.reset()
+        model, scaler = Net(), torch.amp.GradScaler("cpu", init_scale=4)
+        optimizers = [torch.optim.SGD(part.parameters(), 0.1, momentum=0.9) for part in (model.table, model.head)]
+        criterion = torch.compiler.disable(safeops.safe_loss(torch.nn.CrossEntropyLoss()))
+
+        @torch.compile(backend="eager")
+        def step(ids, noise, labels):
+            model.zero_grad()
+            scaler.scale(criterion(model(ids, noise), labels)).backward()
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+            scaler.update()
+
+        for seed, fault in plan:
+            step(*batch(seed, fault))
+        return state_of(model, scaler, *optimizers)
+
+    assert_drops_exactly(train, {0: "nan", 3: "label"})
+
+
 def test_a_compiled_optimizer_is_a_checkpoint_for_defer():
     safeops.enable(mode="defer")
     model = Net()
