@@ -6,9 +6,10 @@ from safeops._core.policy import Policy
 
 
 def install() -> None:
-    from safeops._backends.paddle import detection, indexing, intercept, losses, optim, schedule, subscripts
+    from safeops._backends.paddle import compiler, detection, indexing, intercept, losses, optim, schedule, subscripts
 
     intercept.install({**indexing.GUARDS, **losses.GUARDS, **detection.GUARDS})
+    compiler.install()
     subscripts.install()
     detection.install()
     optim.install()

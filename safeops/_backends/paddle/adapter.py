@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 import paddle
@@ -16,6 +18,8 @@ from safeops._core.rules import Bound, Number
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    from safeops._core.loss import LossSpec
 
 # Up to this many values, one copy to the host is cheaper than the kernels that would test them in place.
 _COPY_AT_MOST = 1 << 14
@@ -100,6 +104,11 @@ class PaddleBackend(Backend):
     def named_layers(self, model: object) -> Iterable[tuple[str, object]] | None:
         built = isinstance(model, paddle.nn.Layer) and "_sub_layers" in vars(model)
         return model.named_sublayers(include_self=True) if built else None  # type: ignore[attr-defined]
+
+    def decorate(self, function: Callable[..., Any], wrapper: Any, loss: LossSpec | None) -> Any:
+        with contextlib.suppress(ValueError):  # a built-in may have none
+            wrapper.__signature__ = inspect.signature(function)  # `to_static` does not follow `__wrapped__` for it
+        return wrapper
 
 
 def _offends(bound: Bound, values: NDArray[Any]) -> bool:

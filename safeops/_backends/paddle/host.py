@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -27,8 +26,6 @@ class _Move(paddle.autograd.PyLayer):
 
 
 def _copy(tensor: Tensor, place: Any) -> Tensor:
-    if 0 in tensor.shape:  # it may have no memory, and Paddle refuses to copy that
-        return paddle.to_tensor(np.zeros(tensor.shape, np.float32), dtype=tensor.dtype, place=place)
     return tensor._copy_to(place, True)  # private, since 2.0
 
 
@@ -43,7 +40,10 @@ def _destination(inputs: list[Tensor]) -> Any:
 
 def run(guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     inputs = [leaf for _, leaf in nested.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    place, out = _destination(inputs), kwargs.get("out")
+    if all(tensors.device(tensor) == "cpu" for tensor in inputs):
+        return launch(*args, **kwargs)
+    target, out = _target(args, kwargs) if guard.writes else None, kwargs.get("out")
+    place = _destination(inputs) if target is None else target.place
     kwargs = {name: value for name, value in kwargs.items() if name != "out"}
     # Few CPU kernels take half precision, so it is widened for the call.
     half = next((tensor.dtype for tensor in inputs[:2] if tensor.dtype in tensors.HALVES), None)
@@ -64,11 +64,9 @@ def run(guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, A
     with tensors.without_autocast():
         with tensors.on_cpu():
             host_args, host_kwargs = nested.mapped(down, (args, kwargs))
-            result = launch(*host_args, **host_kwargs)
-            written = _target(host_args, host_kwargs) if guard.writes else None
-            returned = nested.mapped(up, result if written is None else written)
-        if written is not None:
-            target = _target(args, kwargs)
+            result = (guard.host or launch)(*host_args, **host_kwargs)
+            returned = nested.mapped(up, result if target is None else _target(host_args, host_kwargs))
+        if target is not None:
             if 0 not in target.shape:
                 target[...] = returned  # unlike `copy_`, it keeps gradients and writes through a view
             return None if result is None else target

@@ -20,7 +20,7 @@ def _along(kernel: str, x: Tensor, index: Tensor, axis: Any, argument: str = "in
     dim = range(len(shape))[int(axis)]
     if index.dtype not in INDEX_TYPES or (shape[dim] and 0 in shape):  # nothing is read from an empty slice
         return []
-    return [rules.index(index, argument, shape[dim], negative=negatives.wraps(kernel), dim=dim)]
+    return [rules.index(index, argument, shape[dim], negative=negatives.wraps(kernel, x), dim=dim)]
 
 
 def _gather(x: Tensor, index: Tensor, axis: Any = 0, **_: Any) -> list[Bound]:
@@ -55,7 +55,7 @@ def _coordinates(kernel: str) -> Callable[..., list[Bound]]:
     def bounds(x: Tensor, index: Tensor, *_: Any, **__: Any) -> list[Bound]:
         if index.dtype not in INDEX_TYPES or 0 in index.shape or 0 in x.shape[index.shape[-1] :]:
             return []
-        return rules.coordinates(index, "index", tuple(x.shape), negative=negatives.wraps(kernel))
+        return rules.coordinates(index, "index", tuple(x.shape), negative=negatives.wraps(kernel, x))
 
     return bounds
 

@@ -7,6 +7,8 @@ call, so wrapping it there also reaches names that were imported earlier.
 from __future__ import annotations
 
 import dataclasses
+import pkgutil
+import sys
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, Callable
@@ -20,6 +22,24 @@ from safeops._backends.paddle.adapter import BACKEND
 from safeops._core import pipeline, scopes
 from safeops._core.guards import Guard
 from safeops._core.rules import Bound
+
+
+class _Wrapper(wrapt.FunctionWrapper):
+    """Copied and pickled by name, as the function that it replaces was."""
+
+    _self_home: tuple[ModuleType, str]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        home, name = self._self_home
+        # The kernel modules overwrite their own `__name__`.
+        path = next(path for path, module in list(sys.modules.items()) if module is home)
+        return pkgutil.resolve_name, (f"{path}:{name}",)
+
+    def __copy__(self) -> _Wrapper:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> _Wrapper:
+        return self
 
 
 def install(table: Mapping[str, Guard]) -> None:
@@ -50,7 +70,8 @@ def wrap(module: ModuleType, name: str, guard: Guard) -> None:
         return kernel(*args, **kwargs)
 
     original = getattr(module, name)
-    wrapper = wrapt.FunctionWrapper(original, guarded)
+    wrapper = _Wrapper(original, guarded)
+    wrapper._self_home = (module, name)
     # Since 3.2 a few kernels are also exported as they are.
     for owner in (module, paddle, paddle.tensor, paddle.tensor.manipulation):
         if vars(owner).get(name) is original:

@@ -27,7 +27,7 @@ _TRIALS: dict[str, Callable[[Any, int], Any]] = {
     "gather": lambda table, index: paddle.gather(table, to_tensor([0, index]), 1),
     "gather_nd": lambda table, index: paddle.gather_nd(table, to_tensor([[1, index]])),
     "take_along_axis": lambda table, index: paddle.take_along_axis(table, to_tensor([[0], [index]]), 1),
-    "put_along_axis": lambda table, index: paddle.put_along_axis(table, to_tensor([[0], [index]]), 9.0, 1),
+    "put_along_axis": lambda table, index: paddle.put_along_axis(table, to_tensor([[0], [index]]), table[:, :1], 1),
     "index_sample": lambda table, index: paddle.index_sample(table, to_tensor([[0], [index]])),
     "index_select": lambda table, index: paddle.index_select(table, to_tensor([index]), 1),
     "index_add": lambda table, index: paddle.index_add(table, to_tensor([index]), 1, table[:, :1]),
@@ -37,10 +37,23 @@ _TRIALS: dict[str, Callable[[Any, int], Any]] = {
 }
 
 
+# In 3.3 these two wrap an index, but their gradients on the CPU do not, and can write out of bounds.
+_DOUBTFUL_GRADIENTS = ("index_select", "put_along_axis")
+
+
+def wraps(kernel: str, x: Tensor) -> bool:
+    """Whether `kernel` takes negative indices into `x`."""
+    if kernel in _DOUBTFUL_GRADIENTS and not x.stop_gradient and x.place.is_cpu_place() and paddle.is_grad_enabled():
+        return _agree(kernel, False) and _agree(kernel, True)
+    return _agree(kernel, False)
+
+
 @functools.cache
-def wraps(kernel: str) -> bool:
+def _agree(kernel: str, in_gradient: bool) -> bool:
     def trial(index: int) -> Any:
-        return _TRIALS[kernel](to_tensor([[1.0, 2.0], [3.0, 4.0]], "float32"), index).numpy().tolist()
+        table = to_tensor([[1.0, 2.0], [3.0, 4.0]], "float32", stop_gradient=not in_gradient)
+        result = _TRIALS[kernel](table, index)
+        return (paddle.grad(result, table)[0] if in_gradient else result).numpy().tolist()
 
     with nesting.unguarded(), tensors.on_cpu(), tensors.without_autocast():
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -37,27 +37,26 @@ def _first(flags: Tensor) -> Tensor:
     return (paddle.cumsum(flags.astype("int64")) == 0).astype("int64").sum().reshape([1]) % count
 
 
-def _bits(value: Tensor) -> Tensor:
-    try:
-        return value.view("int32")
-    except (AttributeError, RuntimeError):  # no `view` before 2.6, nor on its custom devices: this one read syncs
-        return paddle.to_tensor(value.numpy().view(np.int32), place=value.place)
+class _Row(NamedTuple):
+    numbers: Tensor
+    value: Tensor | None  # a float offender, kept apart because many devices cannot view a float's bits
 
 
 class Rows(DeviceRows):
-    def summarize(self, bound: Bound) -> Tensor:
+    def summarize(self, bound: Bound) -> _Row:
         with tensors.without_autocast():
             values = _flat(bound)
             bad = bound.rule.offenders(values)
-            offset = _first(bad)
+            count, offset = bad.astype("int64").sum().reshape([1]), _first(bad)
             value = paddle.gather(values, offset)
             if value.dtype in tensors.FLOATS:
-                value = _bits(value.astype("float32"))
-            return paddle.concat([bad.astype("int64").sum().reshape([1]), offset, value.astype("int64")])
+                return _Row(paddle.concat([count, offset, offset]), value.astype("float32"))
+            return _Row(paddle.concat([count, offset, value.astype("int64")]), None)
 
-    def harmless(self, source: Tensor, row: Tensor, value: Number) -> Tensor:
+    def harmless(self, source: Tensor, row: _Row, value: Number) -> Tensor:
         with tensors.without_autocast():
-            bad = paddle.broadcast_to(row[0] > 0, source.shape) if source.shape else row[0] > 0
+            bad = row.numbers[0] > 0
+            bad = paddle.broadcast_to(bad, source.shape) if source.shape else bad
             if source.dtype in _COMPARABLE:
                 return paddle.where(bad, paddle.full_like(source, value), source)
             wide = source.astype("float32")  # `where` lacks narrow types, all of which float32 holds exactly
@@ -66,13 +65,21 @@ class Rows(DeviceRows):
     def copy(self, tensor: Tensor) -> Tensor:
         return tensors.snapshot(tensor)
 
-    def fold(self, earlier: Tensor | None, rows: Sequence[Tensor], facts: Sequence[Sequence[int]]) -> Tensor:
-        known = paddle.to_tensor(np.array(facts, np.int64), place=tensors.CPU)._copy_to(rows[0].place, False)
-        table = paddle.concat([paddle.stack(list(rows)), known], 1)
+    def fold(self, earlier: _Row | None, rows: Sequence[_Row], facts: Sequence[Sequence[int]]) -> _Row:
+        known = paddle.to_tensor(np.array(facts, np.int64), place=tensors.CPU)._copy_to(rows[0].numbers.place, False)
+        table = paddle.concat([paddle.stack([row.numbers for row in rows]), known], 1)
         if earlier is not None:
-            table = paddle.concat([earlier.unsqueeze(0), table])
-        return paddle.gather(table, _first(table[:, 0] > 0)).reshape([-1])
+            table, rows = paddle.concat([earlier.numbers.unsqueeze(0), table]), [earlier, *rows]
+        first = _first(table[:, 0] > 0)
+        with tensors.without_autocast():
+            value = None if rows[0].value is None else paddle.gather(paddle.concat([row.value for row in rows]), first)
+        return _Row(paddle.gather(table, first).reshape([-1]), value)
 
-    def read(self, rows: Sequence[Any]) -> list[int]:
-        numbers: list[int] = paddle.concat(list(rows)).numpy().tolist()
+    def read(self, rows: Sequence[_Row]) -> list[int]:
+        numbers: list[int] = paddle.concat([row.numbers for row in rows]).numpy().tolist()
+        start = 0
+        for row in rows:
+            if row.value is not None and numbers[start]:  # only a fault costs this second copy
+                numbers[start + 2] = row.value.numpy().view(np.int32).item()
+            start += row.numbers.shape[0]
         return numbers

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import threading
 import weakref
@@ -39,7 +40,7 @@ def why_not_wait(mode: str) -> str | None:
         return "a DataLoader worker reaches no checkpoint"
     if thread.in_optimizer:
         return "an optimizer is running its closure, and may have moved the weights already"
-    if mode == "skip" and paddle.distributed.get_world_size() > 1:
+    if mode == "skip" and os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":  # `get_world_size` would cache it
         return "Paddle's steps can be skipped in a single process only, since its ranks do not vote"
     if mode == "skip" and _step.compiled:
         return "this step ran a to_static function, whose changes to BatchNorm's statistics cannot be undone"

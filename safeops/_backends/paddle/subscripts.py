@@ -67,7 +67,7 @@ def _overhang(mask: Tensor, argument: str, sizes: Sequence[int]) -> list[Bound]:
 
 def _subscript(op: str) -> Callable[..., list[Bound]]:
     def of_call(x: Tensor, key: Any, *_: Any) -> list[Bound]:
-        return bounds(x, key if type(key) is tuple else (key,), negative=negatives.wraps(op))
+        return bounds(x, key if type(key) is tuple else (key,), negative=negatives.wraps(op, x))
 
     return of_call
 

@@ -20,6 +20,7 @@ CPU = paddle.CPUPlace()
 INDEX_TYPES = (paddle.int64, paddle.int32)
 HALVES = (paddle.float16, paddle.bfloat16)
 FLOATS = (paddle.float32, paddle.float64, *HALVES)
+_AUTOCAST_NAMES = {"cross_entropy_with_softmax": "softmax_with_cross_entropy", "embedding": "lookup_table_v2"}
 
 # False for sparse and distributed tensors. Since 2.4; before it every tensor that a user held was dense.
 is_dense = getattr(Tensor, "is_dense", lambda tensor: True)
@@ -30,7 +31,10 @@ current_place = _framework._current_expected_place
 
 
 def device(tensor: Tensor) -> str:
-    place = tensor.place
+    try:
+        place = tensor.place
+    except RuntimeError:  # it has no memory yet, which 2.6 treats as an error
+        return "cpu"
     return "cpu" if place.is_cpu_place() else _device_name(str(place))
 
 
@@ -94,5 +98,6 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 
 def autocasts_to_float32(kernel: str) -> bool:
+    kernel = _AUTOCAST_NAMES.get(kernel, kernel)
     state = _framework._dygraph_tracer()
     return state._amp_level != core.AmpLevel.O0 and kernel in state._get_amp_op_list()[1]

@@ -34,7 +34,7 @@ def simulate(
 
     The lists name the safeops ops whose kernels are absent, fault on valid input, return garbage, or return
     zeros. A fault shows at the next use of the device, and at every later one. Calling this again replaces the
-    defects and revives the device.
+    defects and revives the device. The device has no strided kernels, so this turns Paddle's views off.
     """
     if not _devices:
         library = plugin.load(device)

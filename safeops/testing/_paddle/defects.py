@@ -29,6 +29,8 @@ _KERNELS = {
     "nll_loss": "nll_loss",
     "cross_entropy": "cross_entropy_with_softmax softmax_with_cross_entropy",
     "binary_cross_entropy": "bce_loss",
+    "binary_cross_entropy_with_logits": "sigmoid_cross_entropy_with_logits",
+    "ctc_loss": "warpctc",
     "multinomial": "multinomial",
     "nms": "nms",
     "multiclass_nms": "multiclass_nms3",
@@ -61,6 +63,7 @@ class Device:
             for defect, ops in defects.items()
             for op in (ops.split(",") if isinstance(ops, str) else ops)
         }
+        paddle.set_flags({"FLAGS_use_stride_kernel": False})
         self.reset()
 
     def reset(self) -> None:

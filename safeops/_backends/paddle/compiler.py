@@ -1,0 +1,29 @@
+"""Keep `to_static`'s bytecode compiler out of safeops.
+
+After a graph break it compiles every Python frame that runs, and it fails on ours and on those of the libraries
+that we call. None of them holds any of the user's graph.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sysconfig
+from pathlib import Path
+
+from safeops._backends import attempt
+from safeops._backends.paddle import tensors
+
+_PACKAGES = ("safeops", "wrapt", "packaging", "tomli")
+
+
+def install() -> None:
+    skip = getattr(tensors.core, "eval_frame_skip_file_prefix", None)  # private, and as old as that compiler: 2.6
+    if skip is None:
+        return
+    with attempt("paddle", ["to_static"]):
+        standard = Path(sysconfig.get_path("stdlib")).iterdir()
+        paths = [path for path in standard if not path.name.endswith("-packages")]
+        paths += [Path(spec.origin).parent for spec in map(importlib.util.find_spec, _PACKAGES) if spec and spec.origin]
+        prefixes = [str(path) if path.suffix else f"{path}{os.sep}" for path in paths]
+        skip((*prefixes, "<string>"))  # the last is where the methods of a dataclass come from
