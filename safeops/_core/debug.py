@@ -144,8 +144,12 @@ def _indices(call: _Call) -> list[Any] | None:
     return indices
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}") is not None
+
+
 def _is_fault(backend: Backend, device: str, error: Exception, trust_text: bool) -> bool:
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"):
+    if is_out_of_memory(error):
         return False
     try:
         backend.synchronize(device)

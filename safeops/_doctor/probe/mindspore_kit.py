@@ -1,0 +1,114 @@
+"""The probe's calls in MindSpore, in PyNative mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import mindspore as ms
+from mindspore import nn, ops
+
+from safeops._backends.mindspore.adapter import BACKEND
+from safeops._core import catalog
+from safeops._doctor.probe.kit import SUBSCRIPTS, AbsentError, Kit, Row, Variant
+from safeops._doctor.probe.problems import CLASSES, FILL, IOU
+
+_TARGETS = {"cpu": "CPU", "cuda": "GPU", "npu": "Ascend"}
+
+
+def _embedding(table: Any, ids: Any) -> Any:
+    layer = nn.Embedding(*table.shape, dtype=table.dtype)
+    del layer.embedding_table  # a plain tensor in the parameter's place is reached by the gradient
+    layer.embedding_table = table
+    return layer(ids)
+
+
+def _nll_loss(scores: Any, labels: Any) -> Any:
+    return ops.NLLLoss("none")(scores, labels.astype(ms.int32), ops.ones((CLASSES,), scores.dtype))[0]
+
+
+def _binary_loss(loss: Callable[..., Any], weights: int) -> Callable[..., Any]:
+    return lambda x, y: loss(x, y, *[ops.ones_like(y)] * weights, reduction="none")
+
+
+_ROWS = (
+    Row("nonzero", "nonzero", "nonzero", lambda x: ops.nonzero(x)),
+    Row("masked_select", "masked_select", "read mask", lambda x, mask: ops.masked_select(x, mask)),
+    Row("gather", "gather", "read rows", lambda x, i: ops.gather(x, i, 0)),
+    Row("gather", "gather_elements", "read along", lambda x, i: ops.gather_elements(x, 0, i)),
+    Row("gather_nd", "gather_nd", "read coordinates", lambda x, i: ops.gather_nd(x, i)),
+    Row("scatter", "tensor_scatter_elements", "write along", lambda *args: ops.tensor_scatter_elements(*args)),
+    Row("scatter", "TensorScatterUpdate", "write coordinates", lambda *args: ops.TensorScatterUpdate()(*args)),
+    Row("scatter_add", "tensor_scatter_add", "add coordinates", lambda *args: ops.tensor_scatter_add(*args)),
+    Row("scatter_reduce", "tensor_scatter_max", "max coordinates", lambda *args: ops.tensor_scatter_max(*args)),
+    Row("index_add", "index_add", "add rows", lambda x, i, v: ops.index_add(ms.Parameter(x), i.astype(ms.int32), v, 0)),
+    Row("index_fill", "index_fill", "fill rows", lambda x, i: ops.index_fill(x, 0, i.astype(ms.int32), FILL)),
+    Row("index_select", "Tensor.index_select", "read rows", lambda x, i: x.index_select(0, i)),
+    *SUBSCRIPTS,
+    Row("index_put", "accumulating index_put", "add pairs", lambda x, i, j, v: x.index_put((i, j), v, True)),
+    Row("embedding", "nn.Embedding", "read rows", _embedding),
+    Row("nll_loss", "NLLLoss", "nll", _nll_loss),
+    Row("cross_entropy", "cross_entropy", "cross entropy", lambda x, i: ops.cross_entropy(x, i, reduction="none")),
+    Row(
+        "cross_entropy",
+        "SoftmaxCrossEntropyWithLogits",
+        "cross entropy",
+        lambda x, i: nn.SoftmaxCrossEntropyWithLogits(sparse=True)(x, i),
+    ),
+    Row("binary_cross_entropy", "binary_cross_entropy", "binary", _binary_loss(ops.binary_cross_entropy, 1)),
+    Row(
+        "binary_cross_entropy_with_logits",
+        "binary_cross_entropy_with_logits",
+        "binary logits",
+        _binary_loss(ops.binary_cross_entropy_with_logits, 2),
+    ),
+    Row("nms", "NMSWithMask", "nms mask", lambda rows: ops.NMSWithMask(IOU)(rows)[2]),
+)
+# Recent releases have these too, most of them with kernels for Ascend alone.
+_MINT_ROWS = (
+    Row("index_select", "mint.index_select", "read rows", lambda x, i: ms.mint.index_select(x, 0, i)),
+    Row("scatter", "mint.scatter", "write along", lambda x, i, v: ms.mint.scatter(x, 0, i, v)),
+    Row("scatter_add", "mint.scatter_add", "add along", lambda x, i, v: ms.mint.scatter_add(x, 0, i, v)),
+    Row("index_add", "mint.index_add", "add rows", lambda x, i, v: ms.mint.index_add(x, 0, i, v)),
+    Row("index_copy", "index_copy_", "write rows", lambda x, i, v: x.index_copy_(0, i, v)),
+    Row("take", "Tensor.take", "read flat", lambda x, i: x.take(i)),
+    Row("put", "put_", "write flat", lambda x, i, v: x.put_(i, v)),
+    Row("embedding", "mint embedding", "read rows", lambda x, i: ms.mint.nn.functional.embedding(i, x)),
+)
+
+
+class MindSporeKit(Kit):
+    backend = BACKEND
+    rows = _ROWS + (_MINT_ROWS if hasattr(ms, "mint") else ())
+    one_device = True
+
+    def avoids(self, row: Row, variant: Variant) -> bool:
+        if variant.shape == "empty":  # these read an index that is not there, in 2.0 and in 2.10
+            return row.label in ("accumulating index_put", "index_fill")
+        return variant.backward and row.label == "index_add"  # it needs a new parameter, which ends the gradient
+
+    def accelerator(self) -> str | None:
+        kind = catalog.device_type(ms.get_context("device_target"))  # it defaults to the best one that loads
+        return None if kind == "cpu" else kind
+
+    def select(self, kind: str, number: int | None) -> None:
+        try:
+            ms.set_context(mode=ms.PYNATIVE_MODE, device_target=_TARGETS[kind])
+            if number is not None:
+                ms.set_context(device_id=number)
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise AbsentError from error
+
+    def tensor(self, array: Any, dtype: str) -> Any:
+        if dtype == "bfloat16":
+            return ms.Tensor(array.astype("float32"), ms.bfloat16)
+        return ms.Tensor(array.astype(dtype))
+
+    def gradients(self, function: Callable[..., Any], inputs: Sequence[Any], weights: Any) -> Sequence[Any]:
+        def of_copies(*tensors: Any) -> Any:
+            return function(*[tensor * 1 for tensor in tensors])
+
+        return tuple(ops.GradOperation(get_all=True, sens_param=True)(of_copies)(*inputs, weights))
+
+
+KIT = MindSporeKit()

@@ -1,0 +1,102 @@
+"""The probe's calls in Paddle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import paddle
+import paddle.nn.functional as F
+from paddle.vision import ops
+
+from safeops._backends.paddle.adapter import BACKEND
+from safeops._core import catalog
+from safeops._doctor.probe.kit import SUBSCRIPTS, AbsentError, Kit, Row, Variant
+from safeops._doctor.probe.problems import CLASSES, IOU
+
+
+def _multiclass_nms(boxes: Any, scores: Any) -> Any:
+    """Paddle has no public function for it; its detection library calls this kernel."""
+    # No count per image, no least score, no limits on the number of boxes, no adaptive threshold, no background.
+    arguments = (None, 0.0, -1, -1, IOU, True, 1.0, -1)
+    return paddle._C_ops.multiclass_nms3(boxes[None], scores[None, None], *arguments)[1].reshape([-1])
+
+
+def _matrix_nms(boxes: Any, scores: Any) -> Any:
+    """Every score is above one half until an overlap decays it."""
+    found = ops.matrix_nms(boxes[None], scores[None, None], 0.0, 0.5, -1, -1, background_label=-1, return_index=True)
+    return found[2].reshape([-1])
+
+
+_ROWS = (
+    Row("nonzero", "nonzero", "nonzero", lambda x: paddle.nonzero(x)),
+    Row("masked_select", "masked_select", "read mask", lambda x, mask: paddle.masked_select(x, mask)),
+    Row("index_select", "index_select", "read rows", lambda x, i: paddle.index_select(x, i)),
+    Row("gather", "gather", "read rows", lambda x, i: paddle.gather(x, i)),
+    Row("gather", "take_along_axis", "read along", lambda x, i: paddle.take_along_axis(x, i, 0)),
+    Row("gather", "index_sample", "read across", lambda x, i: paddle.index_sample(x, i)),
+    Row("gather_nd", "gather_nd", "read coordinates", lambda x, i: paddle.gather_nd(x, i)),
+    Row("scatter", "scatter", "write rows", lambda x, i, v: paddle.scatter(x, i, v)),
+    Row("scatter", "put_along_axis", "write along", lambda x, i, v: paddle.put_along_axis(x, i, v, 0)),
+    Row("scatter_add", "scatter_nd_add", "add coordinates", lambda x, i, v: paddle.scatter_nd_add(x, i, v)),
+    Row("index_add", "index_add", "add rows", lambda x, i, v: paddle.index_add(x, i, 0, v)),
+    *SUBSCRIPTS,
+    Row("index_put", "accumulating index_put", "add pairs", lambda x, i, j, v: paddle.index_put(x, (i, j), v, True)),
+    Row("embedding", "embedding", "read rows", lambda x, i: F.embedding(i, x)),
+    Row("one_hot", "one_hot", "one hot", lambda i: F.one_hot(i, CLASSES)),
+    Row("nll_loss", "nll_loss", "nll", lambda x, i: F.nll_loss(x, i, reduction="none")),
+    Row(
+        "cross_entropy",
+        "cross_entropy",
+        "cross entropy",
+        lambda x, i: F.cross_entropy(x, i, reduction="none").reshape([-1]),
+    ),
+    Row(
+        "binary_cross_entropy",
+        "binary_cross_entropy",
+        "binary",
+        lambda x, y: F.binary_cross_entropy(x, y, reduction="none"),
+    ),
+    Row("multinomial", "multinomial", "draw", lambda x: paddle.multinomial(x, 1)),
+    Row("nms", "nms", "nms", lambda boxes, scores: ops.nms(boxes, IOU, scores)),
+    Row("multiclass_nms", "multiclass_nms3", "nms", _multiclass_nms),
+    Row("matrix_nms", "matrix_nms", "nms", _matrix_nms),
+)
+
+
+def _devices() -> list[str]:
+    """Such as `gpu:0` and `npu:1`. A build that has none returns None, or lists the CPU."""
+    found = [*(paddle.device.get_available_device() or ()), *(paddle.device.get_available_custom_device() or ())]
+    return [name for name in (paddle.get_device(), *found) if not name.startswith("cpu")]
+
+
+class PaddleKit(Kit):
+    backend = BACKEND
+    rows = _ROWS
+
+    def avoids(self, row: Row, variant: Variant) -> bool:
+        return row.op == "index_put" and variant.strided  # writing through such a view corrupts the heap in 3.3
+
+    def accelerator(self) -> str | None:
+        return next(map(catalog.device_type, _devices()), None)
+
+    def select(self, kind: str, number: int | None) -> None:
+        wanted = (kind, str(number or 0))
+        fitting = (name for name in _devices() if (catalog.device_type(name), name.partition(":")[2] or "0") == wanted)
+        name = "cpu" if kind == "cpu" else next(fitting, None)
+        if name is None:
+            raise AbsentError
+        self._place = paddle.set_device(name)
+
+    def tensor(self, array: Any, dtype: str) -> Any:
+        if dtype == "bfloat16":  # Paddle reads it from uint16, the upper half of a float32
+            return paddle.to_tensor((array.astype("float32").view("uint32") >> 16).astype("uint16"), place=self._place)
+        return paddle.to_tensor(array.astype(dtype), place=self._place)
+
+    def gradients(self, function: Callable[..., Any], inputs: Sequence[Any], weights: Any) -> Sequence[Any]:
+        for tensor in inputs:
+            tensor.stop_gradient = False
+        return tuple(paddle.grad(function(*[tensor.clone() for tensor in inputs]), list(inputs), weights))
+
+
+KIT = PaddleKit()
