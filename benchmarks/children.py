@@ -44,7 +44,8 @@ def evaluate(
         raise ChildError(f"{python} is missing; `make bench` creates it")
     code = f"{setup}\nresult = {expression}\nimport json; print('\\n' + {_MARK!r} + json.dumps(result))"
     code = _PIN + code if pinned and CAN_PIN else code
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("SAFEOPS_")}
+    dropped = ("SAFEOPS_", "PYTHONDONTWRITEBYTECODE")  # an installed package has its bytecode
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     with tempfile.TemporaryDirectory() as folder:  # for the logs and settings that frameworks leave behind
         environment = {**inherited, **_VARIABLES, "YOLO_CONFIG_DIR": folder, **(variables or {})}
         child = subprocess.run([python, "-c", code], cwd=folder, env=environment, capture_output=True, text=True)

@@ -17,16 +17,22 @@ SKIP_TARGET = 1.05
 class Run(NamedTuple):
     device: str
     quick: bool
-    longer: float
+    longer: int
 
-    def compare(self, workload: str, names: Sequence[str], seconds: float, crews: int, **options: Any) -> list[Row]:
+    def compare(
+        self,
+        workload: str,
+        names: Sequence[str],
+        seconds: float,
+        crews: int,
+        function: Callable = workers.compare,
+        pinned: bool = True,
+    ) -> list[Row]:
         """`seconds` is for the rounds alone; every crew of workers also takes time to start."""
-        seconds, crews = (
-            (seconds / 10, 1) if self.quick else (seconds * self.longer, max(1, round(crews * self.longer)))
-        )
+        seconds, crews = (seconds / 10, 1) if self.quick else (seconds * self.longer, crews * self.longer)
         framework = workload.partition(".")[0]
         arguments = (workload, list(names), self.device, seconds, crews)
-        rows = children.call(framework, workers.compare, *arguments, variables=workers.FIXED_ALLOCATOR, **options)
+        rows = children.call(framework, function, *arguments, variables=workers.FIXED_ALLOCATOR, pinned=pinned)
         return [{**row, "framework": framework, "device": self.device} for row in rows]
 
     def target(self, ratio: float | None) -> float | None:
@@ -37,16 +43,11 @@ def _rivals(workload: str) -> list[str]:
     return ["assert", "dispatch mode"] if workload.startswith("torch") else ["assert"]
 
 
-def _added(workload: str, names: Sequence[str], device: str, what: str) -> tuple[int, dict[str, int]]:
-    """Stock's count, and how much each variant adds to it."""
-    counts = children.call("torch", workers.count, workload, ["stock", *names], device, what)
-    return counts["stock"], {name: counts[name] - counts["stock"] for name in names}
-
-
-def step(workload: str, target: float | None, seconds: float, crews: int, run: Run, **options: Any) -> Iterator[Row]:
-    (row,) = run.compare(workload, ["safeops", *_rivals(workload)], seconds, crews, **options)
-    calls = _added(workload, ["safeops"], run.device, "selected")[1]["safeops"] if row["framework"] == "torch" else None
-    yield {**row, "table": "steps", "target": run.target(target), "guarded_calls": calls}
+def step(
+    workload: str, target: float | None, seconds: float, crews: int, run: Run, pinned: bool = True
+) -> Iterator[Row]:
+    (row,) = run.compare(workload, ["safeops", *_rivals(workload)], seconds, crews, workers.compare_steps, pinned)
+    yield {**row, "table": "steps", "target": run.target(target)}
 
 
 def mindspore(run: Run) -> Iterator[Row]:
@@ -90,9 +91,9 @@ def remedies(run: Run) -> Iterator[Row]:
 
 
 def syncs(run: Run) -> Iterator[Row]:
-    for model in ("dlrm",) if run.quick else ("yolo11n", "gpt2", "anchor_yolo", "dlrm"):
-        stock, added = _added(f"torch.{model}:step", ["safeops", "defer", "skip"], workers.SIMULATED, "syncs")
-        yield {"table": "syncs", "name": model, "stock": stock, "added": added}
+    models = ("dlrm",) if run.quick else ("yolo11n", "gpt2", "anchor_yolo", "dlrm")
+    for row in children.call("torch", workers.count_syncs, [f"torch.{model}:step" for model in models]):
+        yield {**row, "table": "syncs"}
 
 
 _IMPORTS = """

@@ -39,11 +39,12 @@ def spread(result: Row) -> str:
 
 
 def verdict(row: Row, *variants: str) -> str | None:
-    """The target, judged on the unrounded medians."""
+    """The target, judged on the unrounded medians. A margin that the control's own error covers is no verdict."""
     if row["target"] is None:
         return None
-    met = all(row["variants"][name]["ratio"] <= row["target"] for name in variants)
-    return f"{row['target']:.2f}, {'met' if met else '**missed**'}"
+    margin = row["target"] - max(row["variants"][name]["ratio"] for name in variants)
+    noise = ", within noise" if abs(margin) < abs(row["variants"]["control"]["ratio"] - 1) else ""
+    return f"{row['target']:.2f}, {'met' if margin >= 0 else '**missed**'}{noise}"
 
 
 def markdown(rows: Iterable[Cells]) -> str:

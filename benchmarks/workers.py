@@ -55,16 +55,18 @@ class _Bench:
             self.calls[index]()
         return timing.seconds_per_call(self.calls[index], calls, self.synchronize)
 
-    def count(self, what: str) -> int:
+    def count(self, what: str) -> tuple[str, int]:
+        """The first case's name, and what the framework's `count_{what}` finds in one call of it."""
         self.calls[0]()  # a first step does more than the others
-        return getattr(self.framework, f"count_{what}")(self.calls[0])
+        return self.cases[0].name, getattr(self.framework, f"count_{what}")(self.calls[0])
 
 
 def _load(module: str) -> Any:
     return importlib.import_module(f"benchmarks.workloads.{module}")
 
 
-def _serve(pipe: Any, workload: str, variant: str, device: str) -> None:
+def _serve(pipe: Any, parents_end: Any, workload: str, variant: str, device: str) -> None:
+    parents_end.close()  # so that this process ends if its parent dies
     shift = random.SystemRandom()
     padding = [bytes(shift.randrange(16, 4096)) for _ in range(shift.randrange(1024))]
     name = workload.partition(".")[0]
@@ -74,7 +76,8 @@ def _serve(pipe: Any, workload: str, variant: str, device: str) -> None:
         bench = _Bench(workload, variant, device, framework)
         for method, *arguments in iter(pipe.recv, None):
             pipe.send(getattr(bench, method)(*arguments))
-    pipe.send(len(padding))
+    del padding
+    pipe.send("verified")
 
 
 class _Worker:
@@ -87,7 +90,7 @@ class _Worker:
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
         self.variant = variant
         self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(far_end, workload, variant, device))
+        self.process = context.Process(target=_serve, args=(far_end, self.pipe, workload, variant, device))
         self.process.start()
         far_end.close()
 
@@ -124,7 +127,7 @@ def compare(workload: str, names: Sequence[str], device: str, seconds: float, cr
             warmed = {name: worker.ask("warm_up") for name, worker in crew.items()}
             if not rows:
                 each = seconds / crews / len(warmed["stock"])
-                rows = [_plan(cases, each) for cases in zip(*warmed.values())]
+                rows = [_plan(cases, each, 4 if crews > 1 else 2) for cases in zip(*warmed.values())]
             for index, row in enumerate(rows):
                 timers = {name: functools.partial(crew[name].ask, "time", index, *row["calls"]) for name in names}
                 rounds = range(number * row["rounds"], (number + 1) * row["rounds"])
@@ -136,17 +139,30 @@ def compare(workload: str, names: Sequence[str], device: str, seconds: float, cr
     return rows
 
 
-def _plan(warmed: Sequence[dict[str, Any]], seconds: float) -> dict[str, Any]:
+def _plan(warmed: Sequence[dict[str, Any]], seconds: float, least_rounds: int) -> dict[str, Any]:
     """The untimed and timed calls of a turn, and one crew's rounds. All variants make the same calls."""
     each = statistics.mean(case["seconds"] for case in warmed)
     calls = timing.calls_to_fill(min(0.015, seconds / len(warmed) / 12), each)
     untimed = 0 if each > _LONG_CALL else 1 + calls // 4
-    rounds = 2 * timing.calls_to_fill(seconds, 2 * len(warmed) * (untimed + calls) * each)
+    rounds = max(least_rounds, 2 * timing.calls_to_fill(seconds, 2 * len(warmed) * (untimed + calls) * each))
     name, size = warmed[0]["name"], warmed[0]["size"]
     return {"name": name, "size": size, "calls": (untimed, calls), "rounds": rounds, "samples": {}}
 
 
-def count(workload: str, names: Sequence[str], device: str, what: str) -> dict[str, int]:
-    """What the framework's `count_{what}` finds in one call of the workload, under each variant."""
-    with _crew(workload, names, device) as crew:
-        return {name: worker.ask("count", what) for name, worker in crew.items()}
+def added_counts(workload: str, names: Sequence[str], device: str, what: str) -> dict[str, Any]:
+    """Stock's count of `what` in one call, and how much each variant adds to it."""
+    with _crew(workload, ["stock", *names], device) as crew:
+        title, stock = crew["stock"].ask("count", what)
+        added = {name: crew[name].ask("count", what)[1] - stock for name in names}
+    return {"name": title, "stock": stock, "added": added}
+
+
+def count_syncs(workloads: Sequence[str]) -> list[dict[str, Any]]:
+    return [added_counts(workload, ["safeops", "defer", "skip"], SIMULATED, "syncs") for workload in workloads]
+
+
+def compare_steps(workload: str, names: Sequence[str], device: str, seconds: float, crews: int) -> list[dict[str, Any]]:
+    """`compare`, with the number of guarded calls in a step where the framework can count them."""
+    (row,) = compare(workload, names, device, seconds, crews)
+    counted = added_counts(workload, ["safeops"], device, "selected") if workload.startswith("torch") else None
+    return [{**row, "guarded_calls": counted and counted["added"]["safeops"]}]

@@ -13,7 +13,7 @@ from torchvision.ops import box_convert, box_iou, complete_box_iou_loss
 from benchmarks.workloads import Case, within
 from benchmarks.workloads.torch import training
 
-CLASSES, IMAGES, SIDE, OBJECTS = 80, 4, 160, 7
+CLASSES, IMAGES, SIDE, OBJECTS = 80, 4, 320, 8
 ANCHORS = ((1.5, 2.0), (3.0, 2.0), (3.0, 4.5))  # in cells, at every level
 NEIGHBOURS = ((0.0, 0.0), (0.5, 0.0), (-0.5, 0.0), (0.0, 0.5), (0.0, -0.5))
 

@@ -22,7 +22,7 @@ class Recommender(nn.Module):
         super().__init__()
         self.register_buffer("pairs", torch.tril_indices(TABLES + 1, TABLES + 1, -1))
         self.tables = nn.ModuleList(nn.EmbeddingBag(ROWS, WIDTH, mode="sum") for _ in range(TABLES))
-        self.bottom = _perceptron(DENSE, 512, 256, 64, WIDTH)
+        self.bottom = _perceptron(DENSE, 256, 64, WIDTH)
         self.top = nn.Sequential(_perceptron(WIDTH + self.pairs.shape[1], 512, 256), nn.Linear(256, 1), nn.Sigmoid())
 
     def forward(self, dense: Tensor, ids: list[Tensor], offsets: Tensor) -> Tensor:
