@@ -13,6 +13,7 @@ from safeops._backends.paddle import step
 from safeops._core import pending, scopes, skipping
 from safeops._core.errors import SafeOpsError
 from safeops._core.policy import Policy
+from safeops._core.progress import progress
 
 # What each way to take a step returns when the step is dropped.
 _STEPS = {"step": None, "minimize": (None, None)}
@@ -34,10 +35,10 @@ def _should_drop(optimizer: Any, policy: Policy) -> bool:
         if fault is not None:  # the reason arose after the fault
             fault.args = (f"{fault}\n  Mode skip cannot drop this step: {reason}.",)
             raise fault
-        dropped = step.was_dropped() or skipping.should_drop(policy)
+        dropped = step.dropped_by_another(optimizer) or skipping.should_drop(policy)
         return dropped
     finally:
-        step.finish(dropped=dropped)
+        step.finish(optimizer, dropped=dropped)
         if dropped:
             optimizer.clear_grad()
 
@@ -48,12 +49,13 @@ def _step(if_dropped: Any, original: Callable[..., Any], optimizer: Any, args: A
         return original(*args, **kwargs)
     _checkpoint(optimizer)
     policy = scopes.skip_policy()
-    if policy is not None and _should_drop(optimizer, policy):
-        return if_dropped
-    step.thread.in_optimizer = True
     try:
+        if policy is not None and _should_drop(optimizer, policy):
+            return if_dropped
+        step.thread.in_optimizer = True
         return original(*args, **kwargs)
     finally:
+        progress.step += 1
         step.thread.in_optimizer = False
 
 

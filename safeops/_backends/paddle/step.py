@@ -24,7 +24,7 @@ class _Step:
     def __init__(self) -> None:
         self.statistics: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # each buffer, and its earlier values
         self.compiled = False  # a static graph ran, and changed we know not what
-        self.dropped = False  # the gradients of the latest backward pass came from a bad batch
+        self.dropped_by: set[int] = set()  # the optimizers that have dropped the latest backward pass
 
 
 class _Thread(threading.local):
@@ -47,10 +47,12 @@ def why_not_wait(mode: str) -> str | None:
     return None
 
 
-def finish(*, dropped: bool) -> None:
+def finish(optimizer: object, *, dropped: bool) -> None:
     """End the step. A dropped one leaves BatchNorm's statistics as they were before it."""
     saved, _step.statistics = _step.statistics, {}
-    _step.compiled, _step.dropped = False, dropped
+    _step.compiled = False
+    others = _step.dropped_by if dropped_by_another(optimizer) else set()
+    _step.dropped_by = {*others, id(optimizer)} if dropped else set()
     if dropped:
         for reference, earlier in list(saved.values()):
             buffer = reference()
@@ -58,9 +60,9 @@ def finish(*, dropped: bool) -> None:
                 buffer.copy_(earlier, False)
 
 
-def was_dropped() -> bool:
-    """Whether another optimizer has dropped this step already."""
-    return _step.dropped
+def dropped_by_another(optimizer: object) -> bool:
+    """Several optimizers may share a backward pass, and the first of them takes its fault."""
+    return bool(_step.dropped_by) and id(optimizer) not in _step.dropped_by
 
 
 def _is_skipping() -> bool:
@@ -84,7 +86,7 @@ def _batch_norm(is_legacy: bool, kernel: Callable[..., Any], _: Any, args: tuple
 
 
 def _backward(original: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _step.dropped = False
+    _step.dropped_by = set()
     return original(*args, **kwargs)
 
 

@@ -1,0 +1,292 @@
+"""`defer` and `skip`: how many syncs they add, and that a bad batch leaves no trace."""
+
+import contextlib
+import math
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import to_tensor as T
+
+import safeops
+from safeops._backends.paddle import adapter, step
+from safeops._core import flags
+from tests.backends.paddle.calls import CALLS, table
+from tests.contract.drivers.paddle import Model
+
+pytestmark = pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning", "ignore:When training")
+
+GOOD, OTHER = ([1, 2, 3, 4], [0, 1, 2, 0]), ([9, 2, 0, 7], [2, 1, 1, 0])
+BAD_LABEL, BAD_ID = ([5, 6, 7, 8], [0, 3, 2, 0]), ([5, 6, 10, 8], [0, 1, 2, 0])
+
+
+@pytest.fixture(autouse=True)
+def no_step_in_progress():
+    yield
+    step.finish(None, dropped=False)
+
+
+def many_guarded_calls():
+    for call in CALLS.values():
+        call.function(table(), 2)
+    F.binary_cross_entropy(F.sigmoid(table()), paddle.ones([3, 3]))
+    paddle.multinomial(table())
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if "with weights" not in name])
+def test_raise_reads_the_device_once_for_a_call_and_never_for_a_host_index(device, reads, name):
+    with safeops.guard():
+        CALLS[name].function(table(), 2)
+    assert len(reads) == (0 if "list" in name or "array" in name else 1)
+
+
+def test_a_large_index_is_tested_where_it_is(device, monkeypatch):
+    ids = paddle.zeros([100_000], "int64")
+    monkeypatch.setattr(adapter.BACKEND, "to_numpy", None)
+    with safeops.guard():
+        assert F.embedding(ids, table()).shape == [100_000, 3]
+
+
+def test_defer_reads_the_device_once_for_a_step(device, reads):
+    safeops.enable(mode="defer")
+    many_guarded_calls()
+    assert not reads
+    safeops.check()
+    safeops.check()
+    assert len(reads) == 1
+
+
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+def test_nothing_is_read_while_a_graph_is_captured(device, reads, monkeypatch, mode):
+    safeops.enable(mode=mode)
+    many_guarded_calls()
+    reads.clear()
+    monkeypatch.setattr(adapter, "_is_capturing", lambda: True)  # only a CUDA build can capture
+    many_guarded_calls()
+    safeops.check()
+    assert not reads
+
+
+@pytest.mark.parametrize("bad_at", [0, 4, 9])
+def test_folded_checks_keep_the_first_fault(device, monkeypatch, bad_at):
+    monkeypatch.setattr(flags, "_FOLD_AT", 6)
+    with pytest.raises(safeops.BadValueError) as caught, safeops.guard(mode="defer"):
+        for call in range(12):
+            F.binary_cross_entropy(T([0.5, 0.5 if call < bad_at else 2.0 + call]), paddle.ones([2]))
+    assert (caught.value.value, caught.value.position) == (2.0 + bad_at, (1,))
+
+
+def test_a_deferred_fault_names_its_line_and_leaves_the_device_usable(simulate):
+    name = simulate().name
+    paddle.gather_nd(table(), T([[7]]))
+    with pytest.raises(OSError, match="CustomDevice error"):
+        adapter.BACKEND.synchronize(name)
+    simulate()
+    safeops.enable(mode="defer")
+    paddle.gather_nd(table(), T([[7]]))
+    adapter.BACKEND.synchronize(name)
+    with pytest.raises(safeops.BadIndexError, match=r"index 7 at index\[0, 0\].*\n  at .*test_modes.py"):
+        safeops.check()
+
+
+class OwnRule(paddle.optimizer.SGD):
+    """A user's optimizer, which never calls its base class."""
+
+    def step(self):
+        for parameter in self._parameter_list:
+            if parameter.grad is not None:
+                parameter.set_value((parameter - 0.1 * parameter.grad - 0.01).numpy())
+
+
+def adam(model):
+    return paddle.optimizer.Adam(0.1, parameters=model.parameters())
+
+
+def stepping(make):
+    def loop(model):
+        optimizers = make(model)
+
+        def update(loss):
+            loss.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.clear_grad()
+
+        return optimizers, update
+
+    return loop
+
+
+def minimizing(model):
+    optimizer = adam(model)
+    return [optimizer], lambda loss: (loss.backward(), optimizer.minimize(loss), optimizer.clear_grad())
+
+
+def without_backward(model):
+    optimizer, trainable = adam(model), [value for value in model.parameters() if not value.stop_gradient]
+
+    def update(loss):
+        for parameter, gradient in zip(trainable, paddle.grad(loss, trainable)):
+            parameter.grad = gradient
+        optimizer.step()
+
+    return [optimizer], update
+
+
+LOOPS = {
+    "paddle.grad": without_backward,
+    "Adam": stepping(lambda model: [adam(model)]),
+    "AdamW with groups": stepping(lambda model: [paddle.optimizer.AdamW(parameters=[{"params": model.parameters()}])]),
+    "LookAhead": stepping(lambda model: [paddle.incubate.LookAhead(adam(model), k=2)]),
+    "a user's class": stepping(lambda model: [OwnRule(parameters=model.parameters())]),
+    "two optimizers": stepping(lambda model: [adam(model.body), adam(model.head)]),
+    "minimize": minimizing,
+}
+
+
+def trained(loop, batches, caught=()):
+    """Everything that training leaves behind: weights, BatchNorm's statistics and the optimizers' state."""
+    paddle.seed(0)
+    model = Model()
+    optimizers, update = loop(model)
+    for ids, labels in batches:
+        with contextlib.suppress(*caught):
+            update(F.cross_entropy(model(T(ids)), T(labels)))
+    state = [value for optimizer in optimizers for value in optimizer.state_dict().values()]
+    return [value.numpy() for value in (*model.state_dict().values(), *state)]
+
+
+def skips():
+    return sum(event.count for event in safeops.events() if event.kind == "skip")
+
+
+@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
+def test_skip_trains_as_if_the_bad_batches_were_not_there(anywhere, loop):
+    expected = trained(loop, [GOOD, OTHER, GOOD])
+    safeops.enable(mode="skip")
+    np.testing.assert_equal(trained(loop, [BAD_ID, GOOD, BAD_LABEL, OTHER, GOOD]), expected)
+    assert skips() == 2
+
+
+def test_an_optimizer_class_that_is_defined_later_is_a_checkpoint_too():
+    safeops.enable(mode="defer")
+
+    class Late(paddle.optimizer.SGD):
+        def step(self):
+            raise AssertionError("it stepped")
+
+    F.embedding(T([3]), table())
+    with pytest.raises(safeops.BadIndexError):
+        Late(parameters=Model().parameters()).step()
+
+
+def scaling(through):
+    def loop(model):
+        optimizer, scaler = paddle.optimizer.SGD(0.1, model.parameters()), paddle.amp.GradScaler(init_loss_scaling=64)
+        assert scaler.is_enable()
+
+        def update(loss):
+            scaled = scaler.scale(loss)
+            scaled.backward()
+            if through == "minimize":
+                scaler.minimize(optimizer, scaled)
+            else:
+                scaler.step(optimizer)
+                scaler.update()
+            optimizer.clear_grad()
+
+        return [optimizer], update
+
+    return loop
+
+
+@pytest.mark.parametrize("through", ["step", "minimize"])
+def test_skip_works_through_a_grad_scaler(device, through):
+    expected = trained(scaling(through), [GOOD, OTHER])
+    safeops.enable(mode="skip")
+    np.testing.assert_equal(trained(scaling(through), [GOOD, BAD_LABEL, OTHER]), expected)
+    assert skips() == 1
+
+
+@pytest.mark.parametrize("through", ["step", "minimize"])
+def test_a_grad_scaler_still_unscales_after_a_deferred_fault(device, through):
+    def weights(batches):
+        state = trained(scaling(through), batches, caught=[safeops.BadIndexError])
+        return state[0], state[-1]  # the table and the head, without the statistics that `defer` does not restore
+
+    expected = weights([GOOD, OTHER])
+    safeops.enable(mode="defer")
+    np.testing.assert_equal(weights([GOOD, BAD_LABEL, OTHER]), expected)
+
+
+def accumulating(model):
+    optimizer, losses = adam(model), []
+
+    def update(loss):
+        loss.backward()
+        losses.append(loss)
+        if len(losses) % 2 == 0:
+            optimizer.step()
+            optimizer.clear_grad()
+
+    return [optimizer], update
+
+
+def test_skip_drops_every_batch_of_an_accumulated_step():
+    expected = trained(accumulating, [GOOD, OTHER])
+    safeops.enable(mode="skip")
+    np.testing.assert_equal(trained(accumulating, [OTHER, BAD_ID, GOOD, OTHER, BAD_LABEL, GOOD]), expected)
+
+
+def test_skip_drops_a_step_whose_loss_is_not_finite(anywhere):
+    def loop(model):
+        optimizers, update = LOOPS["Adam"](model)
+        factors = iter(scales)
+        return optimizers, lambda loss: update(safeops.safe_loss(lambda: loss * next(factors))())
+
+    scales = [1, 1]
+    expected = trained(loop, [GOOD, GOOD])
+    scales = [1, math.inf, 1]
+    safeops.enable(mode="skip")
+    np.testing.assert_equal(trained(loop, [GOOD, OTHER, GOOD]), expected)
+
+
+def test_skip_raises_at_once_in_evaluation():
+    safeops.enable(mode="skip")
+    with pytest.raises(safeops.BadIndexError), paddle.no_grad():
+        Model()(T(BAD_ID[0]))
+
+
+def test_skip_raises_and_says_why_on_several_ranks(monkeypatch):
+    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
+    safeops.enable(mode="skip")
+    with pytest.raises(safeops.BadIndexError, match="in a single process only"):
+        Model()(T(BAD_ID[0]))
+
+
+@pytest.mark.parametrize("batch", [BAD_ID, BAD_LABEL], ids=["fault before", "fault after"])
+def test_skip_raises_and_says_why_around_a_static_graph(batch):
+    def loop(model):
+        paddle.jit.to_static(model.norm, full_graph=True)
+        return LOOPS["Adam"](model)
+
+    safeops.enable(mode="skip")
+    with pytest.raises(safeops.BadIndexError, match="ran a to_static function"):
+        trained(loop, [GOOD, batch])
+
+
+@pytest.mark.parametrize("mode", ["defer", "skip"])
+def test_a_fault_in_a_closure_raises_before_any_weight_moves(mode):
+    model = Model()
+    before = model.head.weight.numpy()
+
+    def closure():
+        loss = F.cross_entropy(model(T(BAD_LABEL[0])), T(BAD_LABEL[1]))
+        loss.backward()
+        return loss
+
+    safeops.enable(mode=mode)
+    with pytest.raises(safeops.BadIndexError, match="running its closure"):
+        paddle.optimizer.LBFGS(parameters=model.head.parameters()).step(closure)
+    np.testing.assert_equal(model.head.weight.numpy(), before)
