@@ -20,8 +20,6 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import NamedTuple
 
-import wrapt
-
 from safeops._core.backend import Backend, NumpyBackend
 from safeops._core.catalog import FRAMEWORKS, OPS
 from safeops._core.errors import ConfigError, SafeOpsWarning
@@ -84,6 +82,8 @@ def activate(policy: Policy) -> None:
     global _watching
     with _lock:
         if not _watching:
+            import wrapt  # slow to import, and `off` never needs it
+
             _watching = True
             # All at once: a hook added while its module is half imported would fire too early.
             for name in (*FRAMEWORKS, *EXTENSIONS):

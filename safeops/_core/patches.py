@@ -57,9 +57,10 @@ class Patch:
 def load(paths: Iterable[str] = ()) -> tuple[Patch, ...]:
     """The patches in these files and folders, then the built-in ones. The first of each name wins."""
     found: dict[str, Patch] = {}
-    for path in (*map(Path, paths), _built_in_folder()):
+    built_in = _built_in_folder()
+    for path in (*map(Path, paths), built_in):
         for file in _files(path):
-            patch = read(file)
+            patch = read(file, trusted=path is built_in)
             found.setdefault(patch.name, patch)
     return tuple(found.values())
 
@@ -80,7 +81,8 @@ def _files(path: Path) -> list[Path]:
         raise ConfigError(f"{path}: cannot read this patch folder: {error.strerror}.") from None
 
 
-def read(path: Path) -> Patch:
+def read(path: Path, trusted: bool = False) -> Patch:
+    """A `trusted` file's requirements are parsed only when they matter, which spares every start-up an import."""
     table = _Table(path, _parse(path))
     framework = catalog.choice(table.text("framework"), catalog.FRAMEWORKS, table.source("framework"))
     remedy = catalog.choice(table.text("remedy"), _REMEDIES, table.source("remedy"))
@@ -93,7 +95,7 @@ def read(path: Path) -> Patch:
             raise ConfigError(
                 f"{table.source('remedy')}: {framework}'s {op} has no {remedy}. Allowed: {', '.join(allowed)}."
             )
-    for requirement in table.texts("requires"):
+    for requirement in () if trusted else table.texts("requires"):
         if _requirement(requirement) is None:
             raise table.wrong("requires", f"cannot read {requirement!r}")
     return Patch(
@@ -172,7 +174,7 @@ class _Table:
 
 
 def _requirement(text: str) -> Requirement | Marker | None:
-    from packaging.markers import Marker  # slow to import, and many patches require nothing
+    from packaging.markers import Marker  # slow to import
     from packaging.requirements import Requirement
 
     try:

@@ -45,7 +45,7 @@ def test_the_stored_sample_of_format_1_opens_whole():
 
 def test_each_built_in_patch_has_sources_and_a_row_in_the_readme():
     readme = (ROOT / "patches" / "README.md").read_text()
-    built_in = patches.load()
+    built_in = [patches.read(patch.path) for patch in patches.load()]
     assert "ascend-index-put" in [patch.name for patch in built_in]
     assert [patch.name for patch in built_in if not patch.sources or patch.path.name not in readme] == []
 
