@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass
 from typing import Any, Callable
 
@@ -23,7 +24,8 @@ class Decoration:
         setattr(wrapper, _ATTRIBUTE, self)
 
 
-def find(function: object) -> Decoration | None:
-    """The outermost decoration. `functools.wraps` copies the mark, so other wrappers do not hide it."""
-    found = getattr(function, _ATTRIBUTE, None)
+def find(function: Any) -> Decoration | None:
+    """The outermost decoration, even under other libraries' wrappers."""
+    marked = inspect.unwrap(function, stop=lambda wrapper: hasattr(wrapper, _ATTRIBUTE))
+    found = getattr(marked, _ATTRIBUTE, None)
     return found if isinstance(found, Decoration) else None

@@ -10,9 +10,19 @@ from safeops._core.policy import Policy
 
 
 def install() -> None:
-    from safeops._backends.mindspore import compiler, decorators, indexing, layers, nms, optim, schedule, subscripts
+    from safeops._backends.mindspore import (
+        compiler,
+        decorators,
+        indexing,
+        layers,
+        nms,
+        optim,
+        schedule,
+        subscripts,
+        tables,
+    )
 
-    for family in (indexing, subscripts, layers, nms, compiler, decorators, schedule, optim):
+    for family in (indexing, subscripts, layers, nms, compiler, decorators, tables, schedule, optim):
         family.install()
 
 

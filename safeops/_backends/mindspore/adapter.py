@@ -13,7 +13,7 @@ import numpy as np
 from mindspore import nn
 
 from safeops._backends.mindspore import host, internals
-from safeops._core import catalog
+from safeops._core import catalog, events, location
 from safeops._core.backend import Backend
 from safeops._core.guards import Guard, Launch
 from safeops._core.rules import Number
@@ -34,6 +34,12 @@ def device_types() -> tuple[str]:
     if target not in _device_types:
         _device_types[target] = (catalog.device_type(target),)
     return _device_types[target]
+
+
+def cannot(op: str, what: str, instead: str) -> None:
+    """Warn that something which the user asked for does not reach compiled code."""
+    line = location.locate().user
+    events.record("suspect", op, line, lambda: f"{op}: {what} (at {line}). {instead}", setting="SAFEOPS_MODE=off")
 
 
 class MindSporeBackend(Backend):
@@ -74,7 +80,11 @@ class MindSporeBackend(Backend):
         internals.eager_executor().sync()
 
     def is_tracing(self) -> bool:
-        return internals.is_recording()
+        # Only the decorators ask, and they then step aside, which must not be silent.
+        recording = internals.is_recording()
+        if recording:
+            cannot("guard", "a function that jit captures by trace is not checked", 'Use capture_mode="ast".')
+        return recording
 
     def is_training(self) -> bool:
         # MindSpore's own flag stays set once a gradient has been taken, so ask who is calling.

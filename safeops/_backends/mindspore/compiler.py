@@ -15,8 +15,9 @@ from mindspore import nn
 
 from safeops._backends import attempt
 from safeops._backends.mindspore import internals
+from safeops._backends.mindspore.adapter import BACKEND, cannot, device_types
 from safeops._backends.mindspore.intercept import patch
-from safeops._core import decoration, nesting
+from safeops._core import decoration, nesting, scopes
 from safeops._core.decoration import Decoration
 from safeops._core.errors import ConfigError
 from safeops._core.guards import Launch
@@ -45,6 +46,7 @@ class _Run:
 class _Compilation:
     graph: Graph = field(default_factory=Graph)
     twins: list[Launch] = field(default_factory=list)  # MindSpore knows them by id until it has finished
+    parsed: bool = False
     refusal: ConfigError | None = None
 
 
@@ -53,7 +55,12 @@ class _Thread(threading.local):
     compilation: _Compilation | None = None
 
 
+class _Stepping(threading.local):
+    active = False  # Python has called an optimizer, whose own graph then needs no watching
+
+
 _thread = _Thread()
+stepping = _Stepping()
 _graphs: dict[str, Graph] = {}
 
 
@@ -73,6 +80,7 @@ def _parsing(original: Launch) -> Launch:
             except ConfigError as error:  # the compiler would bury it in an error of its own
                 compilation.refusal = error
                 raise
+            compilation.parsed = True
             compilation.twins += twins
             fn = twins[0] if twins else fn
         original(parser, fn, *args, **kwargs)
@@ -98,6 +106,8 @@ def _compiling(original: Launch) -> Launch:
         finally:
             _thread.compilation, nesting.thread.level = outer, level
         phase = result[0] if isinstance(result, tuple) else result
+        if compilation.parsed and level == nesting.OUTSIDE and not stepping.active:
+            _warn_of_remedies()
         if compilation.graph.before or compilation.graph.after:
             _graphs[phase] = compilation.graph
         run, graph = _thread.run, _graphs.get(phase)
@@ -108,6 +118,16 @@ def _compiling(original: Launch) -> Launch:
         return result
 
     return compile
+
+
+def _warn_of_remedies() -> None:
+    scope, (device,) = scopes.current(), device_types()
+    if scope is None or device == "cpu":
+        return
+    for op in sorted(scope.policy.remedied_ops(BACKEND.name)):
+        remedy = scope.policy.remedy(BACKEND.name, [op], device)
+        if remedy is not None and remedy.kind == "cpu":
+            cannot(op, "the cpu remedy does not reach compiled code", 'There, call set_device("CPU") on the primitive.')
 
 
 def _run(root: Any, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -7,8 +7,8 @@ import types
 from typing import Any
 
 from safeops._backends.mindspore import compiler, graph_checks, sources
-from safeops._backends.mindspore.adapter import BACKEND, device_types
-from safeops._core import decoration, events, findings, location
+from safeops._backends.mindspore.adapter import BACKEND, cannot, device_types
+from safeops._core import decoration, findings
 from safeops._core.guards import Launch
 from safeops._core.loss import LossSpec
 
@@ -23,7 +23,8 @@ def _read(graph: compiler.Graph, function: Any) -> Launch | None:
         return None
     while found.loss is None:
         if found.policy().mode != "off":
-            _say_unguarded(function)
+            what = f"{function.__qualname__} is called from compiled code, so the ops in it are not checked"
+            cannot("guard", what, "safe_loss does work there.")
         found = decoration.find(found.function)
         if found is None:
             return None
@@ -44,15 +45,6 @@ def _read(graph: compiler.Graph, function: Any) -> Launch | None:
         binds=binds,
         is_method=owner is not None,
     )
-
-
-def _say_unguarded(function: Any) -> None:
-    line = location.locate().user
-    text = (
-        f"guard: {function.__qualname__} is called from compiled code, where MindSpore runs no Python, so its ops "
-        f"are not checked (at {line}). safe_loss does work there."
-    )
-    events.record("suspect", "guard", line, lambda: text, setting="SAFEOPS_MODE=off")
 
 
 def _twin(function: Launch, spec: LossSpec, number: int, *, name: str, binds: bool, is_method: bool) -> Launch:

@@ -14,7 +14,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
-from safeops._backends.mindspore.adapter import BACKEND, FLOATS, INTEGERS
+from safeops._backends.mindspore.adapter import BACKEND, FLOATS, INTEGERS, device_types
 from safeops._core import findings, location, loss, rules
 from safeops._core.arguments import Call
 from safeops._core.policy import Policy
@@ -56,7 +56,8 @@ def raise_recorded() -> None:
         return
     check = _checks[number - 1]
     value = whole if check.rule.kind == "label" else real.asnumpy().item()
-    row.set_data(Tensor(np.zeros(5, np.int64)))
+    ops.assign(row, Tensor(np.zeros(5, np.int64)))  # `set_data` would part it from the graphs that hold it
+    BACKEND.synchronize(*device_types())  # MindSpore discards its queue when an error passes through it
     rule = check.rule if check.shape is not None else check.rule._replace(argument=f"{check.rule.argument}.flat")
     finding = findings.Finding(rule, (size,) if check.shape is None else check.shape, offset, value, count)
     site = findings.Site(loss.OP, BACKEND.device(row), location.locate(), check.loss.layer)
@@ -110,12 +111,17 @@ def _is_number(dtype: Any) -> bool:
 # Everything below is compiled, so it keeps to the Python that MindSpore 2.0 understands.
 
 
+def _number(row: Any) -> Any:
+    # Not `row[0]`: the compiler takes that for a view, and reuses its value across assignments.
+    return ops.gather(row, ops.zeros((), ms.int32), 0)
+
+
 def _note(row: Any, real: Any, check: int, values: Any, bad: Any) -> Any:
     flags = ops.cast(bad, ms.float32)
     count = flags.sum()
     offset = ops.Argmax(0, ms.int32)(flags)
     value = ops.gather(values, offset.reshape((1,)), 0)
-    fresh = ops.logical_and(row[:1] == 0, count.reshape((1,)) > 0)
+    fresh = ops.logical_and(_number(row) == 0, count.reshape((1,)) > 0)
     one = ops.ones((1,), ms.int64)
     found = ops.concat(
         (
@@ -155,16 +161,21 @@ def _check_labels(row: Any, real: Any, number: int, classes: Any, name: str, ten
     return True
 
 
+def _clean(row: Any, like: Any) -> Any:
+    """True throughout unless a fault has been noted. This form takes scalars and dynamic shapes alike."""
+    return ops.equal(ops.zeros_like(ops.stop_gradient(like)), ops.cast(_number(row) != 0, like.dtype))
+
+
 def _zeroed_if_bad(row: Any, tensor: Any) -> Any:
     if not _is_number(tensor.dtype):
         return tensor
-    return ops.where((row[0] == 0), tensor, ops.zeros_like(tensor))
+    return ops.select(_clean(row, tensor), tensor, ops.zeros_like(tensor))
 
 
 def _detached_if_bad(row: Any, tensor: Any) -> Any:
     if not _is_number(tensor.dtype):
         return tensor
-    return ops.where((row[0] == 0), tensor, ops.stop_gradient(tensor))
+    return ops.select(_clean(row, tensor), tensor, ops.stop_gradient(tensor))
 
 
 def _visiting(leaf: Any, depth: int) -> Any:

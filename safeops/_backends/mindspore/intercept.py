@@ -26,7 +26,10 @@ def patch(owner: Any, name: str, wrap: Wrap) -> None:
         def original(self: Any, *args: Any, **kwargs: Any) -> Any:  # a later patch on the base class still counts
             return getattr(super(owner, self), name)(*args, **kwargs)
 
-    setattr(owner, name, functools.wraps(current)(wrap(original)))
+    wrapper = functools.wraps(current)(wrap(original))
+    if inspect.ismodule(owner):  # where pickle will find it
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+    setattr(owner, name, wrapper)
 
 
 def call(guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

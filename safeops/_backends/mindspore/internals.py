@@ -42,9 +42,10 @@ def cell_executor() -> Any:
     return require("graph.api:_CellGraphExecutor", "common.api:_CellGraphExecutor")
 
 
-def rate_table() -> Any:
-    """The Cell that an optimizer makes of a list of rates."""
-    return require("nn.optim.optimizer:_IteratorLearningRate")
+@functools.cache
+def decay_wrappers() -> tuple[Any, ...]:
+    """The Cell that an optimizer puts around a scheduled weight decay, which it keeps as `weight_decay`."""
+    return tuple(filter(None, [find("nn.optim.optimizer:_WrappedWeightDecay")]))
 
 
 def tensor_classes() -> list[Any]:
@@ -54,8 +55,8 @@ def tensor_classes() -> list[Any]:
 
 def norm_layers() -> tuple[Any, ...]:
     """The bases of the layers that keep running statistics."""
-    optional = ("nn.layer.normalization:_InstanceNorm", "mint.nn.layer.normalization:_NormBase")
-    return (require("nn.layer.normalization:_BatchNorm"), *filter(None, map(find, optional)))
+    private = ("nn.layer.normalization:_InstanceNorm", "mint.nn.layer.normalization:_NormBase")
+    return (ms.nn.BatchNorm2d.__base__, *filter(None, map(find, private)))
 
 
 def optimizer_bases() -> tuple[Any, ...]:

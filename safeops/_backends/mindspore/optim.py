@@ -10,9 +10,9 @@ from mindspore import ops
 
 from safeops._backends import attempt
 from safeops._backends.mindspore import compiler, internals, schedule
-from safeops._backends.mindspore.adapter import BACKEND
+from safeops._backends.mindspore.adapter import BACKEND, device_types
+from safeops._backends.mindspore.compiler import stepping
 from safeops._backends.mindspore.intercept import patch
-from safeops._backends.mindspore.schedule import stepping
 from safeops._core import pending, scopes, skipping
 from safeops._core.errors import SafeOpsError
 from safeops._core.guards import Launch
@@ -39,6 +39,8 @@ class _Step:
         for saved in self.statistics.values() if dropped else ():
             for value, before in saved:
                 ops.assign(value, before)
+        if dropped:
+            BACKEND.synchronize(*device_types())  # an error may follow, and MindSpore then discards its queue
         self.statistics.clear()
 
     def drops(self, optimizer: Any, policy: Policy) -> bool:

@@ -1,58 +1,46 @@
-"""Tables of learning rates and weight decays, which an optimizer indexes by its `global_step` on the device.
+"""Training past the end of a schedule, and a step that never advances.
 
-Each lookup is clamped, so it cannot fault. Whether training has run past the end is told from `global_step` itself,
-on the host, so graphs and checkpoints gain no state.
+Both are told from `global_step` itself, on the host, so graphs and checkpoints gain no state.
 """
 
 from __future__ import annotations
 
 import inspect
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import mindspore as ms
-import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import nn
 
 from safeops._backends import attempt
-from safeops._backends.mindspore import compiler, internals
+from safeops._backends.mindspore import tables
 from safeops._backends.mindspore.adapter import BACKEND, device_types
 from safeops._backends.mindspore.intercept import patch
-from safeops._core import nesting, pending, schedule, scopes
+from safeops._core import pending, schedule, scopes
 from safeops._core.errors import ScheduleError
 from safeops._core.guards import Launch
 
 _READ_EVERY = 100  # runs of a compiled step, at most; each read is a host sync
 
 
-class _Stepping(threading.local):
-    active = False  # Python has called an optimizer, which has not returned yet
-
-
-stepping = _Stepping()
-
-
-def _tables(optimizer: Any) -> Iterator[tuple[str, int]]:
-    """What each of the optimizer's tables is for, and its length."""
+def _tables(optimizer: Any) -> Iterator[tuple[int, str]]:
+    """The length of each of the optimizer's tables, and what it is for."""
     for name in ("learning_rate", "weight_decay"):
         held = getattr(optimizer, name, None)
-        for cell in dict.fromkeys(
-            item for item in (held if isinstance(held, tuple) else [held]) if isinstance(item, nn.Cell)
-        ):
-            for _, part in cell.cells_and_names():
-                if isinstance(part, internals.rate_table()):
-                    yield name, part.learning_rate.shape[0]
+        for cell in held if isinstance(held, (tuple, nn.CellList)) else [held]:
+            length = tables.length(cell) if isinstance(cell, nn.Cell) else None
+            if length is not None:
+                yield length, name
 
 
 class Watch:
     """One optimizer's progress through its schedule."""
 
     def __init__(self, optimizer: Any) -> None:
-        tables = sorted(_tables(optimizer), key=lambda table: table[1])
-        what, self.length = tables[0] if tables else ("learning_rate", None)
-        self.name = f"{type(optimizer).__name__}.{what}"
+        shortest = min(_tables(optimizer), default=None)
+        self.length = shortest[0] if shortest else None
+        self.name = f"{type(optimizer).__name__}.{shortest[1] if shortest else 'learning_rate'}"
         self._counter = optimizer.global_step
         scheduled = getattr(optimizer, "dynamic_lr", False) or getattr(optimizer, "dynamic_weight_decay", False)
         # MindSpore's own optimizers always count. Others may rely on `get_lr` to do it, as it once did.
@@ -129,40 +117,6 @@ def _poll() -> ScheduleError | None:
     return next(filter(None, errors), None)
 
 
-def _read(graph: compiler.Graph, function: Any) -> Launch | None:
-    table = getattr(function, "__self__", None)
-    if not isinstance(table, internals.rate_table()) or function.__name__ != "construct" or not schedule.is_guarded():
-        return None
-    return _clamping(table.learning_rate.shape[0] - 1)
-
-
-def _clamping(last: int) -> Launch:
-    def construct(self: Any, global_step: Any) -> Any:  # compiled in place of the table's own
-        step = global_step if isinstance(global_step, Tensor) else ops.scalar_to_tensor(global_step, ms.int32)
-        first = ops.zeros_like(step)
-        return self.gather(self.learning_rate, ops.minimum(ops.maximum(step, first), first + last), 0)
-
-    return construct
-
-
-def _reading(original: Launch) -> Launch:
-    def __call__(self: Any, global_step: Any) -> Any:
-        if not schedule.is_guarded() or internals.is_recording():
-            return original(self, global_step)
-        is_tensor, length = isinstance(global_step, Tensor), self.learning_rate.shape[0]
-        steps = BACKEND.to_numpy(global_step) if is_tensor else np.asarray(global_step)
-        outside = steps[(steps < 0) | (steps >= length)]
-        if outside.size:
-            if not stepping.active:  # the step has reported for itself
-                schedule.read_outside(self.learning_rate.name, outside[0].item(), length)
-            nearest = steps.clip(0, length - 1)
-            global_step = Tensor(np.asarray(nearest), global_step.dtype) if is_tensor else nearest.tolist()
-        with nesting.at_level(nesting.CHECKED):
-            return original(self, global_step)
-
-    return __call__
-
-
 class _Boundaries(ms.Callback):
     def on_train_begin(self, run_context: Any) -> None:
         run = run_context.original_args()
@@ -191,8 +145,6 @@ def _training(original: Launch) -> Launch:
 
 def install() -> None:
     with attempt("mindspore", [schedule.OP]):
-        patch(internals.rate_table(), "__call__", _reading)
-        compiler.readers.append(_read)
         pending.sources.append(_poll)
         patch(ms.Model, "train", _training)
         patch(ms.Model, "fit", _training)

@@ -1,24 +1,34 @@
-"""Functions whose source MindSpore's parser can read, although no file holds it in that form."""
+"""Functions whose source MindSpore's parser can read, although the user's files do not hold it in that form."""
 
 from __future__ import annotations
 
 import ast
+import functools
 import hashlib
 import inspect
 import linecache
+import os
+import tempfile
 import textwrap
 import types
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Callable
 
 from safeops._core.errors import ConfigError
 
 
+@functools.cache
+def _folder(process: int) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="safeops-")
+
+
 def _publish(source: str) -> str:
-    """A file name under which `inspect` finds `source`."""
-    name = f"<safeops {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-    return name
+    """A file that holds `source` until exit. `linecache` is not enough: the compiler's C++ opens it too."""
+    path = Path(_folder(os.getpid()).name, f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.py")
+    path.parent.mkdir(mode=0o700, exist_ok=True)  # a long run may outlive its temporary files
+    path.write_text(source, encoding="utf-8")
+    return str(path)
 
 
 def define(name: str, parameters: str, body: Sequence[str], closure: Mapping[str, Any]) -> Callable[..., Any]:

@@ -1,0 +1,35 @@
+import mindspore as ms
+import pytest
+
+from safeops._backends.mindspore import internals
+from safeops._core import pending
+
+# MindSpore's launch threads spin, which is very slow on a busy machine. Tests in a process of their own keep them.
+if hasattr(ms, "runtime"):
+    ms.runtime.launch_blocking()
+
+
+@pytest.fixture(autouse=True)
+def no_schedule_left_pending():
+    yield
+    pending.take()
+
+
+@pytest.fixture(params=["pynative", "graph"])
+def mode(request):
+    ms.set_context(mode=ms.GRAPH_MODE if request.param == "graph" else ms.PYNATIVE_MODE)
+    yield request.param
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+
+
+@pytest.fixture
+def graph_mode():
+    ms.set_context(mode=ms.GRAPH_MODE)
+    yield
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+
+
+@pytest.fixture
+def called_ascend(monkeypatch):
+    """safeops is told that the device is an Ascend. The kernels are still the CPU's."""
+    monkeypatch.setattr(internals, "device_target", lambda: "Ascend")

@@ -1,0 +1,162 @@
+import json
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import nn, ops
+
+import safeops
+from tests.backends.mindspore import calls
+from tests.backends.mindspore.calls import CLASSIC, DEVICE_ONLY, ON_CPU, assigned, floats, ints, table
+from tests.process import output_of, run_script
+
+EVERY = {**ON_CPU, **DEVICE_ONLY}
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_an_index_past_the_end_is_named(name):
+    op, position, call = EVERY[name][:3]
+    with pytest.raises(safeops.BadIndexError) as caught, safeops.guard():
+        call(table(), 3)
+    error = caught.value
+    assert (error.op, error.value, error.position, error.count, error.valid[1]) == (op, 3, position, 1, 3)
+    assert "calls.py:" in error.where
+
+
+@pytest.mark.parametrize("name", ON_CPU)
+def test_a_valid_call_is_unchanged(name):
+    call = ON_CPU[name][2]
+    expected = call(table(), 2).asnumpy()
+    with safeops.guard():
+        result = call(table(), 2).asnumpy()
+    np.testing.assert_array_equal(result, expected)
+    assert result.dtype == expected.dtype
+    assert not safeops.events()
+
+
+@pytest.mark.parametrize("name", ["t[i]", "t[list]", "t[i, j] = v", "ops.gather", "ops.gather_elements", "ops.scatter"])
+def test_counting_from_the_end_stays_valid_where_the_op_allows_it(name):
+    safeops.enable()
+    call = CLASSIC[name][2]
+    np.testing.assert_array_equal(call(table(), -1).asnumpy(), call(table(), 2).asnumpy())
+
+
+@pytest.mark.parametrize("name", ["ops.gather_nd", "ops.scatter_add", "nn.Embedding", "ops.cross_entropy", "sparse"])
+def test_minus_one_is_refused_elsewhere(name):
+    with pytest.raises(safeops.BadIndexError, match="-1 at"), safeops.guard():
+        CLASSIC[name][2](table(), -1)
+
+
+def test_gather_counts_from_the_end_only_on_the_cpu(called_ascend):
+    with pytest.raises(safeops.BadIndexError, match=r"outside \[0, 3\)") as caught, safeops.guard():
+        ops.gather(table(), ints([-1]), 0)
+    assert caught.value.device == "npu:0"
+
+
+def test_unguarded_these_give_a_wrong_answer_and_no_error(tmp_path):
+    source = """
+        import json
+        from tests.backends.mindspore.calls import CLASSIC, table
+        calls = {"t[i, j] = v": 3, "TensorScatterUpdate": 3, "ops.scatter": 3, "sparse": 3, "ops.cross_entropy": -1}
+        results = {name: CLASSIC[name][2](table(), k).asnumpy().tolist() for name, k in calls.items()}
+        print(json.dumps([results, CLASSIC["ops.cross_entropy"][2](table(), 2).asnumpy().item()]))
+    """
+    results, last_class = json.loads(output_of(run_script(tmp_path, source)).splitlines()[-1])
+    assert results["t[i, j] = v"][1][0] == -1  # the next row
+    assert results["TensorScatterUpdate"][2][0] == 0.5
+    assert -3 not in results["ops.scatter"][1]  # the write was dropped
+    assert results["sparse"][1] == 0
+    assert results["ops.cross_entropy"] == last_class
+
+
+def test_masks_slices_views_and_iteration_are_unchanged():
+    def program():
+        values = table()
+        values[0][1] = 7.0
+        values[values > 7] = 0.0
+        picked = values[ms.Tensor([True, False, True])], values[1:, -1], values[..., None], values[[True, False, True]]
+        return [part.asnumpy() for part in (*picked, *values)]
+
+    expected = program()
+    safeops.enable()
+    np.testing.assert_equal(program(), expected)
+    assert not safeops.events()
+
+
+def test_an_index_after_a_mask_is_checked_against_its_own_dimension():
+    values = floats(np.zeros((2, 2, 5)))
+    with pytest.raises(safeops.BadIndexError, match=r"\[-5, 5\) for dim 2"), safeops.guard():
+        values[ms.Tensor(np.eye(2, dtype=bool)), ints([4, 5])]
+
+
+def test_a_refused_assignment_writes_nothing():
+    values = table()
+    with pytest.raises(safeops.BadIndexError), safeops.guard():
+        assigned(values, (ints([0, 0]), ints([0, 3])))
+    np.testing.assert_array_equal(values.asnumpy(), table().asnumpy())
+
+
+def test_what_gives_zeros_by_design_still_does():
+    safeops.enable()
+    assert not ops.one_hot(ints([-1]), 3, floats(1), floats(0)).asnumpy().any()
+    assert not nn.Embedding(3, 2, use_one_hot=True)(ints([-1])).asnumpy().any()
+
+
+def test_a_losss_own_ignore_index_and_class_probabilities_are_valid():
+    safeops.enable()
+    assert np.isfinite(nn.CrossEntropyLoss(ignore_index=255)(table(), ints([0, 255, 2])).asnumpy())
+    assert np.isfinite(ops.cross_entropy(table(), floats(np.eye(3))).asnumpy())
+
+
+def test_a_malformed_call_gets_mindspores_own_error():
+    safeops.enable()
+    with pytest.raises((TypeError, ValueError, IndexError)) as caught:
+        ops.gather(table(), ints([0]), 5).asnumpy()
+    assert not isinstance(caught.value, safeops.SafeOpsError)
+
+
+def test_a_bce_target_outside_zero_to_one_only_warns():
+    with pytest.warns(safeops.SafeOpsWarning, match=r"255.0 at labels\[1\]"), safeops.guard():
+        ops.binary_cross_entropy(calls.pair(), floats([0, 255]))
+
+
+def test_a_soft_target_is_suspect_only_inside_safe_loss():
+    def loss(logits, targets):
+        return nn.BCEWithLogitsLoss()(logits, targets)
+
+    safeops.guard(loss)(calls.pair(), floats([0, 2]))
+    assert not safeops.events()
+    with pytest.warns(safeops.SafeOpsWarning, match=r"2.0 at target\[1\]"):
+        safeops.safe_loss(loss)(calls.pair(), floats([0, 2]))
+
+
+def test_gradients_still_work_after_an_error_inside_one():
+    def loss(values, labels):
+        return ops.cross_entropy(values, labels)
+
+    expected = ms.grad(loss)(table(), ints([0, 1, 2])).asnumpy()
+    safeops.enable()
+    with pytest.raises(safeops.BadIndexError):
+        ms.grad(loss)(table(), ints([0, 1, 3]))
+    np.testing.assert_array_equal(ms.grad(loss)(table(), ints([0, 1, 2])).asnumpy(), expected)
+
+
+def test_a_nan_box_warns_and_nms_still_runs():
+    boxes = floats([[0, 0, 9, 9, 0.9], [0, np.nan, 9, 9, 0.8]])
+    with pytest.warns(safeops.SafeOpsWarning, match=r"NaN at bboxes\[1, 1\]"), safeops.guard():
+        assert ops.NMSWithMask(0.5)(boxes)[2].asnumpy()[0]
+
+
+def test_half_precision_boxes_whose_areas_overflow_are_still_suppressed():
+    def kept(side):
+        boxes = ms.Tensor([[0, 0, side, side, 0.9], [0, 0, side, side + 1, 0.8]], ms.float16)
+        rows, _, mask = ops.NMSWithMask(0.5)(boxes)
+        assert rows.dtype == ms.float16
+        return mask.asnumpy().tolist()
+
+    assert kept(300) == [True, True]
+    safeops.enable()
+    assert kept(30) == [True, False]
+    assert not safeops.events()
+    with pytest.warns(safeops.SafeOpsWarning, match="float32"):
+        assert kept(300) == [True, False]

@@ -1,0 +1,140 @@
+"""What the contract suite does not reach of `defer` and `skip`."""
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import nn
+
+import safeops
+from safeops._backends.mindspore import internals
+from tests.backends.mindspore.calls import CLASSIC, floats, ints, table
+from tests.contract.drivers.mindspore import Trainer, cross_entropy
+
+pytestmark = pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")
+GOOD = (ints([1, 2, 3, 4]), ints([0, 1, 2, 0]))
+BAD = (ints([5, 6, 7, 8]), ints([0, 3, 2, 0]))
+
+
+def state(*cells):
+    return {name: value.asnumpy().copy() for cell in cells for name, value in cell.parameters_and_names()}
+
+
+def test_defer_checks_at_once_and_says_so():
+    with safeops.guard(mode="defer"), pytest.raises(safeops.BadIndexError, match="Mode defer raises at once"):
+        CLASSIC["ops.gather"][2](table(), 3)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_optimizer_step_is_a_checkpoint(compiled):
+    safeops.enable(mode="defer")
+    weight = ms.Parameter(floats([1]), name="weight")
+    optimizer = nn.SGD([weight], 0.5)
+
+    def step(gradient):
+        return optimizer((gradient,))
+
+    safeops.safe_loss(np.sum)(np.array([np.nan]))  # a NumPy check does wait
+    with pytest.raises(safeops.BadValueError):
+        (ms.jit(step) if compiled else step)(floats([1]))
+    assert weight.asnumpy() == 1
+
+
+def test_skip_under_train_one_step_cell_leaves_weights_optimizer_and_statistics_alone():
+    safeops.enable(mode="skip")
+    model = Trainer().model
+    optimizer = nn.Adam(model.trainable_params(), [0.1, 0.2])
+    step = nn.TrainOneStepCell(nn.WithLossCell(model, nn.CrossEntropyLoss()), optimizer).set_train()
+    step(*GOOD)
+    before = state(step)
+    step(*BAD)
+    np.testing.assert_equal(state(step), before)
+    step(*GOOD)
+    assert optimizer.global_step.asnumpy() == 2
+    assert all(not np.array_equal(value, before[name]) for name, value in state(step).items() if "moving" in name)
+
+
+def test_skip_drops_all_of_an_accumulated_step_for_every_optimizer():
+    safeops.enable(mode="skip")
+    trainer = Trainer()
+    weights = trainer.optimizer.parameters
+    optimizers = nn.SGD(weights[:1], 0.1), nn.SGD(weights[1:], 0.1)
+
+    def step(*batches):
+        gradients = [sum(parts) for parts in zip(*(trainer.gradients(*batch) for batch in batches))]
+        optimizers[0](tuple(gradients[:1]))
+        optimizers[1](tuple(gradients[1:]))
+
+    before = state(trainer.model)
+    step(GOOD, BAD, GOOD)
+    np.testing.assert_equal(state(trainer.model), before)
+    assert [event.count for event in safeops.events() if event.kind == "skip"] == [1]
+    step(GOOD)
+    assert not np.array_equal(weights[0].asnumpy(), before["body.table.embedding_table"])
+    assert not np.array_equal(weights[-1].asnumpy(), before["head.bias"])
+
+
+def test_skip_restores_statistics_that_a_compiled_forward_pass_moved():
+    trainer = Trainer()
+    model = trainer.model
+
+    @ms.jit
+    def forward(ids):
+        return model(ids)
+
+    @safeops.safe_loss(mode="skip")
+    def loss(logits, scale):
+        return cross_entropy(logits, GOOD[1]) / scale
+
+    def total(ids, scale):
+        return loss(forward(ids), scale)
+
+    before = state(model)
+    trainer.optimizer(ms.grad(total, None, trainer.optimizer.parameters)(GOOD[0], floats(0)))
+    np.testing.assert_equal(state(model), before)
+
+
+def test_skip_replaces_a_bad_python_index_too():
+    def total(values):
+        return values[[0, 3]].sum()
+
+    safeops.enable(mode="skip")
+    weight = ms.Parameter(table(), name="weight")
+    nn.SGD([weight], 0.1)((ms.grad(total)(table()),))
+    np.testing.assert_array_equal(weight.asnumpy(), table().asnumpy())
+
+
+def test_skip_raises_in_evaluation_even_after_training():
+    safeops.enable(mode="skip")
+    trainer = Trainer()
+    trainer.step(*GOOD)
+    with pytest.raises(safeops.BadIndexError):
+        trainer.loss(*BAD)
+
+
+def test_skip_raises_with_the_reason_in_graph_mode(graph_mode):
+    network = nn.Dense(3, 3)
+    loss = safeops.safe_loss(nn.CrossEntropyLoss(), labels="labels", num_classes=3, mode="skip")
+    step = nn.TrainOneStepCell(nn.WithLossCell(network, loss), nn.SGD(network.trainable_params(), 0.1))
+    with pytest.raises(safeops.BadIndexError, match="a compiled step cannot be dropped"):
+        step(table(), ints([0, 1, 3]))
+
+
+def test_skip_raises_with_the_reason_before_a_compiled_optimizer_runs():
+    safeops.enable(mode="skip")
+    trainer = Trainer()
+    optimizer = trainer.optimizer
+
+    @ms.jit
+    def apply(gradients):
+        return optimizer(gradients)
+
+    before = state(trainer.model)
+    with pytest.raises(safeops.BadIndexError, match="optimizer is called from compiled code"):
+        apply(trainer.gradients(*BAD))
+    np.testing.assert_equal(state(trainer.model), before)
+
+
+def test_skip_raises_with_the_reason_on_several_ranks(monkeypatch):
+    monkeypatch.setattr(internals, "has_peers", lambda: True)
+    with pytest.raises(safeops.BadIndexError, match="ranks cannot vote"), safeops.guard(mode="skip"):
+        Trainer().step(*BAD)
