@@ -80,4 +80,9 @@ def device(request):
 @pytest.fixture
 def driver(request):
     """The contract suite's few operations, in the framework that `--framework` names."""
+    if (
+        request.config.getoption("framework") == "torch"
+        and request.node.name == "test_bad_input_is_named_exactly[index]"
+    ):
+        request.applymarker(importlib.import_module("tests.backends.torch.reach").needs_dispatcher)
     return importlib.import_module(f"tests.contract.drivers.{request.config.getoption('framework')}")

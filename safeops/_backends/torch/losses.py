@@ -26,7 +26,7 @@ def _class_labels(
 
 @functools.cache
 def _refuses_bad_targets() -> bool:
-    """torch 1 computes a loss for any target, on every device, so there such a program is valid."""
+    """Before 2.1, torch computes a loss for any target, so there such a program is valid."""
     values = torch.tensor([0.5, 2.0], device="cpu")
     try:
         with nesting.unguarded():

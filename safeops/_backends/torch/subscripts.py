@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Callable, Optional
 
@@ -30,7 +31,7 @@ def guarded(original: Callable[..., None], guard: Guard) -> Callable[..., None]:
         original(view, tuple(_ALL if index is None else index for index in indices), values)
 
     def setitem(tensor: Tensor, key: Any, value: Any) -> None:
-        if type(key) in _BASIC or scopes.current() is None or BACKEND.is_tracing():
+        if type(key) in _BASIC or type(key) is bool or scopes.current() is None or BACKEND.is_tracing():
             return original(tensor, key, value)
         try:
             lowered = _lower(tensor, key, value)
@@ -66,6 +67,19 @@ def _lower(tensor: Tensor, key: Any, value: Any) -> tuple[Tensor, _Indices, Tens
     return None
 
 
+@functools.cache
+def _splits_arrays() -> bool:
+    """Whether a two-dimensional NumPy array is read as a list of its rows would be, as in torch 1.11."""
+    return bool(torch.empty(1, 1, device="cpu")[np.zeros((2, 1), np.int64)].dim() == 1)
+
+
+@functools.cache
+def _steps_over_masks() -> bool:
+    """Whether a slice after a mask applies past all of the mask's dimensions. In older releases it is past one."""
+    cube = torch.empty(1, 1, 2, device="cpu")
+    return bool(cube[torch.ones(1, 1, dtype=torch.bool, device="cpu"), :1].numel() == 1)
+
+
 def _is_sequence(part: Any) -> bool:
     return not isinstance(part, (Tensor, dict)) and hasattr(part, "__len__") and hasattr(part, "__getitem__")
 
@@ -74,7 +88,9 @@ def _is_tuple(key: Any) -> bool:
     """As NumPy once did, torch reads a short list such as `[[0, 1], [2, 3]]` as one index for each dimension."""
     if isinstance(key, tuple):
         return True
-    if isinstance(key, np.ndarray) or not _is_sequence(key) or len(key) >= 32:
+    if isinstance(key, np.ndarray) and (key.ndim < 2 or not _splits_arrays()):
+        return False
+    if not _is_sequence(key) or len(key) >= 32:
         return False
     return any(item is None or item is ... or isinstance(item, (Tensor, slice)) or _is_sequence(item) for item in key)
 
@@ -96,19 +112,23 @@ def _split(tensor: Tensor, parts: Sequence[Any]) -> tuple[Tensor, _Indices]:
     """The view that the key's numbers and slices select, and the key's tensors, with None for a whole dimension."""
     basic: list[Any] = []
     indices: list[Tensor | None] = []
+    unnamed = tensor.dim() - sum(map(_span, parts))
+    if unnamed < 0:
+        return tensor, []
     for part in parts:
         span = _span(part)
         if isinstance(part, bool) or (isinstance(part, Tensor) and not span):  # one flag selects all or nothing
             basic.append(None)
             indices.append(torch.tensor([part], device="cpu") if isinstance(part, bool) else part.reshape(1))
         elif isinstance(part, Tensor) and part.dim():
-            basic += [_ALL] * span
+            basic += [_ALL] * (span if span > 1 and _steps_over_masks() else 1)
             indices.append(part)
+        elif part is ...:
+            basic += [_ALL] * unnamed
+            indices += [None] * unnamed
         else:
             basic.append(part)
-            if part is ...:
-                indices += [None] * (tensor.dim() - sum(map(_span, parts)))
-            elif part is None or isinstance(part, slice):
+            if part is None or isinstance(part, slice):
                 indices.append(None)
     while indices and indices[-1] is None:
         indices.pop()

@@ -125,11 +125,11 @@ CALLS = {
 }
 
 
-def with_gradients(result):
+def with_gradients(result, leaves=None):
     """The result and the gradient of each leaf that it came from, on the host."""
     if not result.requires_grad:
         return [result.cpu()]
-    leaves, nodes = [], [result.grad_fn]
+    leaves, nodes = (leaves, []) if leaves else ([], [result.grad_fn])
     while nodes:
         node = nodes.pop()
         if hasattr(node, "variable") and not any(node.variable is leaf for leaf in leaves):

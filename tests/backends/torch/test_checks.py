@@ -9,11 +9,12 @@ from torchvision import ops
 
 import safeops
 from tests.backends.torch.calls import CALLS, at, data, with_gradients
+from tests.backends.torch.reach import each_checked_form
 
 each_call = pytest.mark.parametrize("form", CALLS)
 
 
-@each_call
+@each_checked_form
 @pytest.mark.parametrize("value", [3, -4])
 def test_bad_input_is_named_and_the_device_goes_on(place, form, value):
     call = CALLS[form]

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 
 import safeops
 from tests.backends.torch.calls import CALLS, at, data, with_gradients
+from tests.backends.torch.reach import each_checked_form
 from tests.process import run_script
 
 
-@pytest.mark.parametrize("form", CALLS)
+@each_checked_form
 def test_a_fault_waits_through_backward_and_raises_once(place, form):
     call = CALLS[form]
     with pytest.raises(safeops.BadInputError) as at_once, safeops.guard():
@@ -80,7 +81,7 @@ def test_the_first_fault_wins_even_among_folded_calls_of_changing_size(device):
 def test_the_value_is_the_one_at_the_call_even_if_the_buffer_is_reused(place):
     ids = at(place, 7)
     with pytest.raises(safeops.BadIndexError, match="index 7"), safeops.guard(mode="defer"):
-        data(place, 3)[ids]
+        data(place, 3).take(ids)
         ids.zero_()
 
 
@@ -116,7 +117,7 @@ def test_a_closure_is_checked_before_the_update(place):
     weight = torch.nn.Parameter(torch.ones(3, device=place))
     safeops.enable(mode="defer")
     with pytest.raises(safeops.BadIndexError):
-        torch.optim.SGD([weight], lr=1).step(lambda: weight[at(place, 3)].sum().backward())
+        torch.optim.SGD([weight], lr=1).step(lambda: weight.take(at(place, 3)).sum().backward())
     assert (weight.tolist(), weight.grad) == ([1, 1, 1], None)
 
 
@@ -135,11 +136,11 @@ def test_a_fault_pending_at_exit_fails_the_process_after_its_own_clean_up(tmp_pa
         import safeops.auto, torch
         log = open("log.txt", "w")
         log.write("kept")
-        torch.zeros(3)[torch.tensor([5])]
+        torch.zeros(3)[torch.tensor([5])] = 1
         """,
         SAFEOPS_MODE="defer",
     )
     assert (process.returncode, process.stdout) == (1, "handler ran\n")
-    assert "BadIndexError: index: index 5" in process.stderr
+    assert "BadIndexError: index_put: index 5" in process.stderr
     assert "train.py:7" in process.stderr
     assert (tmp_path / "log.txt").read_text() == "kept"

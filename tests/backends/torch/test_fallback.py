@@ -10,12 +10,13 @@ from torchvision import ops
 
 import safeops
 from tests.backends.torch.calls import CALLS, at, data, with_gradients
+from tests.backends.torch.reach import each_form
 
 BOXES = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5], [8, 8, 9, 9]])
 SCORES = torch.tensor([0.5, 0.9, 0.1])
 
 
-@pytest.mark.parametrize("form", CALLS)
+@each_form
 def test_each_op_gives_the_cpus_result_and_gradients(device, form):
     call = CALLS[form]
     expected = with_gradients(call.run("cpu", 1))

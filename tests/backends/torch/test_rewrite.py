@@ -59,11 +59,14 @@ def put(case, device):
     view = LAYOUTS[layout](target.clone())
     if accumulate:
         indices = [part if torch.is_tensor(part) else None for part in key]
-        assert torch.ops.aten.index_put_(view, indices, values, True) is view
+        # Only the op itself takes None for a whole dimension.
+        function = torch.index_put_ if all(map(torch.is_tensor, key)) else torch.ops.aten.index_put_
+        assert function(view, indices, values, True) is view
     else:
         view[tuple(key)] = values
     whole = view if view._base is None else view._base
-    return [*with_gradients(view[tuple(key)].clone() if len(key) % 2 else view), whole.detach().cpu()]
+    result = view[tuple(key)].clone() if len(key) % 2 else view
+    return [*with_gradients(result, [target, values]), whole.detach().cpu()]
 
 
 def has_a_race(case):

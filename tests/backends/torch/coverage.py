@@ -1,0 +1,105 @@
+"""Whether safeops guards an op on this torch, found out by calling it. In `graph` mode the call is traced first."""
+
+import contextlib
+import warnings
+
+import torch
+import torch.nn.functional as F
+from torchvision import ops
+
+import safeops
+from safeops._core import events, scopes
+
+MODES = ("eager", "graph")
+_ROWS, _PAIR = torch.ones(3), torch.ones(2)
+
+
+def _boxes(x):
+    """Two boxes, with a NaN for a bad `x`."""
+    return torch.ones(2, 4) * (1 - x).sqrt()[:, None]
+
+
+def _roi(name):
+    return lambda x: getattr(ops, name)(torch.ones(4, 4, 5, 5)[:3], F.pad(x[:, None].float(), (0, 4)), 2)
+
+
+def _assign(x):
+    table = _ROWS.clone()
+    table[x] = 0.0
+    return table
+
+
+# Each takes two integers: [0, 1] is valid, and [0, 3] is refused or warned of. The roi and CTC kernels do not
+# check, so their tensors have spare memory behind them.
+_CHECKED = {
+    "index_put": _assign,
+    "index": lambda x: _ROWS[x],
+    "gather": lambda x: _ROWS.gather(0, x),
+    "scatter": lambda x: _ROWS.scatter(0, x, _PAIR),
+    "scatter_add": lambda x: _ROWS.scatter_add(0, x, _PAIR),
+    "index_select": lambda x: _ROWS.index_select(0, x),
+    "index_add": lambda x: _ROWS.index_add(0, x, _PAIR),
+    "index_copy": lambda x: _ROWS.index_copy(0, x, _PAIR),
+    "index_fill": lambda x: _ROWS.index_fill(0, x, 0.0),
+    "take": lambda x: _ROWS.take(x),
+    "put": lambda x: _ROWS.put(x, _PAIR),
+    "masked_scatter": lambda x: _ROWS.masked_scatter(torch.arange(3) < x[1], _PAIR),
+    "embedding": lambda x: F.embedding(x, torch.ones(3, 2)),
+    "embedding_bag": lambda x: F.embedding_bag(x, torch.ones(3, 2), torch.tensor([0])),
+    "one_hot": lambda x: F.one_hot(x, 3),
+    "nll_loss": lambda x: F.nll_loss(torch.ones(2, 3), x),
+    "cross_entropy": lambda x: F.cross_entropy(torch.ones(2, 3), x),
+    "binary_cross_entropy": lambda x: F.binary_cross_entropy(x / 2, _PAIR),
+    "binary_cross_entropy_with_logits": lambda x: F.binary_cross_entropy_with_logits(_PAIR, x.float()),
+    "multinomial": lambda x: torch.multinomial(2.0 - x, 1),
+    "ctc_loss": lambda x: F.ctc_loss(torch.ones(5, 1, 3)[:4], x[None, 1:], torch.tensor([4]), torch.tensor([1])),
+    "nms": lambda x: ops.nms(_boxes(x), _PAIR, 0.5),
+    "batched_nms": lambda x: ops.batched_nms(_boxes(x), _PAIR, x, 0.5),
+    **{name: _roi(name) for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")},
+}
+if hasattr(torch.Tensor, "scatter_reduce_"):
+    _CHECKED["scatter_reduce"] = lambda x: _ROWS.scatter_reduce(0, x, _PAIR, "amax")
+
+# These have nothing to check, and their one remedy leaves no trace on the CPU.
+_REMEDIED = {"nonzero": lambda x: x.nonzero(), "masked_select": lambda x: x.masked_select(x > 0)}
+
+
+def guarded(op, mode):
+    """True or False, or None if torch has no such op."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if op == "schedule":
+            return _schedule_is_guarded()  # a scheduler runs in Python, whatever runs the model
+        function = _CHECKED.get(op) or _REMEDIED.get(op)
+        if function is None:
+            return None
+        if mode == "graph":
+            function = torch.jit.trace(function, torch.tensor([0, 1]), check_trace=False)
+        return _is_checked(function) if op in _CHECKED else _is_intercepted(op, function)
+
+
+def _is_checked(function):
+    """Whether safeops speaks up. The name may be that of an op inside, as `nms` is inside `batched_nms`."""
+    events.clear()
+    with contextlib.suppress(RuntimeError, IndexError), safeops.guard():
+        safeops.safe_loss(lambda x: function(x).shape)(torch.tensor([0, 3]))
+    return any(event.kind in ("fault", "suspect") and event.op != "safe_loss" for event in safeops.events())
+
+
+def _is_intercepted(op, function):
+    with safeops.guard(fallback=op):
+        scopes.state.plans.clear()  # each intercepted call leaves one
+        function(torch.tensor([0, 1]))
+        return any(key[1].op == op for key in scopes.state.plans)
+
+
+def _schedule_is_guarded():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.1, total_steps=10)
+    try:
+        with safeops.guard():
+            for _ in range(12):
+                schedule.step()
+    except ValueError as error:
+        return isinstance(error, safeops.ScheduleError)
+    return False

@@ -1,0 +1,61 @@
+"""A torch that lacks a private hook gets the next mechanism, or loses one patch with a reason."""
+
+import json
+
+import pytest
+import torch
+
+from safeops._backends.torch import mechanism
+from tests.process import output_of, run_python
+
+ORDER = ["Kernels", "KeylessKernels", "Wrappers"]
+# The best mechanism that can do without each.
+HOOKS = {
+    "_C._dynamo": "Kernels",
+    "_C._dynamo.eval_frame.set_code_exec_strategy": "Kernels",
+    "_C._should_allow_numbers_as_tensors": "Kernels",
+    "_C._current_graph_task_id": "Kernels",
+    "_C._current_autograd_node": "Kernels",
+    "_C._is_alias_of": "Kernels",
+    "_C._jit_get_schemas_for_operator": "Kernels",
+    "_C.DispatchKeySet.raw_repr": "KeylessKernels",
+    "_C._DispatchOperatorHandle.redispatch_boxed": "KeylessKernels",
+    "_C._dispatch_keyset_full_after": "Wrappers",
+    "_C._dispatch_has_kernel": "Wrappers",
+    "_C._dispatch_has_kernel_for_dispatch_key": "Wrappers",
+    "_C.DispatchKeySet": "Wrappers",
+    "_C.DispatchKey.ADInplaceOrView": "Wrappers",
+    "_C.DisableTorchFunction": "Wrappers",
+    "library.Library": "Wrappers",
+}
+
+
+def trials(name, *hooks):
+    return json.loads(output_of(run_python("-m", "tests.backends.torch.hidden_hooks", name, *hooks)))
+
+
+def test_the_oldest_and_the_newest_torch_get_the_mechanism_made_for_them():
+    release = tuple(map(int, torch.__version__.split(".")[:2]))
+    expected = "Wrappers" if release < (1, 13) else "KeylessKernels" if release < (2, 4) else None
+    assert type(mechanism.chosen()).__name__ in ([expected] if expected else ORDER[: 1 if release >= (2, 9) else 2])
+
+
+def test_a_missing_hook_breaks_neither_enabling_nor_any_call():
+    best = type(mechanism.chosen()).__name__
+    for hook, result in trials("on_the_host", *HOOKS).items():
+        assert result["mechanism"] == max(best, HOOKS[hook], key=ORDER.index), hook
+        assert set(result["unguarded"]) <= set(result["skipped"]), hook
+        if set(result["skipped"]) - {"index", "scatter_reduce"}:
+            assert result["warned"], hook
+        if hook != "_C._jit_get_schemas_for_operator":
+            assert result["unguarded"] == ["index"] * (result["mechanism"] == "Wrappers"), hook
+
+
+@pytest.mark.simulated
+def test_the_older_mechanisms_check_and_remedy_on_a_device():
+    assert list(
+        trials("on_the_simulated_device", "_C.DispatchKeySet.raw_repr", "_C.DispatchKey.AutogradOther").values()
+    ) == [
+        {"mechanism": "KeylessKernels", "unguarded": [], "at once": []},
+        {"mechanism": "Wrappers", "unguarded": ["index"], "at once": ["defer", "skip"]},
+    ]
