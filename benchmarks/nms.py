@@ -63,8 +63,8 @@ def without_kernel() -> Iterator[None]:
 
 def torch_contenders() -> dict[str, Contender]:
     import cv2
-    import lsnms
-    import powerboxes
+    import lsnms  # type: ignore[import-untyped]
+    import powerboxes  # type: ignore[import-untyped]
     import torch
     import torchvision
 
@@ -126,7 +126,7 @@ def timer(scenes: list[Callable[[], Any]]) -> Callable[[], float]:
 def race(contenders: dict[str, Contender], count: int, per_object: int, rounds: int) -> dict[str, dict]:
     """Each contender's seconds per call in every round, and whether it keeps the same boxes as safeops."""
     scenes = [detections(count, per_object, seed) for seed in range(math.ceil(10_000 / count))]
-    entrants = {REFERENCE: lambda b, s: functools.partial(ops.nms, b, s, THRESHOLD), **contenders}
+    entrants: dict[str, Contender] = {REFERENCE: lambda b, s: functools.partial(ops.nms, b, s, THRESHOLD), **contenders}
     calls = {name: [prepare(*scene) for scene in scenes] for name, prepare in entrants.items()}
     kept = {name: set(np.asarray(each[0]()).ravel().tolist()) for name, each in calls.items()}
     seconds = timing.take_turns({name: timer(each) for name, each in calls.items()}, range(rounds))

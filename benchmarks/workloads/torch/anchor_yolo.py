@@ -13,7 +13,7 @@ from torchvision.ops import box_convert, box_iou, complete_box_iou_loss
 from benchmarks.workloads import Case, within
 from benchmarks.workloads.torch import training
 
-CLASSES, IMAGES, SIDE, OBJECTS = 80, 4, 320, 8
+CLASSES, IMAGES, SIDE, OBJECTS = 80, 4, 320, 12
 ANCHORS = ((1.5, 2.0), (3.0, 2.0), (3.0, 4.5))  # in cells, at every level
 NEIGHBOURS = ((0.0, 0.0), (0.5, 0.0), (-0.5, 0.0), (0.0, 0.5), (0.0, -0.5))
 
@@ -112,7 +112,9 @@ class Loss:
 def step(device: str) -> Iterator[Case]:
     model, images, count = Detector().to(device), torch.rand(IMAGES, 3, SIDE, SIDE).to(device), IMAGES * OBJECTS
     owners, classes = torch.arange(count)[:, None] % IMAGES, torch.randint(CLASSES, (count, 1))
-    targets = torch.cat([owners, classes, torch.rand(count, 2) * 0.5 + 0.25, torch.rand(count, 2) * 0.4 + 0.1], 1)
+    targets = torch.cat(
+        [owners, classes, torch.rand(count, 2) * 0.5 + 0.25, torch.rand(count, 2) ** 2 * 0.45 + 0.04], 1
+    )
     loss = Loss(targets.to(device))
     call = training(torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9), lambda: loss(model(images)))
     yield Case("Anchor-based YOLO", call, lambda: within(loss.targets[:, 1], CLASSES))

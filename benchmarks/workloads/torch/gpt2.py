@@ -14,7 +14,7 @@ VOCABULARY, NEW_TOKENS = 5_000, 20
 
 
 def _model(device: str) -> GPT2LMHeadModel:
-    sizes = {"vocab_size": VOCABULARY, "n_positions": 128, "n_embd": 128, "n_layer": 4, "n_head": 4}
+    sizes: dict = {"vocab_size": VOCABULARY, "n_positions": 128, "n_embd": 128, "n_layer": 4, "n_head": 4}
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, pad_token_id=0)).to(device)
 
 
