@@ -176,10 +176,15 @@ def _observe(module: Module) -> None:
     gradients = torch.is_grad_enabled()
     if (gradients and level != skip_buffers.FINAL) or id(module) in skip_phase.models:
         skip_phase.note_call(module, gradients)
-    if level != skip_buffers.FINAL and (gradients or module.training) and not BACKEND.is_tracing():
+    if level != skip_buffers.FINAL and (gradients or module.training) and _is_real():
         skip_ranks.refuse_uneven_inputs(module)
         if gradients or level == skip_buffers.UNSAVED:
             skip_buffers.save([module], skip_buffers.FINAL if BACKEND.is_training() else skip_buffers.PROVISIONAL)
+
+
+def _is_real() -> bool:
+    """False under a tracer, and under a mode that would make each copy a fake tensor."""
+    return not BACKEND.is_tracing() and type(torch.empty(0, device="cpu")) is torch.Tensor
 
 
 def _while_compiling(context: Any) -> None:

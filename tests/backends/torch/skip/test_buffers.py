@@ -83,6 +83,18 @@ def test_what_the_user_changed_between_steps_is_kept(change):
     assert_same(state_of(model), before)
 
 
+def test_a_pass_with_fake_tensors_is_not_the_step_s_first():
+    from torch._subclasses import FakeTensorMode
+
+    safeops.enable(mode="skip")
+    model = Net()
+    optimizer, before = adam(model), state_of(model)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model.eval().norm(torch.ones(2, 4))
+    step(model.train(), optimizer, batch(0, "nan"))
+    assert_same(state_of(model), before)
+
+
 def test_a_cache_that_grew_in_a_dropped_step_keeps_its_size():
     class Growing(Net):
         def forward(self, ids, noise):
