@@ -30,6 +30,7 @@ Onward = Callable[[Any, Any], Call]
 
 _C = torch._C
 _AUTOGRAD_DEVICES = ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1")
+RESOLVING_HOOKS = ("_dispatch_has_backend_fallback", "_dispatch_is_included_in_alias", "DispatchKey.PythonDispatcher")
 # What stands in for a device's own kernel, in the dispatcher's order of preference.
 _ALIASES = (
     "CompositeExplicitAutogradNonFunctional",
@@ -139,9 +140,9 @@ class Kernels:
     def _with_numbers(self, op: Any) -> Onward:
         """For ops such as `x * 2`, where a Python kernel gets a number although the schema wants a tensor."""
         if _C._should_allow_numbers_as_tensors(op.name().partition("::")[2].partition(".")[0]):
-            below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
-            require(_C, "_dispatch_has_backend_fallback", "_dispatch_is_included_in_alias")
-            return lambda op, keys: by_key(op, (keys & below).highestPriorityTypeId())
+            require(_C, *RESOLVING_HOOKS)
+            require(op, "_get_dispatch", "_dispatch_cache")
+            return devices_kernel
         wanted = [isinstance(argument.type, torch.TensorType) for argument in op._schema.arguments]
 
         def as_tensors(launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -224,8 +225,12 @@ def decomposition(op: Any) -> Call:
     return Call.of(op, _call_kernel, op, _C.DispatchKey.CompositeImplicitAutograd)
 
 
-def by_key(op: Any, device: Any) -> Call:
-    """The kernel that serves a device's key. `_op_dk` wants the key that it is registered under."""
+def devices_kernel(op: Any, keys: Any) -> Call:
+    """The kernel below `BackendSelect`, with no redispatch. `_op_dk` wants the key that it is registered under."""
+    below = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    device = (below - _C.DispatchKeySet(_C.DispatchKey.PythonDispatcher)).highestPriorityTypeId()
+    if keys.has(_C.DispatchKey.PythonDispatcher):
+        return Call.of(op, _call_python_kernel, op, device)
     undefined = device == _C.DispatchKey.Undefined  # a call with no tensor
     if not undefined and has(op, device):
         return Call.of(op, _call_kernel, op, device)
@@ -241,6 +246,12 @@ def by_key(op: Any, device: Any) -> Call:
 def _call_kernel(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _C.DisableTorchFunction():  # subclasses and modes have already seen this call
         return op._op_dk(key, *args, **kwargs)
+
+
+def _call_python_kernel(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """While torch.compile traces, a kernel written in Python may stand in for a key's own, to keep sizes symbolic."""
+    kernel = op._dispatch_cache[key] if key in op._dispatch_cache else op._get_dispatch(key)
+    return kernel(*args, **kwargs) if callable(kernel) else _call_kernel(op, kernel, *args, **kwargs)
 
 
 def _refuse(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:

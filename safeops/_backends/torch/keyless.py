@@ -20,7 +20,8 @@ _C = torch._C
 
 class KeylessKernels(dispatch.Kernels):
     def _probe(self, op: Any, keys: Any) -> None:
-        dispatch.require(_C, "_dispatch_keys", "_dispatch_has_backend_fallback", "_dispatch_is_included_in_alias")
+        dispatch.require(_C, "_dispatch_keys", *dispatch.RESOLVING_HOOKS)
+        dispatch.require(op, "_get_dispatch", "_dispatch_cache")
         _keys_of((), {})
 
     def _add(self, library: Any, op: Any, key: str, guard: Guard, onward: dispatch.Onward) -> None:
@@ -47,8 +48,7 @@ class KeylessKernels(dispatch.Kernels):
         raise LookupError(f"torch {torch.__version__} gives no way back to the kernel of an op that takes a device")
 
     def _below_backend_select(self, op: Any, keys: Any) -> Call:
-        below = keys & _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
-        return dispatch.by_key(op, below.highestPriorityTypeId())
+        return dispatch.devices_kernel(op, keys)
 
     def _vendors_kernel(self, op: Any, keys: Any) -> Call:
         # Nothing leads from here to a mode or a transform in between, so those get the decomposition.

@@ -59,6 +59,18 @@ def test_a_converted_model_gives_the_same_result_and_gradient(convert):
     torch.testing.assert_close(with_gradients(convert(Model())(IDS)), with_gradients(Model()(IDS)))
 
 
+@pytest.mark.xfail(not hasattr(torch, "compile"), reason="no compiler", raises=AttributeError, strict=True)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_whole_graph_compiles_with_symbolic_sizes():
+    def loss(scores, ids):
+        return F.cross_entropy(scores.index_put((ids,), scores[0]), ids) + scores[ids].gather(1, ids[:, None]).sum()
+
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
+    for size in (3, 4):
+        results = [with_gradients(run(data("cpu", size, 5), torch.arange(size))) for run in (compiled, loss)]
+        torch.testing.assert_close(*results)
+
+
 def test_what_fx_generates_is_guarded():
     traced = torch.fx.symbolic_trace(lambda table, ids: torch.gather(table, 0, ids))
     with pytest.raises(safeops.BadIndexError):
@@ -215,10 +227,11 @@ def test_the_coverage_is_as_the_docs_say():
     "call",
     [
         lambda t, i: t[i],
+        lambda t, i: early_gather(t, 0, i),
         lambda t, i: torch.ops.aten.take(t, i),
         torch.jit.CompilationUnit("def f(t, i):\n  return t[i]\n").f,
     ],
-    ids=["t[i]", "torch.ops", "TorchScript"],
+    ids=["t[i]", "early import", "torch.ops", "TorchScript"],
 )
 def test_calls_that_only_the_dispatcher_sees(call):
     with contextlib.suppress(RuntimeError):  # TorchScript rewraps any error

@@ -1,11 +1,14 @@
 """A torch that lacks a private hook gets the next mechanism, or loses one patch with a reason."""
 
 import json
+import warnings
 
 import pytest
 import torch
 
+import safeops
 from safeops._backends.torch import mechanism
+from tests.backends.torch.reach import WRAPS
 from tests.process import output_of, run_python
 
 ORDER = ["Kernels", "KeylessKernels", "Wrappers"]
@@ -59,3 +62,14 @@ def test_the_older_mechanisms_check_and_remedy_on_a_device():
         {"mechanism": "KeylessKernels", "unguarded": [], "at once": []},
         {"mechanism": "Wrappers", "unguarded": ["index"], "at once": ["defer", "skip"]},
     ]
+
+
+def test_a_factory_falls_back_by_name_or_is_skipped_with_a_reason():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", safeops.SafeOpsWarning)
+        safeops.enable(fallback="aten::hann_window")
+    assert torch.hann_window(2, device="cpu").tolist() == [0, 1]
+    reachable = WRAPS or hasattr(torch.library, "get_kernel")
+    assert ["cannot guard torch's aten::hann_window" in str(warning.message) for warning in caught] == [True] * (
+        not reachable
+    )

@@ -1,5 +1,6 @@
 """`t[key] = value` with every kind of key. On torch 1, safeops has to work out the `index_put` behind it itself."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 import safeops
 from tests.backends.torch.calls import data, with_gradients
-from tests.backends.torch.reach import WRAPS
+from tests.backends.torch.reach import WRAPS, needs_dispatcher
 
 SHAPE = (3, 4, 5)
 
@@ -157,3 +158,24 @@ def test_yolos_writes_are_checked_and_never_reach_index_put_under_the_rewrite(de
     with pytest.raises(safeops.BadIndexError, match=r"index 4 at indices\[1\]\[2\] is outside \[-4, 4\)") as caught:
         yolo_step(device, [3, 0, 4])
     assert "test_subscripts.py:" in caught.value.where
+
+
+@needs_dispatcher
+def test_the_gradient_of_a_read_is_rewritten_too(device, rewrite):
+    with safeops.guard(**rewrite):
+        data(device, 3)[torch.tensor([0, 2], device=device)].sum().backward()
+    if [(event.kind, event.op) for event in safeops.events()] != [("rewrite", "index_put")]:
+        raise IndexError("the backward pass launched index_put")
+
+
+@pytest.mark.parametrize("mode", ["defer", "skip"])
+@pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")
+def test_a_bad_index_that_waits_and_is_then_read_with_updates_no_weight(place, mode):
+    weight, classes = torch.nn.Parameter(torch.ones(3, device=place)), torch.tensor([0, 3], device=place)
+    optimizer = torch.optim.SGD([weight], lr=1)
+    with contextlib.suppress(IndexError), safeops.guard(mode=mode):
+        torch.zeros(3, device=place)[classes] = 1.0
+        weight[classes].sum().backward()
+        optimizer.step()
+    assert weight.tolist() == [1, 1, 1]
+    assert "index_put" in [event.op for event in safeops.events() if event.kind == "fault"]
