@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Callable
 
 import paddle
@@ -48,6 +49,7 @@ class Device:
         self.launches: Counter[str] = Counter()
         """How often each op's kernel has run on the device."""
         self._faulted = ctypes.c_int.in_dll(library, "safeops_faulted")
+        self._place = paddle.CustomPlace(name, 0)
         self._defects: dict[str, str] = {}
         for op, names in _KERNELS.items():
             for module in (_C_ops, _legacy_C_ops):
@@ -75,7 +77,9 @@ class Device:
         return any(f"({self.name}:" in str(tensor.place) for tensor in _tensors(arguments))
 
     def _kernel(self, op: str, kernel: Callable[..., Any], _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self._launch(op, kernel, args, kwargs) if self._holds_any((args, kwargs)) else kernel(*args, **kwargs)
+        if not self._holds_any((args, kwargs)):
+            return kernel(*args, **kwargs)
+        return self._launch(op, kernel, args, kwargs, args[0] if args and kernel.__name__ == "index_put_" else None)
 
     def _subscript(self, op: str, kernel: Callable[..., Any], x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         indices = [item for _, item in nested.leaves(args[0]) if getattr(item, "shape", None)]
@@ -85,13 +89,26 @@ class Device:
             op = "nonzero"  # which is how Paddle applies a mask
         return self._launch(op, kernel, args, kwargs, written=x if len(args) > 1 else None)
 
+    @contextlib.contextmanager
+    def _staged(self, written: Tensor | None) -> Iterator[None]:
+        """Paddle 2.6 loses what `index_put_` does not write if it runs that op on the CPU for a device's tensor."""
+        if written is None or 0 in written.shape or not self._holds_any(written):
+            yield
+            return
+        written.get_tensor().set(written.numpy(), paddle.CPUPlace())
+        try:
+            yield
+        finally:
+            written.get_tensor().set(written.numpy(), self._place)
+
     def _launch(self, op: str, kernel: Callable[..., Any], args: Any, kwargs: Any, written: Any = None) -> Any:
         defect = self._defects.get(op)
         if defect == "missing":
             raise RuntimeError(f"(NotFound) The kernel with key ({self.name}) of kernel `{op}` is not registered.")
         self.launches[op] += 1
         try:
-            result = kernel(*args, **kwargs)
+            with self._staged(written):
+                result = kernel(*args, **kwargs)
         except (IndexError, ValueError):
             # The CPU kernel refused an index, where a device would run on and fault. Any other mistake fails again.
             result, defect = kernel(*nested.mapped(_without_indices, args), **kwargs), "faulting"
@@ -99,7 +116,7 @@ class Device:
             self._faulted.value = 1
         elif defect is not None:
             for tensor in _tensors((result, written)):
-                _spoil(tensor, defect, paddle.CustomPlace(self.name, 0))
+                _spoil(tensor, defect, self._place)
         return result
 
 
@@ -115,7 +132,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _without_indices(value: Any) -> Any:
-    return value * 0 if isinstance(value, Tensor) and value.dtype in _INDEX_TYPES else value
+    return value * 0 if isinstance(value, Tensor) and value.shape and value.dtype in _INDEX_TYPES else value
 
 
 def _spoil(tensor: Tensor, defect: str, place: Any) -> None:
