@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Callable
@@ -12,9 +13,10 @@ import numpy as np
 import paddle
 
 from safeops._backends.paddle import host, reading, step, tensors
-from safeops._core.backend import Backend, clearly_holds
+from safeops._core import findings
+from safeops._core.backend import Backend
 from safeops._core.guards import Guard, Launch
-from safeops._core.rules import Bound, Number
+from safeops._core.rules import KINDS, Bound, Number, Rule
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -59,22 +61,25 @@ class PaddleBackend(Backend):
         return stand_in
 
     def suspects(self, bounds: Sequence[Bound]) -> list[Bound]:
-        remote = [bound for bound in bounds if self.device(bound.values) != "cpu" and 0 not in bound.values.shape]
-        broken: dict[int, bool] = {}
+        found, remote = [], []
+        for bound in bounds:
+            if self.device(bound.values) != "cpu":
+                remote.append(bound)
+            elif not _holds(bound.rule, self.to_numpy(bound.values)):
+                found.append(bound)
+        if not remote:
+            return found
+        broken = {*map(id, found), *map(id, self._broken([bound for bound in remote if 0 not in bound.values.shape]))}
+        return [bound for bound in bounds if id(bound) in broken]
+
+    def _broken(self, remote: list[Bound]) -> list[Bound]:
         if len(remote) > 1 or (remote and math.prod(remote[0].values.shape) > _COPY_AT_MOST):
             try:
-                broken = dict(zip(map(id, remote), reading.are_broken(remote)))
+                return list(itertools.compress(remote, reading.are_broken(remote)))
             except RuntimeError as error:  # the device may lack a kernel that the check is made of
                 if not self.is_missing_kernel(error):
                     raise
-        return [
-            bound for bound in bounds if (broken[id(bound)] if id(bound) in broken else not self._holds_on_host(bound))
-        ]
-
-    def _holds_on_host(self, bound: Bound) -> bool:
-        values = self.to_numpy(bound.values)
-        # Ignored labels are common, and the core's closer look would copy them from the device again.
-        return clearly_holds(bound.rule, values) or (bool(bound.rule.ignore) and not _offends(bound, values))
+        return [bound for bound in remote if not _holds(bound.rule, self.to_numpy(bound.values))]
 
     def on_host(self, guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return host.run(guard, launch, args, kwargs)
@@ -111,9 +116,13 @@ class PaddleBackend(Backend):
         return wrapper
 
 
-def _offends(bound: Bound, values: NDArray[Any]) -> bool:
-    with np.errstate(invalid="ignore"):
-        return bool(bound.rule.offenders(values.astype(np.float64)).any())
+def _holds(rule: Rule, values: NDArray[Any]) -> bool:
+    if not values.size:
+        return True
+    # On small arrays these cost a quarter of `min` and `max`, and they find a NaN too.
+    if not KINDS[rule.kind].whole and rule.admits(values.item(values.argmin()), values.item(values.argmax())):
+        return True
+    return findings.find(rule, values) is None  # here, or an ignored label would cost the core a second copy
 
 
 BACKEND = PaddleBackend()

@@ -18,19 +18,15 @@ class _Move(paddle.autograd.PyLayer):
     @staticmethod
     def forward(context: Any, tensor: Tensor, place: Any) -> Tensor:
         context.origin = tensor.place
-        return _copy(tensor, place)
+        return tensors.copy(tensor, place, blocking=True)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        return _copy(gradient, context.origin)
-
-
-def _copy(tensor: Tensor, place: Any) -> Tensor:
-    return tensor._copy_to(place, True)  # private, since 2.0
+        return tensors.copy(gradient, context.origin, blocking=True)
 
 
 def _moved(tensor: Tensor, place: Any) -> Tensor:
-    return _copy(tensor, place) if tensor.stop_gradient else _Move.apply(tensor, place)
+    return tensors.copy(tensor, place, blocking=True) if tensor.stop_gradient else _Move.apply(tensor, place)
 
 
 def _destination(inputs: list[Tensor]) -> Any:

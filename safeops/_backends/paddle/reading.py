@@ -63,10 +63,10 @@ class Rows(DeviceRows):
             return paddle.where(bad, paddle.full_like(wide, value), wide).astype(source.dtype)
 
     def copy(self, tensor: Tensor) -> Tensor:
-        return tensors.snapshot(tensor)
+        return tensors.copy(tensor)
 
     def fold(self, earlier: _Row | None, rows: Sequence[_Row], facts: Sequence[Sequence[int]]) -> _Row:
-        known = paddle.to_tensor(np.array(facts, np.int64), place=tensors.CPU)._copy_to(rows[0].numbers.place, False)
+        known = tensors.copy(paddle.to_tensor(np.array(facts, np.int64), place=tensors.CPU), rows[0].numbers.place)
         table = paddle.concat([paddle.stack([row.numbers for row in rows]), known], 1)
         if earlier is not None:
             table, rows = paddle.concat([earlier.numbers.unsqueeze(0), table]), [earlier, *rows]

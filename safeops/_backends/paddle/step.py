@@ -72,7 +72,7 @@ def _is_skipping() -> bool:
 def _save(buffer: Tensor) -> None:
     key, saved = id(buffer), _step.statistics
     if key not in saved:
-        saved[key] = (weakref.ref(buffer, lambda _: saved.pop(key, None)), tensors.snapshot(buffer))
+        saved[key] = (weakref.ref(buffer, lambda _: saved.pop(key, None)), tensors.copy(buffer))
 
 
 def _batch_norm(is_legacy: bool, kernel: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: Any) -> Any:

@@ -30,7 +30,14 @@ core = _framework.core
 current_place = _framework._current_expected_place
 
 
+# Asking a tensor for its place is the dearest part of intercepting a small op.
+_BUILDS = (getattr(paddle, f"is_compiled_with_{kind}", bool) for kind in ("cuda", "xpu", "ipu", "npu", "mlu"))
+_CPU_ONLY = not any(is_built() for is_built in _BUILDS) and not paddle.device.get_all_custom_device_type()
+
+
 def device(tensor: Tensor) -> str:
+    if _CPU_ONLY:
+        return "cpu"
     try:
         place = tensor.place
     except RuntimeError:  # it has no memory yet, which 2.6 treats as an error
@@ -52,6 +59,9 @@ def device_types(arguments: Iterable[Any]) -> tuple[str, ...]:
         if isinstance(value, Tensor):
             if not is_dense(value):
                 return ()
+            if _CPU_ONLY:
+                found = ("cpu",)
+                continue
             kinds: tuple[str, ...] = (device(value).partition(":")[0],)
         elif type(value) is tuple or type(value) is list:
             kinds = device_types(value)
@@ -65,7 +75,7 @@ def device_types(arguments: Iterable[Any]) -> tuple[str, ...]:
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
     array: NDArray[Any] = tensor.numpy()
-    if tensor.dtype == paddle.bfloat16:  # it arrives as uint16, the upper half of a float32
+    if array.dtype.char == "H" and tensor.dtype == paddle.bfloat16:  # uint16, the upper half of a float32
         return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return array
 
@@ -92,9 +102,9 @@ def without_autocast() -> Iterator[None]:
         state._amp_level = level
 
 
-def snapshot(tensor: Tensor) -> Tensor:
-    with without_autocast():
-        return tensor.detach().clone()
+def copy(tensor: Tensor, place: Any = None, *, blocking: bool = False) -> Tensor:
+    """A copy outside autograd and autocast, on the tensor's own device unless told otherwise."""
+    return tensor._copy_to(tensor.place if place is None else place, blocking)  # private, since 2.0
 
 
 def autocasts_to_float32(kernel: str) -> bool:

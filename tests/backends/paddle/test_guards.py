@@ -29,15 +29,9 @@ def test_a_bad_index_is_named(call, anywhere, mode, value):
 @each_call
 @pytest.mark.parametrize("mode", ["raise", "defer"])
 def test_valid_input_is_bit_identical(call, anywhere, mode):
-    def observed():
-        if call.op == "index_put" and call.in_place and anywhere != "cpu":
-            # On a device without this kernel, Paddle 2.6 leaves garbage wherever it does not write.
-            return described(call.function(table(), 2)[::2, ::2])
-        return outcome(call.function, 2)
-
-    expected = observed()
+    expected = outcome(call.function, 2)
     with safeops.guard(mode=mode):
-        assert observed() == expected
+        assert outcome(call.function, 2) == expected
     assert not safeops.events()
 
 

@@ -252,6 +252,20 @@ def test_skip_drops_a_step_whose_loss_is_not_finite(anywhere):
     np.testing.assert_equal(trained(loop, [GOOD, OTHER, GOOD]), expected)
 
 
+def test_skip_works_in_model_fit():
+    def fitted(batches):
+        paddle.seed(0)
+        model = paddle.Model(Model())
+        model.prepare(adam(model), paddle.nn.CrossEntropyLoss())
+        samples = [(np.int64(i), np.int64(label)) for ids, labels in batches for i, label in zip(ids, labels)]
+        model.fit(paddle.io.Subset(samples, range(len(samples))), batch_size=4, shuffle=False, verbose=0)
+        return [value.numpy() for value in model.network.state_dict().values()]
+
+    expected = fitted([GOOD, OTHER])
+    safeops.enable(mode="skip")
+    np.testing.assert_equal(fitted([GOOD, BAD_LABEL, OTHER]), expected)
+
+
 def test_skip_raises_at_once_in_evaluation():
     safeops.enable(mode="skip")
     with pytest.raises(safeops.BadIndexError), paddle.no_grad():

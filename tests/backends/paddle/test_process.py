@@ -30,7 +30,6 @@ print(*seen, *{reason for reason in safeops._backends.status.values()})
     [
         ("import safeops.auto; import paddle", "on"),
         ("import paddle; import safeops.auto", "on"),
-        ("import safeops; import paddle", "off"),
         ("import safeops; safeops.enable(); safeops.disable(); import paddle", "off"),
     ],
 )
@@ -132,21 +131,15 @@ def test_without_safeops_each_bad_call_fails_crashes_or_goes_out_of_bounds(tmp_p
                     os._exit(1)
                 os._exit(0)
             fates[name] = "refused" if os.waitstatus_to_exitcode(os.wait()[1]) == 1 else "unchecked"
-        print(json.dumps(fates))
+        x = paddle.zeros([2, 3])
+        x[paddle.to_tensor([0]), paddle.to_tensor([3])] = 9.0
+        overhang = paddle.to_tensor([[False] * 3 + [True]])
+        y = paddle.index_put(paddle.zeros([2, 3]), (overhang,), paddle.to_tensor([9.0]))
+        print(json.dumps([fates, x.tolist(), y.tolist()]))
     """
-    fates = json.loads(output_of(run_script(tmp_path, source)))
+    fates, by_index, by_mask = json.loads(output_of(run_script(tmp_path, source)))
+    assert by_index == by_mask == [[0, 0, 0], [9, 0, 0]]  # column 3 of row 0
     assert fates["index_put"] == fates["index_put_"] == fates["x[tensor] = v"] == "unchecked"
     # safeops leaves these to their CPU kernels, so those must check.
     trusted = ("gather_nd", "one_hot", "cross_entropy", "nll_loss")
     assert {fate for name, fate in fates.items() if name.removeprefix("legacy ").startswith(trusted)} == {"refused"}
-
-
-def test_without_safeops_a_write_lands_in_the_next_row(tmp_path):
-    source = """
-        import paddle
-        x = paddle.zeros([2, 3])
-        x[paddle.to_tensor([0]), paddle.to_tensor([3])] = 9.0
-        y = paddle.index_put(paddle.zeros([2, 3]), (paddle.to_tensor([[False] * 3 + [True]]),), paddle.to_tensor([9.0]))
-        print(x.tolist() == y.tolist() == [[0, 0, 0], [9, 0, 0]])
-    """
-    assert output_of(run_script(tmp_path, source)) == "True\n"

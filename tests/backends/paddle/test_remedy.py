@@ -1,5 +1,7 @@
 """The `cpu` remedy gives what a sound device would, on a device whose kernels are not."""
 
+import inspect
+
 import paddle
 import paddle.nn.functional as F
 import pytest
@@ -129,6 +131,16 @@ def test_a_parameter_can_be_assigned_outside_autograd(device):
     assert weight.numpy()[1].tolist() == [7, 7]
     assert weight.is_leaf
     assert not weight.stop_gradient
+
+
+@pytest.mark.skipif("out" not in inspect.signature(paddle.index_select).parameters, reason="`out` came with Paddle 3")
+def test_the_result_goes_to_out(device):
+    x, out = table(), paddle.empty([1])
+    x.stop_gradient = False
+    with safeops.guard(fallback="index_select"):
+        paddle.index_select(x, T([2]), out=out)
+    assert out.tolist() == [[1.75, 2, 2.25]]
+    assert paddle.grad(out, x)[0].numpy()[:, 0].tolist() == [0, 0, 1]
 
 
 def test_a_sparse_gradient_trains_the_same(device):
