@@ -106,21 +106,24 @@ def _compiling(original: Launch) -> Launch:
         finally:
             _thread.compilation, nesting.thread.level = outer, level
         phase = result[0] if isinstance(result, tuple) else result
-        if compilation.parsed and level == nesting.OUTSIDE and not stepping.active:
-            _warn_of_remedies()
-        if compilation.graph.before or compilation.graph.after:
+        if compilation.parsed or phase not in _graphs:
             _graphs[phase] = compilation.graph
-        run, graph = _thread.run, _graphs.get(phase)
-        if run is not None and graph is not None and outer is None:
-            run.graph = graph
-            for action in graph.before.values():
+            if level == nesting.OUTSIDE and not stepping.active:
+                _warn_of_limits()
+        run = _thread.run
+        if run is not None and outer is None:
+            run.graph = _graphs[phase]
+            for action in run.graph.before.values():
                 action()
         return result
 
     return compile
 
 
-def _warn_of_remedies() -> None:
+def _warn_of_limits() -> None:
+    if internals.caches_graphs() and (scopes.current() is not None or scopes.state.policies):
+        what = "with the compilation cache on, safe_loss and the end of a schedule go unchecked inside compiled code"
+        cannot("guard", what, "Turn the cache off, or put safe_loss around the whole step.")
     scope, (device,) = scopes.current(), device_types()
     if scope is None or device == "cpu":
         return

@@ -6,7 +6,7 @@ import inspect
 import types
 from typing import Any
 
-from safeops._backends.mindspore import compiler, graph_checks, sources
+from safeops._backends.mindspore import compiler, graph_checks, internals, sources
 from safeops._backends.mindspore.adapter import BACKEND, cannot, device_types
 from safeops._core import decoration, findings
 from safeops._core.guards import Launch
@@ -30,6 +30,8 @@ def _read(graph: compiler.Graph, function: Any) -> Launch | None:
             return None
     policy, spec = found.policy(), found.loss
     if policy.mode == "off" or not policy.guards_device(*device_types()):
+        return None
+    if internals.caches_graphs():  # a process that loaded these checks would not know to read and clear them
         return None
     owner = getattr(function, "__self__", None) if inspect.ismethod(function) else None
     layer = findings.Layer(None, type(owner).__name__) if BACKEND.named_layers(owner) is not None else None

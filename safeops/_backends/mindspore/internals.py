@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from typing import Any
 
@@ -72,6 +73,12 @@ def fragile_gradients() -> list[Any]:
 
 def eager_executor() -> Any:
     return require("graph.api:_pynative_executor", "common.api:_pynative_executor")
+
+
+def caches_graphs() -> bool:
+    """Whether compiled graphs are kept on disk for the next process, which then does not parse them."""
+    setting = ms.get_context("enable_compile_cache")
+    return (os.environ.get("MS_COMPILER_CACHE_ENABLE") if setting is None else setting) in (True, "1")
 
 
 def has_peers() -> bool:

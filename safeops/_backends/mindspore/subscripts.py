@@ -12,11 +12,12 @@ from mindspore import Tensor
 from safeops._backends import attempt
 from safeops._backends.mindspore import intercept, internals
 from safeops._backends.mindspore.adapter import INTEGERS
-from safeops._core import nesting, rules
+from safeops._core import nesting, rules, scopes
 from safeops._core.guards import Guard, Launch
 from safeops._core.rules import Bound
 
 _BASIC = frozenset({slice, type(None), type(...), bool})
+_PLAIN = _BASIC | {int}
 
 
 def _width(item: Any) -> int:
@@ -25,10 +26,12 @@ def _width(item: Any) -> int:
         return 0
     if isinstance(item, Tensor):
         return int(item.ndim) if item.dtype == ms.bool_ else 1
-    if isinstance(item, list) and item and isinstance(item[0], (list, bool)):
-        array = np.array(item)
-        return array.ndim if array.dtype == bool else 1
-    return 1
+    if isinstance(item, np.ndarray):
+        return item.ndim if item.dtype == bool else 1
+    depth = 0
+    while isinstance(item, list) and item:
+        item, depth = item[0], depth + 1
+    return depth if isinstance(item, bool) else 1
 
 
 def _placed(items: Sequence[Any], ndim: int) -> Iterator[tuple[int, int, Any]]:
@@ -56,33 +59,43 @@ def _bounds(tensor: Any, subscript: Any, *_: Any, **__: Any) -> list[Bound]:
     return [rules.index(item, f"indices[{at}]", shape[dim], negative=True, dim=dim) for at, dim, item in indices]
 
 
-def _exposed(tensor: Any, subscript: Any) -> Any:
-    """`subscript` with each number or list that is out of range as a tensor, which the core can check and replace."""
-    items, shape, changed = list(_items(subscript)), tensor.shape, False
-    for position, dim, item in _placed(tuple(items), len(shape)):
-        if dim >= len(shape) or not isinstance(item, (int, list, tuple)):
-            continue
-        numbers = item if isinstance(item, list) and all(type(number) is int for number in item) else _numbers(item)
-        if len(numbers) and not -shape[dim] <= min(numbers) <= max(numbers) < shape[dim]:
-            items[position], changed = Tensor(np.array(item)), True
-    return tuple(items) if changed else subscript
+def _exposed(tensor: Any, items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`items`, with each number, list or array that is out of range as a tensor that the core can check and replace."""
+    shape, exposed = tensor.shape, items
+    for position, dim, item in _placed(items, len(shape)):
+        numbers = _numbers(item)
+        if numbers and dim < len(shape) and not -shape[dim] <= min(numbers) <= max(numbers) < shape[dim]:
+            exposed = (*exposed[:position], Tensor(np.array(item)), *exposed[position + 1 :])
+    return exposed
 
 
-def _numbers(item: Any) -> Sequence[int]:
-    """The integers of a number or a nested list; none if it holds anything else."""
-    if isinstance(item, (list, tuple)):
-        parts = [_numbers(part) for part in item]
-        return [number for part in parts for number in part] if all(parts) else []
-    return [item] if type(item) is int else []
+def _numbers(item: Any) -> list[int]:
+    """The integers of a number, a nested list or an array, or just their extremes; none if it holds anything else."""
+    if type(item) is int:
+        return [item]
+    if isinstance(item, (np.ndarray, np.integer)):
+        return [int(item.min()), int(item.max())] if item.size and item.dtype.kind == "i" else []
+    parts = [_numbers(part) for part in item] if isinstance(item, (list, tuple)) else []
+    return [number for part in parts for number in part] if all(parts) else []
 
 
 def _subscripting(guard: Guard) -> intercept.Wrap:
     def wrap(original: Launch) -> Launch:
         def guarded(self: Any, subscript: Any, *value: Any) -> Any:
+            if scopes.current() is None:
+                return original(self, subscript, *value)
             # MindSpore checks a lone number on the host, and iteration ends on the IndexError that it raises.
-            if type(subscript) is not int and type(subscript) not in _BASIC and not nesting.thread.level:
-                subscript = _exposed(self, subscript)
-            if all(type(item) is int or type(item) in _BASIC for item in _items(subscript)):
+            if type(subscript) in _PLAIN:
+                return _unchecked(original, self, subscript, *value)
+            items = _items(subscript)
+            exposed = items if nesting.thread.level else _exposed(self, items)
+            if exposed is not items:
+
+                def launch(tensor: Any, checked: Any, *value: Any) -> Any:  # with the guard off, as the user wrote it
+                    return original(tensor, subscript if checked is exposed else checked, *value)
+
+                return intercept.call(guard, launch, (self, exposed, *value), {})
+            if _PLAIN.issuperset(map(type, items)):
                 return _unchecked(original, self, subscript, *value)
             return intercept.call(guard, original, (self, subscript, *value), {})
 

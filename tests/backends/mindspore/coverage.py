@@ -44,6 +44,7 @@ def _soft_targets(values, targets):
 def _probes():
     """op: (a function or primitive, its bad arguments)"""
     rows, points, pair = ints([0, 3]), ints([[0, 1], [0, 3]]), floats([1, 2])
+    image = floats(np.ones((1, 1, 2, 2)))
     probes = {
         "index": (_index, table(), rows),
         "index_put": (_index_put, table(), rows),
@@ -65,7 +66,8 @@ def _probes():
         "one_hot": (ops.one_hot, rows, 3, floats(1), floats(0)),
         "multinomial": (ops.multinomial, floats([-1, 2]), 1),
         "masked_scatter": (ops.operations.array_ops.MaskedScatter(), table(), table() >= 0, pair),
-        "roi_align": (ops.ROIAlign(1, 1, 1.0), floats(np.ones((1, 1, 2, 2))), floats([[1, 0, 0, 1, 1]])),
+        "roi_align": (ops.ROIAlign(1, 1, 1.0), image, floats([[1, 0, 0, 1, 1]])),
+        "ps_roi_pool": (ops.operations.nn_ops.PSROIPooling(1.0, 1, 1), image, floats([[[1], [0], [0], [1], [1]]])),
         "ctc_loss": (ops.ctc_loss, floats(np.zeros((2, 1, 3))), ints([[3]]), ints([2]), ints([1])),
     }
     if mint:

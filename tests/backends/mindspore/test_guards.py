@@ -89,6 +89,19 @@ def test_an_index_after_a_mask_is_checked_against_its_own_dimension():
         values[ms.Tensor(np.eye(2, dtype=bool)), ints([4, 5])]
 
 
+def test_a_numpy_index_is_checked_too():
+    with pytest.raises(safeops.BadIndexError, match=r"3 at indices\[1\]\[1\]"), safeops.guard():
+        table()[:, np.array([0, 3])]
+
+
+def test_with_its_guard_off_a_bad_number_reaches_mindspore_as_it_was_written():
+    with pytest.raises(IndexError) as stock:
+        table()[0, 5].asnumpy()
+    with pytest.raises(IndexError) as ours, safeops.guard(disable="index"):
+        table()[0, 5].asnumpy()
+    assert str(ours.value) == str(stock.value)
+
+
 def test_a_refused_assignment_writes_nothing():
     values = table()
     with pytest.raises(safeops.BadIndexError), safeops.guard():

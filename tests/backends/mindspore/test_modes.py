@@ -53,6 +53,21 @@ def test_skip_under_train_one_step_cell_leaves_weights_optimizer_and_statistics_
     assert all(not np.array_equal(value, before[name]) for name, value in state(step).items() if "moving" in name)
 
 
+def test_skip_under_model_train():
+    def trained(*batches):
+        model = Trainer().model
+        columns = tuple(np.stack([batch[part].asnumpy() for batch in batches]) for part in (0, 1))
+        optimizer = nn.SGD(model.trainable_params(), 0.1, momentum=0.9)
+        ms.Model(model, nn.CrossEntropyLoss(), optimizer).train(
+            1, ms.dataset.NumpySlicesDataset(columns, shuffle=False)
+        )
+        return state(model, optimizer)
+
+    expected = trained(GOOD, GOOD)
+    safeops.enable(mode="skip")
+    np.testing.assert_equal(trained(GOOD, BAD, GOOD), expected)
+
+
 def test_skip_drops_all_of_an_accumulated_step_for_every_optimizer():
     safeops.enable(mode="skip")
     trainer = Trainer()

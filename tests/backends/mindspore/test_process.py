@@ -119,6 +119,27 @@ def test_a_private_hook_that_has_moved_skips_its_patch_and_no_other(tmp_path):
     assert "cannot guard mindspore's compiled code" in process.stderr
 
 
+def test_a_graph_from_the_compilation_cache_computes_the_same_and_says_what_goes_unchecked(tmp_path):
+    source = """
+        import mindspore as ms, safeops
+        ms.set_context(enable_compile_cache=True, compile_cache_path="cache")
+
+        @safeops.safe_loss
+        def loss(values):
+            return values.sum()
+
+        @ms.jit
+        def step(values):
+            return loss(values * 2)
+
+        print(step(ms.Tensor([1.0, 2.0])).asnumpy())
+    """
+    for _ in ("fills the cache", "loads from it"):
+        process = run_script(tmp_path, source)
+        assert output_of(process).endswith("6.0\n")
+        assert "with the compilation cache on" in process.stderr
+
+
 def test_the_schedule_example():
     process = run_python(ROOT / "examples" / "mindspore_schedule.py")
     lines = output_of(process).splitlines()
