@@ -15,6 +15,15 @@ from safeops._doctor.probe.kit import SUBSCRIPTS, AbsentError, Kit, Row, Variant
 from safeops._doctor.probe.problems import CLASSES, IOU
 
 
+def _logits_loss(logits: Any, target: Any) -> Any:
+    return F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+
+
+def _ctc_loss(logits: Any, targets: Any) -> Any:
+    lengths = [paddle.to_tensor([length] * 2) for length in (logits.shape[0], targets.shape[1])]
+    return F.ctc_loss(logits, targets.astype("int32"), *lengths, reduction="none")
+
+
 def _multiclass_nms(boxes: Any, scores: Any) -> Any:
     """Paddle has no public function for it; its detection library calls this kernel."""
     # No count per image, no least score, no limits on the number of boxes, no adaptive threshold, no background.
@@ -57,6 +66,8 @@ _ROWS = (
         "binary",
         lambda x, y: F.binary_cross_entropy(x, y, reduction="none"),
     ),
+    Row("binary_cross_entropy_with_logits", "binary_cross_entropy_with_logits", "binary logits", _logits_loss),
+    Row("ctc_loss", "ctc_loss", "transcripts", _ctc_loss),
     Row("multinomial", "multinomial", "draw", lambda x: paddle.multinomial(x, 1)),
     Row("nms", "nms", "nms", lambda boxes, scores: ops.nms(boxes, IOU, scores)),
     Row("multiclass_nms", "multiclass_nms3", "nms", _multiclass_nms),
@@ -75,7 +86,8 @@ class PaddleKit(Kit):
     rows = _ROWS
 
     def avoids(self, row: Row, variant: Variant) -> bool:
-        return row.op == "index_put" and variant.strided  # writing through such a view corrupts the heap in 3.3
+        # In 3.3 a write through a view corrupts the heap, and so does the gradient of one in half precision.
+        return row.op == "index_put" and (variant.strided or (variant.backward and variant.dtype == "float16"))
 
     def accelerator(self) -> str | None:
         return next(map(catalog.device_type, _devices()), None)
