@@ -184,7 +184,11 @@ def _observe(module: Module) -> None:
 
 def _is_real() -> bool:
     """False under a tracer, and under a mode that would make each copy a fake tensor."""
-    return not BACKEND.is_tracing() and type(torch.empty(0, device="cpu")) is torch.Tensor
+    if BACKEND.is_tracing():
+        return False
+    probe = torch.empty(0, device="cpu")
+    # torch 2.1 compiles with functional tensors, which have no type of their own.
+    return type(probe) is torch.Tensor and not torch._is_functional_tensor(probe)
 
 
 def _while_compiling(context: Any) -> None:
