@@ -7,6 +7,7 @@
     paddle.set_device(device.name)
 
 A module that holds the first two lines serves `safeops probe --import MODULE --device simdev`.
+Under Paddle 2.6 an in-place `index_put` is unsound here even if not declared so: Paddle's own CPU fallback breaks it.
 """
 
 from __future__ import annotations

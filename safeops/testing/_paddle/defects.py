@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Callable
 
 import paddle
@@ -49,7 +48,6 @@ class Device:
         self.launches: Counter[str] = Counter()
         """How often each op's kernel has run on the device."""
         self._faulted = ctypes.c_int.in_dll(library, "safeops_faulted")
-        self._place = paddle.CustomPlace(name, 0)
         self._defects: dict[str, str] = {}
         for op, names in _KERNELS.items():
             for module in (_C_ops, _legacy_C_ops):
@@ -77,9 +75,7 @@ class Device:
         return any(f"({self.name}:" in str(tensor.place) for tensor in _tensors(arguments))
 
     def _kernel(self, op: str, kernel: Callable[..., Any], _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self._holds_any((args, kwargs)):
-            return kernel(*args, **kwargs)
-        return self._launch(op, kernel, args, kwargs, args[0] if args and kernel.__name__ == "index_put_" else None)
+        return self._launch(op, kernel, args, kwargs) if self._holds_any((args, kwargs)) else kernel(*args, **kwargs)
 
     def _subscript(self, op: str, kernel: Callable[..., Any], x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         indices = [item for _, item in nested.leaves(args[0]) if getattr(item, "shape", None)]
@@ -89,26 +85,13 @@ class Device:
             op = "nonzero"  # which is how Paddle applies a mask
         return self._launch(op, kernel, args, kwargs, written=x if len(args) > 1 else None)
 
-    @contextlib.contextmanager
-    def _staged(self, written: Tensor | None) -> Iterator[None]:
-        """Paddle 2.6 loses what `index_put_` does not write if it runs that op on the CPU for a device's tensor."""
-        if written is None or 0 in written.shape or not self._holds_any(written):
-            yield
-            return
-        written.get_tensor().set(written.numpy(), paddle.CPUPlace())
-        try:
-            yield
-        finally:
-            written.get_tensor().set(written.numpy(), self._place)
-
     def _launch(self, op: str, kernel: Callable[..., Any], args: Any, kwargs: Any, written: Any = None) -> Any:
         defect = self._defects.get(op)
         if defect == "missing":
             raise RuntimeError(f"(NotFound) The kernel with key ({self.name}) of kernel `{op}` is not registered.")
         self.launches[op] += 1
         try:
-            with self._staged(written):
-                result = kernel(*args, **kwargs)
+            result = kernel(*args, **kwargs)
         except (IndexError, ValueError):
             # The CPU kernel refused an index, where a device would run on and fault. Any other mistake fails again.
             result, defect = kernel(*nested.mapped(_without_indices, args), **kwargs), "faulting"
@@ -116,7 +99,7 @@ class Device:
             self._faulted.value = 1
         elif defect is not None:
             for tensor in _tensors((result, written)):
-                _spoil(tensor, defect, self._place)
+                _spoil(tensor, defect, paddle.CustomPlace(self.name, 0))
         return result
 
 

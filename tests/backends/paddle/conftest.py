@@ -59,7 +59,8 @@ def reads(monkeypatch):
 
     def counted(name, original):
         def method(tensor, *args, **kwargs):
-            if sys._getframe(1).f_globals["__name__"].startswith("safeops.") and not tensor.place.is_cpu_place():
+            caller = sys._getframe(1).f_globals["__name__"]
+            if caller.startswith(("safeops._core", "safeops._backends")) and not tensor.place.is_cpu_place():
                 seen.append(name)
             return original(tensor, *args, **kwargs)
 

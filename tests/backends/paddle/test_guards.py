@@ -29,9 +29,15 @@ def test_a_bad_index_is_named(call, anywhere, mode, value):
 @each_call
 @pytest.mark.parametrize("mode", ["raise", "defer"])
 def test_valid_input_is_bit_identical(call, anywhere, mode):
-    expected = outcome(call.function, 2)
+    def observed():
+        if call.op == "index_put" and call.in_place and anywhere != "cpu":
+            # On a device without this kernel, Paddle 2.6 leaves garbage wherever it does not write.
+            return described(call.function(table(), 2)[::2, ::2])
+        return outcome(call.function, 2)
+
+    expected = observed()
     with safeops.guard(mode=mode):
-        assert outcome(call.function, 2) == expected
+        assert observed() == expected
     assert not safeops.events()
 
 
