@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from safeops._core import checks, debug, events, location, nesting
 from safeops._core.backend import Backend
@@ -16,184 +16,150 @@ from safeops._core.scopes import Scope, innermost, state
 
 Devices = tuple[str, ...]
 """The device types of a call's tensors, an accelerator first."""
+_Args = tuple[Any, ...]
+_Keywords = dict[str, Any]
 
 
-class Plan(NamedTuple):
-    guarded: bool
-    remedy: Remedy | None
-    disabled: bool
-    debugged: bool
-
-
-def _plan(policy: Policy, backend: Backend, guard: Guard, devices: Devices, origin: str | None) -> Plan:
-    if policy.disables(guard.names):
-        return Plan(False, None, True, False)
-    guarded, remedy = any(map(policy.guards_device, devices)), None
-    for source in (policy, *state.lingering):
-        remedy = source.remedy(backend.name, guard.names, devices[0])
-        if remedy is None and origin:  # an op's name covers the kernels that its gradient runs
-            inherited = source.remedy(backend.name, names_of(origin), devices[0])
-            remedy = inherited if inherited and inherited.kind == "cpu" else None
-        if remedy is not None:
-            break
-    if remedy is not None and remedy.kind == "cpu" and devices[0] == "cpu" and guard.host is None:
-        remedy = None  # it is there already
-    # A scope's backward pass runs on other threads, and perhaps after the scope has ended.
-    sources = (policy,) if origin is None else (policy, *state.lingering)
-    debugged = devices[0] != "cpu" and any(source.mode == "debug" for source in sources)
-    return Plan(guarded or remedy is not None, remedy, False, debugged)
-
-
-def run(
-    backend: Backend,
-    guard: Guard,
-    devices: Devices,
-    launch: Launch,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
+def run(backend: Backend, guard: Guard, devices: Devices, launch: Launch, args: _Args, kwargs: _Keywords) -> Any:
     """Make a guarded call. `launch(*args, **kwargs)` is the framework's own kernel."""
     level = thread.level
-    own = innermost.get()
-    scope = own or state.outside
+    scope = innermost.get() or state.outside
     if scope is None or level == UNGUARDED:
         return launch(*args, **kwargs)
-    origin = None
-    if backend.in_backward():
-        origin = backend.backward_origin()
-        scope = own or state.backward or scope
-    key, plans = (scope.policy, guard, devices, origin), state.plans
-    plan = plans.get(key)
-    if plan is None:
-        plan = plans[key] = _plan(scope.policy, backend, guard, devices, origin)
-    guarded, remedy, disabled, debugged = plan
-    if level:
-        if remedy is None or (level == REWRITING and remedy.kind == "rewrite"):
-            return launch(*args, **kwargs)
-        return _remedied(backend, guard, devices, remedy, launch, args, kwargs)
-    if not guarded and not disabled:
+    plan = state.plans.get((scope.policy, guard, devices, None)) or _plan(scope.policy, backend, guard, devices, None)
+    if level and plan.stays_on_host:  # an op inside another, with nothing left to decide
         return launch(*args, **kwargs)
-    # With remedies alone in force this op goes unchecked, so the ops inside it must count as outermost.
-    thread.level = CHECKED if scope.checks or remedy or disabled else level
-    try:
-        if disabled:
+    if backend.in_backward():
+        scope = innermost.get() or state.backward or scope
+        plan = _plan(scope.policy, backend, guard, devices, backend.backward_origin())
+    if level:
+        if plan.remedy is None or (level == REWRITING and plan.remedy.kind == "rewrite"):
             return launch(*args, **kwargs)
-        if debugged and (scope.checks or origin is not None) and backend.may_sync(devices[0]):
-            thread.level = CHECKED
-            debug.settle(backend, guard.op, devices[0])
-            watch = functools.partial(debug.watch, backend, guard, devices[0], origin)
-            return _guarded(backend, guard, devices, scope, remedy, origin is not None, launch, args, kwargs, watch)
-        return _guarded(backend, guard, devices, scope, remedy, origin is not None, launch, args, kwargs)
+        return plan.remedied(plan.remedy, launch, args, kwargs)
+    # With remedies alone in force this op goes unchecked, so the ops inside it must count as outermost.
+    if plan.disabled or (plan.guarded and (scope.checks or plan.remedy)):
+        thread.level = CHECKED
+    try:
+        return plan.call(scope, launch, args, kwargs) if plan.guarded else launch(*args, **kwargs)
     finally:
         thread.level = level
 
 
-def _guarded(
-    backend: Backend,
-    guard: Guard,
-    devices: Devices,
-    scope: Scope,
-    remedy: Remedy | None,
-    gradient: bool,
-    launch: Launch,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    watch: Launch | None = None,
-) -> Any:
-    adapted = guard.adapt(*args, **kwargs) if guard.adapt else None
-    if adapted is not None:
-        _record(adapted.kind, guard.op, adapted.what, f"SAFEOPS_DISABLE={guard.op}", asked=gradient)
-        args = adapted.args
-        if adapted.on_host:
-            devices, remedy, launch = ("cpu",), None, _host_launch(backend, guard, launch)
-    on_cpu = devices[0] == "cpu"
-    checked = remedy is not None or (scope.checks and not (on_cpu and guard.cpu_checks))
-    if checked:
-        args, kwargs = _screened(backend, guard, devices, scope, gradient, args, kwargs)
-    try:
-        if remedy is not None:
-            if watch is not None and remedy.kind == "rewrite":
-                rewritten = functools.partial(_remedied, backend, guard, devices, remedy, launch, args, kwargs)
-                return watch(launch, args, kwargs, rewritten)
-            return _remedied(backend, guard, devices, remedy, launch, args, kwargs)
-        if watch is not None and not on_cpu:
-            return watch(launch, args, kwargs, functools.partial(launch, *args, **kwargs))
-        return launch(*args, **kwargs)
-    except Exception as error:
-        missing = not on_cpu and backend.is_missing_kernel(error)
-        relaunch = False
-        if not checked and (missing or scope.checks or (gradient and state.deferring)):
+def _plan(policy: Policy, backend: Backend, guard: Guard, devices: Devices, origin: str | None) -> _Plan:
+    key, plans = (policy, guard, devices, origin), state.plans
+    plan: _Plan | None = plans.get(key)
+    if plan is None:
+        plan = plans[key] = _Plan(policy, backend, guard, devices, origin)
+    return plan
+
+
+class _Plan:
+    """What the policies in force say about one op on one set of devices, worked out once.
+
+    `origin` is as `Backend.backward_origin` gives it.
+    """
+
+    def __init__(self, policy: Policy, backend: Backend, guard: Guard, devices: Devices, origin: str | None) -> None:
+        self.backend, self.guard, self.device, self.origin = backend, guard, devices[0], origin
+        self.gradient = origin is not None
+        self.disabled = policy.disables(guard.names)
+        self.remedy = None if self.disabled else self._find_remedy(policy)
+        self.guarded = not self.disabled and (self.remedy is not None or any(map(policy.guards_device, devices)))
+        # A scope's backward pass runs on other threads, and perhaps after the scope has ended.
+        sources = (policy, *state.lingering) if self.gradient else (policy,)
+        self.debugged = self.device != "cpu" and any(source.mode == "debug" for source in sources)
+        self.stays_on_host = self.device == "cpu" and self.remedy is None
+
+    def _find_remedy(self, policy: Policy) -> Remedy | None:
+        for source in (policy, *state.lingering):
+            remedy = source.remedy(self.backend.name, self.guard.names, self.device)
+            if remedy is None and self.origin:  # an op's name covers the kernels that its gradient runs
+                inherited = source.remedy(self.backend.name, names_of(self.origin), self.device)
+                remedy = inherited if inherited and inherited.kind == "cpu" else None
+            if remedy is not None:
+                already_there = remedy.kind == "cpu" and self.device == "cpu" and self.guard.host is None
+                return None if already_there else remedy
+        return None
+
+    def call(self, scope: Scope, launch: Launch, args: _Args, kwargs: _Keywords) -> Any:
+        backend, guard, device, remedy = self.backend, self.guard, self.device, self.remedy
+        watched = self.debugged and (scope.checks or self.gradient) and backend.may_sync(device)
+        if watched:
+            thread.level = CHECKED
+            debug.settle(backend, guard.op, device)
+        adapted = guard.adapt(*args, **kwargs) if guard.adapt else None
+        if adapted is not None:
+            self._record(adapted.kind, adapted.what, f"SAFEOPS_DISABLE={guard.op}", asked=self.gradient)
+            args = adapted.args
+            if adapted.on_host:
+                device, remedy, launch, watched = "cpu", None, self._from_host(launch), False
+        checked = remedy is not None or (scope.checks and not (device == "cpu" and guard.cpu_checks))
+        if checked:
+            args, kwargs = self._screened(scope, device, args, kwargs)
+        try:
+            if watched and (remedy is None or remedy.kind == "rewrite"):
+                return self._watched(remedy, launch, args, kwargs)
+            return launch(*args, **kwargs) if remedy is None else self.remedied(remedy, launch, args, kwargs)
+        except Exception as error:
+            missing = device != "cpu" and backend.is_missing_kernel(error)
             original = args
-            args, kwargs = _screened(backend, guard, devices, scope, gradient, args, kwargs)
-            relaunch = args is not original
-        if not missing and not relaunch:
-            raise
-    if not missing:
-        return launch(*args, **kwargs)
-    with nesting.unguarded():
-        result = backend.on_host(guard, launch, args, kwargs)
-    what = f"{devices[0]} has no kernel for this call, so it runs on the host"
-    _record("fallback", guard.op, what, f"SAFEOPS_FALLBACK={guard.op}", asked=gradient)
-    return result
-
-
-def _host_launch(backend: Backend, guard: Guard, launch: Launch) -> Launch:
-    return lambda *args, **kwargs: backend.on_host(guard, launch, args, kwargs)
-
-
-def _screened(
-    backend: Backend,
-    guard: Guard,
-    devices: Devices,
-    scope: Scope,
-    gradient: bool,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Arguments that are safe to launch with: the same objects, unless a deferring mode replaced one."""
-    gradient = gradient or guard.backward
-    if guard.bounds is None or (guard.only_in_loss and not scope.in_loss) or (gradient and not state.deferring):
-        return args, kwargs
-    if devices[0] != "cpu" and not backend.may_sync(devices[0]):
-        return args, kwargs
-    try:
-        bounds: Sequence[Bound] = guard.bounds(*args, **kwargs)
-    except Exception:  # a malformed call, which the framework refuses on the host in its own words
-        return args, kwargs
-    if not bounds:
-        return args, kwargs
-    stand_ins = (
-        checks.disarm(backend, bounds) if gradient else checks.apply(backend, scope, guard.op, bounds, (args, kwargs))
-    )
-    if not stand_ins:
-        return args, kwargs
-    kept = args[:1] if guard.writes else ()
-    return (*kept, *checks.substitute(stand_ins, args[len(kept) :])), checks.substitute(stand_ins, kwargs)
-
-
-def _remedied(
-    backend: Backend,
-    guard: Guard,
-    devices: Devices,
-    remedy: Remedy,
-    launch: Launch,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    if remedy.kind == "rewrite" and guard.rewrite is not None:
-        with nesting.at_level(REWRITING):
-            result = guard.rewrite(*args, **kwargs)
-            if result is NotImplemented:
-                return launch(*args, **kwargs)
-        kind, what = "rewrite", f"built from sound ops on {devices[0]}"
-    else:
+            if not checked and (missing or scope.checks or (self.gradient and state.deferring)):
+                args, kwargs = self._screened(scope, device, args, kwargs)
+            if not missing and args is original:
+                raise
+        if not missing:
+            return launch(*args, **kwargs)
         with nesting.unguarded():
             result = backend.on_host(guard, launch, args, kwargs)
-        kind, what = "fallback", "runs on the host"
-    _record(kind, guard.op, f"{what}, because of {remedy.cause}", remedy.undo, asked=True)
-    return result
+        what = f"{device} has no kernel for this call, so it runs on the host"
+        self._record("fallback", what, f"SAFEOPS_FALLBACK={guard.op}", asked=self.gradient)
+        return result
 
+    def _from_host(self, launch: Launch) -> Launch:
+        return lambda *args, **kwargs: self.backend.on_host(self.guard, launch, args, kwargs)
 
-def _record(kind: str, op: str, what: str, setting: str, asked: bool) -> None:
-    line = location.locate().user
-    events.record(kind, op, line, lambda: f"{op}: {what} (at {line})", setting=setting, asked=asked)
+    def _watched(self, remedy: Remedy | None, launch: Launch, args: _Args, kwargs: _Keywords) -> Any:
+        kernel = functools.partial(launch, *args, **kwargs)
+        chosen = kernel if remedy is None else functools.partial(self.remedied, remedy, launch, args, kwargs)
+        return debug.watch(self.backend, self.guard, self.device, self.origin, launch, args, kwargs, chosen)
+
+    def _screened(self, scope: Scope, device: str, args: _Args, kwargs: _Keywords) -> tuple[_Args, _Keywords]:
+        """Arguments that are safe to launch with: the same objects, unless a deferring mode replaced one."""
+        backend, guard = self.backend, self.guard
+        gradient = self.gradient or guard.backward
+        if guard.bounds is None or (guard.only_in_loss and not scope.in_loss) or (gradient and not state.deferring):
+            return args, kwargs
+        if device != "cpu" and not backend.may_sync(device):
+            return args, kwargs
+        try:
+            bounds: Sequence[Bound] = guard.bounds(*args, **kwargs)
+        except Exception:  # a malformed call, which the framework refuses on the host in its own words
+            return args, kwargs
+        if not bounds:
+            return args, kwargs
+        if gradient:
+            stand_ins = checks.disarm(backend, bounds)
+        else:
+            stand_ins = checks.apply(backend, scope, guard.op, bounds, (args, kwargs))
+        if not stand_ins:
+            return args, kwargs
+        kept = args[:1] if guard.writes else ()
+        return (*kept, *checks.substitute(stand_ins, args[len(kept) :])), checks.substitute(stand_ins, kwargs)
+
+    def remedied(self, remedy: Remedy, launch: Launch, args: _Args, kwargs: _Keywords) -> Any:
+        if remedy.kind == "rewrite" and self.guard.rewrite is not None:
+            with nesting.at_level(REWRITING):
+                result = self.guard.rewrite(*args, **kwargs)
+                if result is NotImplemented:
+                    return launch(*args, **kwargs)
+            kind, what = "rewrite", f"built from sound ops on {self.device}"
+        else:
+            with nesting.unguarded():
+                result = self.backend.on_host(self.guard, launch, args, kwargs)
+            kind, what = "fallback", "runs on the host"
+        self._record(kind, f"{what}, because of {remedy.cause}", remedy.undo, asked=True)
+        return result
+
+    def _record(self, kind: str, what: str, setting: str, asked: bool) -> None:
+        op, line = self.guard.op, location.locate().user
+        events.record(kind, op, line, lambda: f"{op}: {what} (at {line})", setting=setting, asked=asked)

@@ -132,9 +132,9 @@ class TorchBackend(Backend):
 
 def _forward_op(node: str) -> str | None:
     """`index_select` for `IndexSelectBackward0`."""
-    op = re.sub(r"(?<!^)(?=[A-Z])", "_", node.partition("Backward")[0]).lower()
-    if op == "index_fill":  # it accepts negative indices, yet its gradient does not, so that needs its own check
+    if node == "IndexFillBackward1":  # it accepts negative indices, yet a tensor value's gradient does not
         return None
+    op = re.sub(r"(?<!^)(?=[A-Z])", "_", node.partition("Backward")[0]).lower()
     return op if op in catalog.OPS else ""
 
 
