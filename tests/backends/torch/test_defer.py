@@ -1,5 +1,6 @@
 """`defer`: no sync per op, the same error at the next checkpoint, and a device that never faults."""
 
+import contextlib
 import gc
 
 import pytest
@@ -108,9 +109,11 @@ def test_no_mode_syncs_during_graph_capture(simulate, mode):
     weight[ids]
     with simulator._capturing():
         safeops.safe_loss(lambda values: values[ids].sum())(weight).backward()
-        optimizer.step()
+        # The host decides each step of `skip`, so that one is refused, and with no sync either.
+        with pytest.raises(safeops.ConfigError, match="captured") if mode == "skip" else contextlib.nullcontext():
+            optimizer.step()
         safeops.check()
-    assert weight.tolist() == [0.5, 1, 0.5]
+    assert weight.tolist() == ([1, 1, 1] if mode == "skip" else [0.5, 1, 0.5])
 
 
 def test_a_closure_is_checked_before_the_update(place):
