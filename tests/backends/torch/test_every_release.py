@@ -9,8 +9,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from torch import gather as early_gather  # safeops is first enabled after the tests are collected
-from torch.nn.functional import one_hot as early_one_hot
 
 import safeops
 from safeops._core import catalog
@@ -21,6 +19,8 @@ from tests.process import output_of, run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 IDS = torch.tensor([2, 0, 1])
+# What `from torch import gather` gives before safeops is first enabled.
+early_gather, early_one_hot = torch._C._VariableFunctions.gather, torch._C._nn.one_hot
 
 
 @pytest.fixture(autouse=True)
