@@ -75,12 +75,18 @@ class Device:
         return any(f"({self.name}:" in str(tensor.place) for tensor in _tensors(arguments))
 
     def _kernel(self, op: str, kernel: Callable[..., Any], _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self._launch(op, kernel, args, kwargs) if self._holds_any((args, kwargs)) else kernel(*args, **kwargs)
+        if not self._holds_any((args, kwargs)):
+            return kernel(*args, **kwargs)
+        if op == "index_put" and len(args) > 1:
+            args = (args[0], nested.mapped(_on_cpu, args[1]), *args[2:])
+        return self._launch(op, kernel, args, kwargs)
 
     def _subscript(self, op: str, kernel: Callable[..., Any], x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         indices = [item for _, item in nested.leaves(args[0]) if getattr(item, "shape", None)]
         if not indices or not self._holds_any((x, args)):
             return kernel(*args, **kwargs)
+        if len(args) > 1:
+            args = (nested.mapped(_on_cpu, args[0]), *args[1:])
         if op not in self._defects and any(str(index.dtype).endswith("bool") for index in indices):
             op = "nonzero"  # which is how Paddle applies a mask
         return self._launch(op, kernel, args, kwargs, written=x if len(args) > 1 else None)
@@ -112,6 +118,11 @@ def _wrap_innermost(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _tensors(value: Any) -> list[Tensor]:
     return [leaf for _, leaf in nested.leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _on_cpu(index: Any) -> Any:
+    """Paddle 2.6 leaves the indices of `index_put` on the device when it runs that op on the CPU, and may crash."""
+    return index.cpu() if isinstance(index, Tensor) else index
 
 
 def _without_indices(value: Any) -> Any:
