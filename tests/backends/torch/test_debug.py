@@ -11,6 +11,7 @@ from torchvision import ops
 
 import safeops
 from tests.backends.torch.calls import CALLS, with_gradients
+from tests.backends.torch.reach import each_form
 
 RAW = {"mode": "debug", "disable": "ascend-index-put"}
 BOXES = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 9], [20, 20, 30, 30], [40, 40, 50, 50]])
@@ -34,11 +35,11 @@ def vendor(simulate, monkeypatch):
     return kernels.__setitem__
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_valid_calls_keep_their_results_and_gradients(device, name):
-    expected = with_gradients(CALLS[name].run(device, 1))
+@each_form
+def test_valid_calls_keep_their_results_and_gradients(device, form):
+    expected = with_gradients(CALLS[form].run(device, 1))
     safeops.enable(**RAW)
-    torch.testing.assert_close(with_gradients(CALLS[name].run(device, 1)), expected)
+    torch.testing.assert_close(with_gradients(CALLS[form].run(device, 1)), expected)
     assert safeops.events() == []
 
 

@@ -17,12 +17,11 @@ from safeops._doctor import child
 from safeops._doctor.probe import patch_files, session, worker
 from safeops._doctor.probe.kit import Row
 from safeops._doctor.probe.torch_kit import KIT
-from safeops.testing._torch.defects import KERNELS
-from safeops.testing._torch.host_call import Op
 from tests.backends.torch.calls import CALLS, with_gradients
 from tests.process import run_python
 
 pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")]
+COMPOSED = {"cross_entropy", "binary_cross_entropy_with_logits", "batched_nms"}  # no kernel of their own to break
 
 
 def findings(output):
@@ -66,6 +65,8 @@ def probe(simulate, monkeypatch, capsys):
 @pytest.fixture
 def vendor(monkeypatch):
     """`vendor(kernel, function)` passes a kernel's result and named arguments through `function`."""
+    from safeops.testing._torch.host_call import Op  # an old torch cannot import the simulated device
+
     own, changes = Op.call, {}
     monkeypatch.setattr(Op, "call", lambda op, named: changes.get(op.kernel, lambda x, _: x)(own(op, named), named))
     return changes.__setitem__
@@ -144,7 +145,7 @@ def test_an_op_is_not_blamed_for_one_that_it_calls(probe, defect, culprit, innoc
 
 @pytest.mark.slow
 @pytest.mark.parametrize("defect", ["missing", "faulting", "wrong"])
-@pytest.mark.parametrize("op", sorted(KERNELS.keys() - {"cross_entropy"}))  # which has the kernels of nll_loss
+@pytest.mark.parametrize("op", sorted({row.op for row in KIT.rows} - COMPOSED))
 def test_each_broken_kernel_alone_is_blamed_and_cured(probe, op, defect):
     done = probe(**{defect: [op]})
     assert findings(done.stdout) == {op: defect}
