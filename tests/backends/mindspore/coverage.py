@@ -6,6 +6,7 @@ An unguarded bad call may crash, so the calls run in a child process, which is s
 import functools
 import os
 import sys
+import tempfile
 import warnings
 
 import mindspore as ms
@@ -15,7 +16,7 @@ from mindspore import nn, ops
 import safeops
 from safeops._backends.mindspore.adapter import BACKEND
 from tests.backends.mindspore.calls import floats, ints, mint, table, weight
-from tests.process import ROOT, run_python
+from tests.process import run_python
 
 MODES = ("eager", "graph")
 
@@ -104,7 +105,8 @@ def _work(mode, start):
 def _results(mode):
     names, results = list(_probes()), {}
     while len(results) < len(names):
-        child = run_python("-m", __name__, mode, len(results), cwd=ROOT, timeout=120)
+        with tempfile.TemporaryDirectory() as folder:  # a failed compile leaves files behind
+            child = run_python("-m", __name__, mode, len(results), cwd=folder, timeout=120)
         lines = [line.split() for line in child.stdout.splitlines() if line.startswith("probed ")]
         results.update({op: answer == "True" for _, op, answer in lines})
         if len(results) < len(names):

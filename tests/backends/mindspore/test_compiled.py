@@ -244,7 +244,8 @@ def test_guard_inside_compiled_code_says_that_it_cannot_check():
     assert result.asnumpy() == detection_loss(floats(SCORES), targets(0, 1, -1)).asnumpy()
 
 
-def test_a_lambda_with_no_source_is_refused_with_the_reason():
+def test_a_lambda_with_no_source_is_refused_with_the_reason(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a failed compile leaves files behind
     loss = safeops.safe_loss(named(), labels=eval("lambda scores, targets: targets[:, 1]"))
     with pytest.raises(safeops.ConfigError, match="has no source"):
         called_from_compiled_code(loss)(floats(SCORES), targets(0, 1, -1))

@@ -107,7 +107,6 @@ def test_a_private_hook_that_has_moved_skips_its_patch_and_no_other(tmp_path):
     import sys, mindspore as ms, safeops
     module = sys.modules.get("mindspore.graph.api") or sys.modules["mindspore.common.api"]
     del module._CellGraphExecutor
-    vars(sys.modules["mindspore.common.api"]).pop("_CellGraphExecutor", None)
     safeops.enable()
     assert refused()
     weight = ms.Parameter(ms.Tensor([1.0]), name="weight")
