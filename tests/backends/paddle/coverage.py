@@ -101,6 +101,8 @@ def guarded(op, mode):
         model, arguments = _Model(function), (paddle.full([2, 3], 0.5), T([[0, 3]]))
         if mode == "graph":
             model = paddle.jit.to_static(model, full_graph=True)
+            if op == "ps_roi_pool":  # its graph crashes stock Paddle 2.6 on valid input, so it is only built
+                return _is_intercepted(name, model.forward.get_concrete_program, arguments)
             model.forward.get_concrete_program(*arguments)  # so that a failure to compile is not taken for a refusal
         return _is_intercepted(name, model, arguments) if name else _is_checked(model, arguments)
 
