@@ -49,6 +49,7 @@ def fresh_safeops():
     yield
     safeops.disable()
     events.clear()
+    events.progress.step = 0
     pending.deferred.clear()
     pending.votes.clear()
     skipping.streak.length, skipping.streak.first = 0, None

@@ -90,7 +90,7 @@ def read(path: Path, trusted: bool = False) -> Patch:
     for op in ops:
         if "::" in op and framework != "torch":
             raise ConfigError(f"{table.source('ops')}: {op} is a torch op. Allowed: {', '.join(catalog.OPS)}.")
-        allowed = _remedies_for(framework, op)
+        allowed = remedies_for(framework, op)
         if remedy not in allowed:
             raise ConfigError(
                 f"{table.source('remedy')}: {framework}'s {op} has no {remedy}. Allowed: {', '.join(allowed)}."
@@ -112,7 +112,7 @@ def read(path: Path, trusted: bool = False) -> Patch:
     )
 
 
-def _remedies_for(framework: str, op: str) -> tuple[str, ...]:
+def remedies_for(framework: str, op: str) -> tuple[str, ...]:
     if op == "schedule":
         return ("hold",)
     return ("rewrite", "cpu") if (framework, op) == ("torch", "index_put") else ("cpu",)

@@ -19,6 +19,8 @@ def install() -> None:
 def prepare(policy: Policy) -> None:
     from safeops._backends.torch import indexing, mechanism
 
+    if policy.mode == "debug":
+        mechanism.install(indexing.ON_DEMAND)
     for name in sorted(policy.remedied_ops("torch")):
         base = name.removeprefix("aten::")
         if base in indexing.ON_DEMAND:

@@ -98,5 +98,5 @@ GUARDS = {
     "masked_scatter_backward": Guard("masked_scatter", _masked_scatter_backward, backward=True),
 }
 
-# These take no input that can be out of range, so they are intercepted only once a remedy names them.
+# These take no input that can be out of range, so they are intercepted only for a remedy or for debug mode.
 ON_DEMAND = {"nonzero": Guard("nonzero"), "masked_select": Guard("masked_select")}

@@ -115,7 +115,7 @@ class Inquiry:
     def _remedy(self, failed: Case, others: Sequence[str], remedies: Remedies) -> str | None:
         """The first remedy that gets the failed case right, and leaves no defect in its op or the `others`."""
         op = failed.row.op
-        for remedy in patches._remedies_for(self._framework, op):
+        for remedy in patches.remedies_for(self._framework, op):
             trial = {**remedies, op: remedy}
             if self._attempt(failed, trial, False).status == "ok" and not self._first_failure([op, *others], trial):
                 return remedy

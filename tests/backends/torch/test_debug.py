@@ -12,6 +12,7 @@ from torchvision import ops
 import safeops
 from tests.backends.torch.calls import CALLS, with_gradients
 from tests.backends.torch.reach import each_form
+from tests.process import run_script
 
 RAW = {"mode": "debug", "disable": "ascend-index-put"}
 BOXES = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 9], [20, 20, 30, 30], [40, 40, 50, 50]])
@@ -61,11 +62,11 @@ def test_a_broken_kernel_is_named_with_a_setting_that_cures_it(simulate, name, d
 
 
 def test_an_unguarded_fault_is_placed_between_two_lines(simulate):
-    simulate(faulting=["cumsum"])
+    simulate(faulting=["cumprod"])  # an op that no other test names, which would guard it for good
     safeops.enable(mode="debug")
     x, i = torch.ones(3, device="npu"), torch.tensor([0], device="npu")
     _, first = x.gather(0, i), line_here()
-    x.cumsum(0)
+    x.cumprod(0)
     with pytest.raises(safeops.DeviceFaultError, match="the device had already faulted") as caught:
         _ = (second := line_here()), x[i]
     assert re.search(rf"between \S*{first} \(gather\) and \S*{second} \(index,", str(caught.value))
@@ -236,3 +237,13 @@ def test_rounding_in_half_precision_is_no_fault_but_a_wrong_kernel_is(simulate, 
         simulate(wrong=[name])
         with pytest.raises(safeops.DeviceFaultError, match=name):
             call(ids, table)
+
+
+@pytest.mark.simulated
+def test_ops_that_have_no_check_are_watched_too(tmp_path):
+    script = """
+        import safeops.auto, torch
+        safeops.testing.simulate(wrong=["nonzero"])
+        torch.ones(3, device="npu").nonzero()
+        """
+    assert "DeviceFaultError: nonzero: this op failed" in run_script(tmp_path, script, SAFEOPS_MODE="debug").stderr

@@ -1,0 +1,118 @@
+"""The public surface is promised for every later release, so it changes only on purpose."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+import re
+
+import pytest
+
+import safeops
+from safeops import _cli
+from safeops._core import catalog, events, settings
+from tests.process import ROOT
+
+NAMES = {
+    "safeops": "BadIndexError BadInputError BadValueError ConfigError DeviceFaultError SafeOpsError SafeOpsWarning "
+    "ScheduleError check disable enable events guard safe_loss",
+    "safeops.ops": "batched_nms nms",
+    "safeops.testing": "simulate",
+}
+PARAMETERS = {
+    safeops.enable: "options",
+    safeops.disable: "",
+    safeops.check: "",
+    safeops.events: "",
+    safeops.guard: "target options",
+    safeops.safe_loss: "target labels num_classes ignore options",
+    safeops.ops.nms: "boxes scores iou_threshold",
+    safeops.ops.batched_nms: "boxes scores idxs iou_threshold",
+    safeops.testing.simulate: "device missing faulting wrong",
+}
+FLAGS = {
+    "run": "",
+    "list": "",
+    "demo": "",
+    "doctor": "--json",
+    "probe": "--device --import --write",
+    "explain": "",
+    "replay": "",
+}
+
+
+def public(names):
+    return " ".join(name for name in names if not name.startswith("_"))
+
+
+def test_modules():
+    assert public(module.name for module in pkgutil.iter_modules(safeops.__path__)) == "auto ops testing"
+    assert public(module.name for module in pkgutil.iter_modules(safeops.testing.__path__)) == ""
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_names(module):
+    assert " ".join(sorted(importlib.import_module(module).__all__)) == NAMES[module]
+
+
+def test_parameters():
+    assert {function: public(inspect.signature(function).parameters) for function in PARAMETERS} == PARAMETERS
+
+
+def test_attributes():
+    assert public(vars(safeops.BadInputError)) == "op argument value position count valid device where module"
+    assert public(vars(safeops.ScheduleError)) == "step length"
+    assert public(field.name for field in dataclasses.fields(events.Event)) == "kind op where count message"
+
+
+def test_settings_and_their_page():
+    names = "mode devices fallback disable schedule patches max_skips report dump"
+    assert public(settings.Options.__annotations__) == public(settings._PARSERS) == names
+    assert settings.MODES == ("raise", "defer", "skip", "debug", "off")
+    documented = re.findall(r"^\| `SAFEOPS_(\w+)`", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)
+    assert public(documented).lower() == names
+
+
+def test_op_names():
+    assert public(catalog.OPS) == (
+        "index_put index gather gather_nd scatter scatter_add scatter_reduce index_select index_add index_copy "
+        "index_fill take put masked_scatter embedding embedding_bag one_hot nll_loss cross_entropy "
+        "binary_cross_entropy binary_cross_entropy_with_logits multinomial roi_align roi_pool ps_roi_align "
+        "ps_roi_pool ctc_loss nms batched_nms multiclass_nms matrix_nms nonzero masked_select schedule"
+    )
+
+
+def test_commands_and_flags(capsys):
+    flags = {}
+    for command in _cli._COMMANDS:
+        with pytest.raises(SystemExit):
+            _cli.main([command, "--help"])
+        flags[command] = " ".join(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE))
+    assert flags == FLAGS
+
+
+def imports(folder):
+    for file in (ROOT / "safeops" / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from (prefix + alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("folder", "allowed"),
+    [
+        ("_core", ["safeops._core"]),
+        ("_nms", ["safeops._core", "safeops._nms"]),
+        *(
+            (f"_backends/{name}", ["safeops._core", "safeops._nms", "safeops._backends", name])
+            for name in catalog.FRAMEWORKS
+        ),
+    ],
+)
+def test_imports_point_only_toward_the_core(folder, allowed):
+    ours = {name for name in imports(folder) if name.partition(".")[0] in ("safeops", *catalog.FRAMEWORKS)}
+    foreign = tuple(f"safeops._backends.{name}" for name in catalog.FRAMEWORKS if name not in allowed)
+    assert ours
+    assert {name for name in ours if not name.startswith(tuple(allowed)) or name.startswith(foreign)} == set()
