@@ -124,6 +124,11 @@ def offsets(values: Any, argument: str, ids: int) -> list[Bound]:
     ]
 
 
+def offsets_hold(starts: list[int], ids: int) -> bool:
+    """A quick test of `offsets` for values on the host, where its three derived tensors would cost more."""
+    return not starts or (starts[0] == 0 and starts[-1] <= ids and starts == sorted(starts))
+
+
 def mask_count(selected: Any, mask: Any, argument: str, available: int) -> Bound:
     return Bound(Rule("mask_count", argument, 0, available), selected, mask)
 

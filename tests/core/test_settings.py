@@ -43,7 +43,7 @@ def test_an_unknown_variable_warns_with_the_nearest_match(monkeypatch):
 
 
 def test_an_unknown_keyword_names_the_nearest_match():
-    with pytest.raises(safeops.ConfigError, match="'device'.*Did you mean 'devices'"):
+    with pytest.raises(safeops.ConfigError, match=r"'device'.*Did you mean 'devices'"):
         safeops.enable(device="cuda")
 
 

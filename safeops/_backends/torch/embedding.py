@@ -12,6 +12,8 @@ from safeops._core import rules
 from safeops._core.guards import Guard
 from safeops._core.rules import Bound
 
+_FEW_BAGS = 1024
+
 
 def _ids(ids: Tensor, rows: int) -> list[Bound]:
     return [rules.table_id(ids, "input", rows)] if ids.dtype in INDEX_TYPES else []
@@ -31,6 +33,9 @@ def _bags(ids: Tensor, offsets: Tensor, rows: int) -> list[Bound]:
     if bounds and whole is not None and whole.dim() == 2 and _is_flattened(whole, ids, offsets):
         # torch flattens a two-dimensional input before we see it; report the position that the user knows.
         bounds[0] = bounds[0]._replace(values=whole)
+    few_on_host = offsets.get_device() < 0 and offsets.numel() <= _FEW_BAGS
+    if few_on_host and rules.offsets_hold(offsets.tolist(), ids.numel()):
+        return bounds
     return bounds + rules.offsets(offsets, "offsets", ids.numel())
 
 

@@ -59,7 +59,12 @@ def _masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) -
 
 
 def _follow_host_tensor(tensor: Tensor, indices: Sequence[Tensor | None], *rest: Any, **_: Any) -> Adapted | None:
-    if tensor.device.type != "cpu" or all(index is None or index.device.type == "cpu" for index in indices):
+    if tensor.get_device() >= 0:  # the host is -1, and asking for that is several times cheaper than for `device`
+        return None
+    for index in indices:
+        if index is not None and index.get_device() >= 0:
+            break
+    else:
         return None
     moved = [index if index is None else index.cpu() for index in indices]
     what = "a CPU tensor is indexed by a device tensor, so the index is copied to the host"

@@ -12,6 +12,7 @@ from safeops._core.flags import DeviceRows
 from safeops._core.rules import KINDS, Bound, Number
 
 _COMPARABLE = frozenset({torch.int32, torch.int64, torch.float32, torch.float64})
+_FEW = 96  # Python finds the extremes of this many host integers faster than a kernel starts
 _HALVES = frozenset({torch.float16, torch.bfloat16})
 
 
@@ -37,9 +38,14 @@ def suspects(bounds: Sequence[Bound]) -> list[Bound]:
     found: list[int] = []
     waiting: dict[torch.device, list[tuple[int, tuple[Tensor, ...]]]] = {}
     for position, bound in enumerate(bounds):
-        rule = bound.rule
-        if not bound.values.numel():
+        rule, values = bound.rule, bound.values
+        size = values.numel()
+        if not size:
             continue
+        if size <= _FEW and values.dtype is torch.int64 and values.get_device() < 0:
+            numbers = (values if values.dim() == 1 else values.reshape(-1)).tolist()
+            if rule.admits(min(numbers), max(numbers)):
+                continue
         values = _unexpanded(_comparable(bound))
         device = values.device
         if rule.ignore or KINDS[rule.kind].whole:
@@ -55,9 +61,9 @@ def suspects(bounds: Sequence[Bound]) -> list[Bound]:
             answer = tuple(torch.aminmax(values))
         waiting.setdefault(device, []).append((position, answer))
     for answers in waiting.values():
-        numbers = iter(torch.stack([part.long() for _, answer in answers for part in answer]).tolist())
+        read = iter(torch.stack([part.long() for _, answer in answers for part in answer]).tolist())
         for position, answer in answers:
-            bad = next(numbers) if len(answer) == 1 else not bounds[position].rule.admits(next(numbers), next(numbers))
+            bad = next(read) if len(answer) == 1 else not bounds[position].rule.admits(next(read), next(read))
             if bad:
                 found.append(position)
     return [bounds[position] for position in sorted(found)] if found else []
