@@ -14,9 +14,9 @@ import paddle
 
 from safeops._backends.paddle import host, reading, step, tensors
 from safeops._core import findings
-from safeops._core.backend import Backend
+from safeops._core.backend import Backend, clearly_holds
 from safeops._core.guards import Guard, Launch
-from safeops._core.rules import KINDS, Bound, Number, Rule
+from safeops._core.rules import Bound, Number, Rule
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -117,12 +117,8 @@ class PaddleBackend(Backend):
 
 
 def _holds(rule: Rule, values: NDArray[Any]) -> bool:
-    if not values.size:
-        return True
-    # On small arrays these cost a quarter of `min` and `max`, and they find a NaN too.
-    if not KINDS[rule.kind].whole and rule.admits(values.item(values.argmin()), values.item(values.argmax())):
-        return True
-    return findings.find(rule, values) is None  # here, or an ignored label would cost the core a second copy
+    # The close look happens here, or an ignored label would cost the core a second copy.
+    return clearly_holds(rule, values) or findings.find(rule, values) is None
 
 
 BACKEND = PaddleBackend()
