@@ -83,14 +83,12 @@ def test_the_error_names_the_layer(driver):
     assert caught.value.module == "body.table"
 
 
-@pytest.mark.parametrize(
-    "options", [{"mode": "off"}, {"disable": "binary_cross_entropy"}, {"devices": "cuda"}], ids=str
-)
+@pytest.mark.parametrize("options", [{"mode": "off"}, {"disable": "cross_entropy"}, {"devices": "cuda"}], ids=str)
 def test_an_unguarded_call_fails_in_the_frameworks_own_way_and_the_same_except_catches_ours(driver, options):
-    op = "binary_cross_entropy"  # the one that every release refuses by itself
-    with pytest.raises(Exception, match=r"between|greater than or equal") as stock, safeops.guard(**options):
+    op = "cross_entropy"  # the one that every release refuses by itself
+    with pytest.raises(Exception, match=r"bounds|must be in|less than") as stock, safeops.guard(**options):
         call(driver, op, CALLS[op][2])
     assert not isinstance(stock.value, safeops.SafeOpsError)
     with pytest.raises(stock.type) as ours, safeops.guard():
         call(driver, op, CALLS[op][2])
-    assert isinstance(ours.value, safeops.BadValueError)
+    assert isinstance(ours.value, safeops.BadIndexError)

@@ -30,6 +30,16 @@ def test_a_bad_batch_raises_once_and_updates_no_weight(driver, mode, batch, op, 
     assert not np.array_equal(train(driver, trainer, GOOD).weights()[-1], before[-1])
 
 
+def test_the_framework_is_usable_after_several_refused_steps(driver):
+    safeops.enable()
+    for _ in range(3):
+        trainer = train(driver, driver.Trainer(), GOOD)
+        with pytest.raises(safeops.BadIndexError):
+            train(driver, trainer, BAD_LABEL)
+        train(driver, trainer, GOOD).weights()
+    assert driver.numpy(driver.tensor(np.eye(2, dtype=np.float32))[1]).tolist() == [0, 1]
+
+
 @pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")
 def test_skip_trains_as_if_the_bad_batches_were_not_there(driver):
     expected = train(driver, driver.Trainer(), GOOD, GOOD, GOOD)

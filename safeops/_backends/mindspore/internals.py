@@ -66,9 +66,14 @@ def optimizer_bases() -> tuple[Any, ...]:
 
 
 def fragile_gradients() -> list[Any]:
-    """The gradient classes that leave half a graph behind when a function raises. Later releases clean up."""
-    classes = (find("ops.composite.base:GradOperation"), find("ops.composite.base:_Grad"))
-    return [found for found in classes if hasattr(found, GRADIENT_FORWARD)]
+    """What has a `GRADIENT_FORWARD`, which leaves half a graph behind when a function raises.
+
+    In 2.0 that is the two gradient classes, and in 2.10 their module.
+    """
+    owners = (find("ops.composite.base:GradOperation"), find("ops.composite.base:_Grad"))
+    return [
+        owner for owner in (*owners, sys.modules["mindspore.ops.composite.base"]) if hasattr(owner, GRADIENT_FORWARD)
+    ]
 
 
 def eager_executor() -> Any:
