@@ -21,9 +21,24 @@ class Streak:
 streak = Streak()
 
 
-def should_drop(policy: Policy) -> bool:
-    """Whether to drop this optimizer step, in a single process. Raises once too many in a row were bad."""
-    return settle(policy, pending.votes.take())
+class Verdict:
+    """One process's decision on a step, shared by the optimizers that follow the same backward pass."""
+
+    def __init__(self) -> None:
+        self._voters: set[int] = set()
+        self._dropped = False
+
+    def expire(self) -> None:
+        """A new backward pass needs a new decision."""
+        self._voters.clear()
+
+    def drops(self, optimizer: object, policy: Policy) -> bool:
+        """Whether `optimizer` must drop this step. Raises once too many in a row were bad."""
+        if not self._voters or id(optimizer) in self._voters or pending.votes:
+            self._voters, self._dropped = {id(optimizer)}, True  # also if the decision is an error
+            self._dropped = settle(policy, pending.votes.take())
+        self._voters.add(id(optimizer))
+        return self._dropped
 
 
 def settle(policy: Policy, fault: SafeOpsError | None, streak: Streak = streak) -> bool:

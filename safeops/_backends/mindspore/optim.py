@@ -25,9 +25,7 @@ class _Step:
 
     def __init__(self) -> None:
         self.statistics: weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]] = weakref.WeakKeyDictionary()
-        # Optimizers that follow one another with no backward pass between them share a step, and its verdict.
-        self.voters: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.dropped = False
+        self.verdict = skipping.Verdict()
 
     def save_statistics(self, layer: Any) -> None:
         if layer.training and layer not in self.statistics and scopes.skip_policy() and BACKEND.is_training():
@@ -44,15 +42,12 @@ class _Step:
         self.statistics.clear()
 
     def drops(self, optimizer: Any, policy: Policy) -> bool:
-        if not self.voters or optimizer in self.voters or pending.votes:
-            self.voters.clear()
-            self.dropped = True  # also if the verdict is an error
-            try:
-                self.dropped = skipping.should_drop(policy)
-            finally:
-                self.end(dropped=self.dropped)
-        self.voters.add(optimizer)
-        return self.dropped
+        dropped = True  # also if the verdict is an error
+        try:
+            dropped = self.verdict.drops(optimizer, policy)
+            return dropped
+        finally:
+            self.end(dropped=dropped)
 
 
 _step = _Step()
@@ -123,7 +118,7 @@ def _saving(original: Launch) -> Launch:
 
 def _differentiating(original: Launch) -> Launch:
     def grad(*args: Any, **kwargs: Any) -> Any:
-        _step.voters.clear()
+        _step.verdict.expire()
         return original(*args, **kwargs)
 
     return grad
@@ -134,7 +129,7 @@ def _recovering(original: Launch) -> Launch:
         try:
             return original(*args, **kwargs)
         except SafeOpsError:
-            internals.eager_executor().clear_res()  # or the next gradient crashes the process
+            internals.eager_executor().clear_res()  # or a later gradient crashes, or `t[1]` fails for good
             raise
 
     return forward
@@ -155,4 +150,4 @@ def install() -> None:
         compiler.readers.append(_read)
         for gradient in internals.fragile_gradients():
             patch(gradient, internals.GRADIENT_FORWARD, _recovering)
-        scopes.on_change.append(_step.voters.clear)
+        scopes.on_change.append(_step.verdict.expire)

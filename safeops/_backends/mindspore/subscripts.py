@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -12,18 +11,15 @@ from mindspore import Tensor
 from safeops._backends import attempt
 from safeops._backends.mindspore import intercept, internals
 from safeops._backends.mindspore.adapter import INTEGERS
-from safeops._core import nesting, rules, scopes
+from safeops._core import nesting, scopes, subscripts
 from safeops._core.guards import Guard, Launch
 from safeops._core.rules import Bound
 
-_BASIC = frozenset({slice, type(None), type(...), bool})
-_PLAIN = _BASIC | {int}
+_PLAIN = frozenset({int, slice, type(None), type(...), bool})
 
 
 def _width(item: Any) -> int:
     """How many dimensions one item of a subscript uses up."""
-    if item is None or item is ... or isinstance(item, bool):
-        return 0
     if isinstance(item, Tensor):
         return int(item.ndim) if item.dtype == ms.bool_ else 1
     if isinstance(item, np.ndarray):
@@ -34,35 +30,20 @@ def _width(item: Any) -> int:
     return depth if isinstance(item, bool) else 1
 
 
-def _placed(items: Sequence[Any], ndim: int) -> Iterator[tuple[int, int, Any]]:
-    """The position and dimension of each item that is not a slice or the like."""
-    dim = 0
-    for position, item in enumerate(items):
-        if type(item) not in _BASIC:
-            yield position, dim, item
-        dim += ndim - sum(map(_width, items)) if item is ... else _width(item)
-
-
 def _items(subscript: Any) -> tuple[Any, ...]:
     return subscript if isinstance(subscript, tuple) else (subscript,)
 
 
 def _bounds(tensor: Any, subscript: Any, *_: Any, **__: Any) -> list[Bound]:
-    shape = tensor.shape
-    indices = [
-        (position, dim, item)
-        for position, dim, item in _placed(_items(subscript), len(shape))
-        if isinstance(item, Tensor) and item.dtype in INTEGERS
-    ]
-    if any(0 in item.shape for _, _, item in indices):  # it broadcasts the others away
-        return []
-    return [rules.index(item, f"indices[{at}]", shape[dim], negative=True, dim=dim) for at, dim, item in indices]
+    placed = subscripts.placed(_items(subscript), len(tensor.shape), _width)
+    integers = [entry for entry in placed if isinstance(entry[2], Tensor) and entry[2].dtype in INTEGERS]
+    return subscripts.bounds(tensor.shape, integers)
 
 
 def _exposed(tensor: Any, items: tuple[Any, ...]) -> tuple[Any, ...]:
     """`items`, with each number, list or array that is out of range as a tensor that the core can check and replace."""
     shape, exposed = tensor.shape, items
-    for position, dim, item in _placed(items, len(shape)):
+    for position, dim, item in subscripts.placed(items, len(shape), _width):
         numbers = _numbers(item)
         if numbers and dim < len(shape) and not -shape[dim] <= min(numbers) <= max(numbers) < shape[dim]:
             exposed = (*exposed[:position], Tensor(np.array(item)), *exposed[position + 1 :])

@@ -10,7 +10,7 @@ import wrapt
 
 from safeops._backends import attempt
 from safeops._backends.paddle import step
-from safeops._core import pending, scopes, skipping
+from safeops._core import pending, scopes
 from safeops._core.errors import SafeOpsError
 from safeops._core.policy import Policy
 from safeops._core.progress import progress
@@ -35,10 +35,10 @@ def _should_drop(optimizer: Any, policy: Policy) -> bool:
         if fault is not None:  # the reason arose after the fault
             fault.args = (f"{fault}\n  Mode skip cannot drop this step: {reason}.",)
             raise fault
-        dropped = step.dropped_by_another(optimizer) or skipping.should_drop(policy)
+        dropped = step.verdict.drops(optimizer, policy)
         return dropped
     finally:
-        step.finish(optimizer, dropped=dropped)
+        step.finish(dropped=dropped)
         if dropped:
             optimizer.clear_grad()
 

@@ -15,7 +15,7 @@ from paddle import Tensor
 
 from safeops._backends import attempt
 from safeops._backends.paddle import kernels, tensors
-from safeops._core import scopes
+from safeops._core import scopes, skipping
 
 _BATCH_NORMS = ("batch_norm", "batch_norm_", "sync_batch_norm", "sync_batch_norm_")
 
@@ -24,7 +24,6 @@ class _Step:
     def __init__(self) -> None:
         self.statistics: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # each buffer, and its earlier values
         self.compiled = False  # a static graph ran, and changed we know not what
-        self.dropped_by: set[int] = set()  # the optimizers that have dropped the latest backward pass
 
 
 class _Thread(threading.local):
@@ -32,6 +31,7 @@ class _Thread(threading.local):
 
 
 _step = _Step()
+verdict = skipping.Verdict()
 thread = _Thread()
 
 
@@ -47,22 +47,15 @@ def why_not_wait(mode: str) -> str | None:
     return None
 
 
-def finish(optimizer: object, *, dropped: bool) -> None:
+def finish(*, dropped: bool) -> None:
     """End the step. A dropped one leaves BatchNorm's statistics as they were before it."""
     saved, _step.statistics = _step.statistics, {}
     _step.compiled = False
-    others = _step.dropped_by if dropped_by_another(optimizer) else set()
-    _step.dropped_by = {*others, id(optimizer)} if dropped else set()
     if dropped:
         for reference, earlier in list(saved.values()):
             buffer = reference()
             if buffer is not None:
                 buffer.copy_(earlier, False)
-
-
-def dropped_by_another(optimizer: object) -> bool:
-    """Several optimizers may share a backward pass, and the first of them takes its fault."""
-    return bool(_step.dropped_by) and id(optimizer) not in _step.dropped_by
 
 
 def _is_skipping() -> bool:
@@ -86,7 +79,7 @@ def _batch_norm(is_legacy: bool, kernel: Callable[..., Any], _: Any, args: tuple
 
 
 def _backward(original: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _step.dropped_by = set()
+    verdict.expire()
     return original(*args, **kwargs)
 
 
@@ -100,6 +93,7 @@ def _static_call(original: Callable[..., Any], _: Any, args: tuple[Any, ...], kw
 def watch() -> None:
     """Start to follow steps. Only `skip` needs this, so no other mode pays for it."""
     with attempt("paddle", ["skipped steps"]):
+        scopes.on_change.append(verdict.expire)
         for module, is_legacy in kernels.modules():
             for name in _BATCH_NORMS:
                 if hasattr(module, name):

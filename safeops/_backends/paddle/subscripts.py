@@ -13,7 +13,7 @@ from paddle import Tensor
 from safeops._backends import attempt
 from safeops._backends.paddle import negatives, tensors
 from safeops._backends.paddle.adapter import BACKEND
-from safeops._core import pipeline, rules, scopes
+from safeops._core import pipeline, rules, scopes, subscripts
 from safeops._core.guards import Guard, Launch
 from safeops._core.rules import Bound
 
@@ -35,25 +35,18 @@ def _is_index(item: Any) -> bool:
 
 def _width(item: Any) -> int:
     """How many dimensions an item of a subscript selects along."""
-    if item is None or item is ... or isinstance(item, bool):
-        return 0
     return len(item.shape) if _is_mask(item) else 1
 
 
 def bounds(x: Tensor, items: Sequence[Any], *, negative: bool, scalars: bool = False) -> list[Bound]:
     """`scalars` if an index of no dimensions reaches the kernel, instead of being read as a number."""
-    shape, found, dim = x.shape, [], 0
-    for position, item in enumerate(items):
-        if item is ...:
-            dim += len(shape) - sum(map(_width, items))
-        elif _is_index(item):
-            if 0 in item.shape or (shape[dim] and 0 in shape):  # nothing is read or written
-                return []
-            if scalars or item.shape:
-                found.append(rules.index(item, f"indices[{position}]", shape[dim], negative=negative, dim=dim))
-        elif scalars and _is_mask(item):
+    shape = x.shape
+    placed = list(subscripts.placed(items, len(shape), _width))
+    integers = [entry for entry in placed if _is_index(entry[2]) and (scalars or entry[2].shape)]
+    found = subscripts.bounds(shape, integers, negative=negative)
+    for position, dim, item in placed if scalars and (found or not integers) else ():
+        if _is_mask(item):
             found += _overhang(item, f"indices[{position}]", shape[dim:])
-        dim += _width(item)
     return found
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from safeops._backends.torch import rewrite
-from safeops._core import rules
+from safeops._core import rules, subscripts
 from safeops._core.guards import Adapted, Guard
 from safeops._core.rules import Bound
 
@@ -19,14 +19,12 @@ INDEX_TYPES = (torch.int64, torch.int32)
 def _advanced(tensor: Tensor, indices: Sequence[Tensor | None], *_: Any, **__: Any) -> list[Bound]:
     if not tensor.numel():  # nothing is read or written; torch checks this case on the host
         return []
-    bounds, dim = [], 0
-    for position, index in enumerate(indices):
+    placed, dim = [], 0
+    for position, index in enumerate(indices):  # None is a whole dimension here, and there is no ellipsis
         if index is not None and index.dtype in INDEX_TYPES:
-            if not index.numel():  # it broadcasts the others away
-                return []
-            bounds.append(rules.index(index, f"indices[{position}]", tensor.shape[dim], negative=True, dim=dim))
+            placed.append((position, dim, index))
         dim += index.dim() if index is not None and index.dtype in rewrite.MASK_TYPES else 1
-    return bounds
+    return subscripts.bounds(tensor.shape, placed)
 
 
 def _along_dim(*, negative: bool) -> Callable[..., list[Bound]]:

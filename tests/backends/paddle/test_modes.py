@@ -24,7 +24,7 @@ BAD_LABEL, BAD_ID = ([5, 6, 7, 8], [0, 3, 2, 0]), ([5, 6, 10, 8], [0, 1, 2, 0])
 @pytest.fixture(autouse=True)
 def no_step_in_progress():
     yield
-    step.finish(None, dropped=False)
+    step.finish(dropped=False)
 
 
 def many_guarded_calls():
