@@ -27,7 +27,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = sys.argv[1:] if argv is None else [*argv]  # not `list`, which the subcommand of that name hides
     parser = argparse.ArgumentParser(prog="safeops", description="Guard fragile accelerator ops.")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
