@@ -85,7 +85,7 @@ class Kernels:
         else:
             onward = self._with_numbers(op) if "::" in guard.op else self._below_backend_select
             self._add(library, op, "BackendSelect", guard, onward)
-        if has(op, "CompositeImplicitAutograd") and not has(op, "Autograd"):
+        if has(op, "CompositeImplicitAutograd"):
             self._add_above_autograd(library, op, guard, self._below_autograd)
         elif guard.op == "masked_scatter" and has(op, "Autograd") and not overloads("masked_scatter_backward"):
             # Before torch 2.2 its gradient is no op that we could guard, so autograd must save the harmless mask.
@@ -134,7 +134,7 @@ class Kernels:
     def _below_autograd(self, op: Any, keys: Any) -> Call:
         device = keys.highestPriorityTypeId().name.removeprefix("Autograd")
         if device in _AUTOGRAD_DEVICES and has(op, device):  # a vendor's own kernel replaces the decomposition
-            return self._vendors_kernel(op, keys)
+            return _autograd(op, keys) if has(op, "Autograd") else self._vendors_kernel(op, keys)
         return decomposition(op)
 
     def _with_numbers(self, op: Any) -> Onward:

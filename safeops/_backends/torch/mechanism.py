@@ -16,6 +16,7 @@ from safeops._core.errors import ConfigError
 from safeops._core.guards import Guard
 
 _ACCELERATORS = ("cuda", "npu", "xpu", "mlu")
+_COPIES = frozenset({"aten::copy", "aten::_copy_from", "aten::_to_copy", "aten::to"})
 _RETURNS_VIEW = re.compile(r"Tensor\(\w+ -> \*\)|\) -> .*Tensor(\[\])?\(\w+\)")
 
 
@@ -76,7 +77,9 @@ def install_by_name(name: str) -> None:
     mistake = None
     with attempt("torch", [name]):
         known = [*_schemas(name), *_schemas(f"{name}_")]
-        if any(map(_RETURNS_VIEW.search, known)):
+        if name in _COPIES:
+            mistake = f"{name} is how tensors reach the host, so it cannot run there."
+        elif any(map(_RETURNS_VIEW.search, known)):
             mistake = f"{name} returns a view, which a copy from the host cannot be."
         elif known:
             if not any([chosen().guard(form, Guard(name)) for form in (name, f"{name}_")]):  # noqa: C419 - try both

@@ -11,6 +11,7 @@ from torchvision import ops
 import safeops
 from tests.backends.torch.calls import CALLS, at, data, with_gradients
 from tests.backends.torch.reach import each_form
+from tests.process import output_of, run_script
 
 BOXES = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5], [8, 8, 9, 9]])
 SCORES = torch.tensor([0.5, 0.9, 0.1])
@@ -111,7 +112,23 @@ def test_a_composite_op_by_name_keeps_its_gradient(device):
     assert [event.op for event in safeops.events()] == ([] if device.type == "cpu" else ["aten::kron"])
 
 
-@pytest.mark.parametrize(("name", "said"), [("aten::cumsun", "Did you mean 'aten::cumsum'"), ("aten::t", "a view")])
+@pytest.mark.simulated
+def test_a_composite_that_also_has_a_gradient_formula_falls_back(tmp_path):
+    script = """
+        import safeops.auto, torch
+        safeops.testing.simulate(faulting=["mm"])
+        weight = torch.eye(2, device="npu", requires_grad=True)
+        torch.matmul(weight, weight).sum().backward()
+        print(weight.grad.tolist())
+        """
+    assert "507018" in run_script(tmp_path, script).stderr
+    assert output_of(run_script(tmp_path, script, SAFEOPS_FALLBACK="aten::matmul")) == "[[2.0, 2.0], [2.0, 2.0]]\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("aten::cumsun", "Did you mean 'aten::cumsum'"), ("aten::t", "a view"), ("aten::copy_", "reach the host")],
+)
 def test_an_op_that_cannot_fall_back_is_an_error(name, said):
     with pytest.raises(safeops.ConfigError, match=said):
         safeops.enable(fallback=name)
