@@ -35,15 +35,13 @@ def python_of(framework: str) -> str:
     return str(ROOT / ".venvs" / framework / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 
 
-def evaluate(
-    framework: str, setup: str, expression: str, variables: Mapping[str, str] | None = None, pinned: bool = True
-) -> Any:
+def evaluate(framework: str, setup: str, expression: str, variables: Mapping[str, str] | None = None) -> Any:
     """The value of `expression`, through JSON, in a child that has no safeops setting and first runs `setup`."""
     python = python_of(framework)
     if not Path(python).exists():
         raise ChildError(f"{python} is missing; `make bench` creates it")
     code = f"{setup}\nresult = {expression}\nimport json; print('\\n' + {_MARK!r} + json.dumps(result))"
-    code = _PIN + code if pinned and CAN_PIN else code
+    code = _PIN + code if CAN_PIN else code
     dropped = ("SAFEOPS_", "PYTHONDONTWRITEBYTECODE")  # an installed package has its bytecode
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     with tempfile.TemporaryDirectory() as folder:  # for the logs and settings that frameworks leave behind

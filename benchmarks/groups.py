@@ -26,13 +26,12 @@ class Run(NamedTuple):
         seconds: float,
         crews: int,
         function: Callable = workers.compare,
-        pinned: bool = True,
     ) -> list[Row]:
         """`seconds` is for the rounds alone; every crew of workers also takes time to start."""
         seconds, crews = (seconds / 10, 1) if self.quick else (seconds * self.longer, crews * self.longer)
         framework = workload.partition(".")[0]
         arguments = (workload, list(names), self.device, seconds, crews)
-        rows = children.call(framework, function, *arguments, variables=workers.FIXED_ALLOCATOR, pinned=pinned)
+        rows = children.call(framework, function, *arguments, variables=workers.FIXED_ALLOCATOR)
         return [{**row, "framework": framework, "device": self.device} for row in rows]
 
     def target(self, ratio: float | None) -> float | None:
@@ -43,16 +42,13 @@ def _rivals(workload: str) -> list[str]:
     return ["assert", "dispatch mode"] if workload.startswith("torch") else ["assert"]
 
 
-def step(
-    workload: str, target: float | None, seconds: float, crews: int, run: Run, pinned: bool = True
-) -> Iterator[Row]:
-    (row,) = run.compare(workload, ["safeops", *_rivals(workload)], seconds, crews, workers.compare_steps, pinned)
+def step(workload: str, target: float | None, seconds: float, crews: int, run: Run) -> Iterator[Row]:
+    (row,) = run.compare(workload, ["safeops", *_rivals(workload)], seconds, crews, workers.compare_steps)
     yield {**row, "table": "steps", "target": run.target(target)}
 
 
 def mindspore(run: Run) -> Iterator[Row]:
     yield from step("mindspore.classifier:step", 1.05, 4, 4, run)
-    yield from step("mindspore.classifier:queued_step", None, 3, 2, run, pinned=False)
 
 
 def modes(run: Run) -> Iterator[Row]:

@@ -16,15 +16,6 @@ VOCABULARY, TOKENS, CLASSES, BATCH = 5_000, 16, 10, 64
 
 def step(device: str) -> Iterator[Case]:
     use_one_thread()
-    yield _case("MindSpore text classifier")
-
-
-def queued_step(device: str) -> Iterator[Case]:
-    """MindSpore's default, in which a check that reads a tensor also stalls the queue. It needs several cores."""
-    yield _case("MindSpore text classifier, queued on all cores")
-
-
-def _case(name: str) -> Case:
     model = nn.SequentialCell(
         *(nn.Embedding(VOCABULARY, 32), nn.Flatten()),
         *(nn.Dense(TOKENS * 32, 256), nn.BatchNorm1d(256), nn.ReLU()),
@@ -40,8 +31,8 @@ def _case(name: str) -> Case:
         return ops.cross_entropy(model(ids), labels)
 
     gradients = ms.grad(loss, None, optimizer.parameters)
-    return Case(
-        name,
+    yield Case(
+        "MindSpore text classifier",
         lambda: optimizer(gradients(ids, labels)),
         lambda: within(ids, VOCABULARY) and within(labels, CLASSES),
     )
