@@ -21,6 +21,8 @@ class Line(NamedTuple):
     number: int
 
     def __str__(self) -> str:
+        if self == _NO_FRAME:
+            return self.file
         installed = _INSTALLED.match(self.file)
         if installed:
             return f"{installed['path']}:{self.number}"

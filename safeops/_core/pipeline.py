@@ -27,15 +27,13 @@ def run(backend: Backend, guard: Guard, devices: Devices, launch: Launch, args: 
     if scope is None or level == UNGUARDED:
         return launch(*args, **kwargs)
     plan = state.plans.get((scope.policy, guard, devices, None)) or _plan(scope.policy, backend, guard, devices, None)
-    if level and plan.stays_on_host:  # an op inside another, with nothing left to decide
-        return launch(*args, **kwargs)
-    if backend.in_backward():
-        scope = innermost.get() or state.backward or scope
-        plan = _plan(scope.policy, backend, guard, devices, backend.backward_origin())
-    if level:
+    if level:  # inside another op, or one of our checks
         if plan.remedy is None or (level == REWRITING and plan.remedy.kind == "rewrite"):
             return launch(*args, **kwargs)
         return plan.remedied(plan.remedy, launch, args, kwargs)
+    if backend.in_backward():
+        scope = innermost.get() or state.backward or scope
+        plan = _plan(scope.policy, backend, guard, devices, backend.backward_origin())
     # With remedies alone in force this op goes unchecked, so the ops inside it must count as outermost.
     if plan.disabled or (plan.guarded and (scope.checks or plan.remedy)):
         thread.level = CHECKED
@@ -68,7 +66,6 @@ class _Plan:
         # A scope's backward pass runs on other threads, and perhaps after the scope has ended.
         sources = (policy, *state.lingering) if self.gradient else (policy,)
         self.debugged = self.device != "cpu" and any(source.mode == "debug" for source in sources)
-        self.stays_on_host = self.device == "cpu" and self.remedy is None
 
     def _find_remedy(self, policy: Policy) -> Remedy | None:
         for source in (policy, *state.lingering):

@@ -48,6 +48,13 @@ def test_an_ops_name_covers_the_kernels_of_its_gradient(simulate):
     assert with_gradients(CALLS["gather"].run("npu", 1))[1].tolist() == pytest.approx([1 / 3, 2 / 3, 0])
 
 
+def test_the_ops_that_a_deferred_check_is_made_of_do_not_inherit_a_fallback(simulate):
+    safeops.enable(mode="defer", fallback="embedding")
+    with_gradients(CALLS["embedding"].run("npu", 1))
+    assert {event.op for event in safeops.events()} == {"embedding"}
+    assert "<backward pass>" in [event.where for event in safeops.events()]
+
+
 def test_nms_on_a_device_whose_kernel_faults(simulate, monkeypatch, caplog):
     simulator = simulate(faulting=["nms"])
     boxes, scores = BOXES.to("npu"), SCORES.to("npu")
