@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from safeops._core.guards import Guard, Launch
     from safeops._core.loss import LossSpec
 
+IN_LOADER_WORKER = "a DataLoader worker reaches no checkpoint"
+"""A reason for `Backend.why_not_wait` that frameworks share."""
+
 
 class Backend(abc.ABC):
     name: str

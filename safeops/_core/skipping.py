@@ -68,6 +68,12 @@ def settle(policy: Policy, fault: SafeOpsError | None, streak: Streak = streak) 
     return True
 
 
+def undroppable(fault: SafeOpsError, reason: str) -> SafeOpsError:
+    """`fault`, ready to raise, with the reason why its step cannot be dropped."""
+    fault.args = (f"{fault}\n  Mode skip cannot drop this step: {reason}.",)
+    return fault
+
+
 def encode(fault: SafeOpsError) -> str:
     """A fault as text for the other ranks, who should not have to unpickle anything."""
     attributes = {name: value for name, value in vars(fault).items() if name in BadInputError.__annotations__}

@@ -84,8 +84,7 @@ def _before_compiled_step() -> None:
     fault = pending.votes.take()
     _step.end(dropped=fault is not None)
     if fault is not None:
-        fault.args = (f"{fault}\n  Mode skip cannot drop this step: its optimizer is called from compiled code.",)
-        raise fault
+        raise skipping.undroppable(fault, "its optimizer is called from compiled code")
     _checkpoint()
     progress.step += 1
 

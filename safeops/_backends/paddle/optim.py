@@ -10,7 +10,7 @@ import wrapt
 
 from safeops._backends import attempt
 from safeops._backends.paddle import step
-from safeops._core import pending, scopes
+from safeops._core import pending, scopes, skipping
 from safeops._core.errors import SafeOpsError
 from safeops._core.policy import Policy
 from safeops._core.progress import progress
@@ -32,9 +32,8 @@ def _should_drop(optimizer: Any, policy: Policy) -> bool:
     try:
         reason = step.why_not_wait("skip") if pending.votes else None
         fault = pending.votes.take() if reason else None
-        if fault is not None:  # the reason arose after the fault
-            fault.args = (f"{fault}\n  Mode skip cannot drop this step: {reason}.",)
-            raise fault
+        if reason and fault is not None:  # the reason arose after the fault
+            raise skipping.undroppable(fault, reason)
         dropped = step.verdict.drops(optimizer, policy)
         return dropped
     finally:

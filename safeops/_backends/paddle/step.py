@@ -16,6 +16,7 @@ from paddle import Tensor
 from safeops._backends import attempt
 from safeops._backends.paddle import kernels, tensors
 from safeops._core import scopes, skipping
+from safeops._core.backend import IN_LOADER_WORKER
 
 _BATCH_NORMS = ("batch_norm", "batch_norm_", "sync_batch_norm", "sync_batch_norm_")
 
@@ -37,7 +38,7 @@ thread = _Thread()
 
 def why_not_wait(mode: str) -> str | None:
     if paddle.io.get_worker_info() is not None:
-        return "a DataLoader worker reaches no checkpoint"
+        return IN_LOADER_WORKER
     if thread.in_optimizer:
         return "an optimizer is running its closure, and may have moved the weights already"
     if mode == "skip" and os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":  # `get_world_size` would cache it

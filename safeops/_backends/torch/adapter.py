@@ -12,7 +12,7 @@ import torch
 
 from safeops._backends.torch import host, mechanism, reading, skip_phase
 from safeops._core import catalog
-from safeops._core.backend import Backend
+from safeops._core.backend import IN_LOADER_WORKER, Backend
 from safeops._core.guards import Guard
 from safeops._core.rules import Bound, Number
 
@@ -118,7 +118,7 @@ class TorchBackend(Backend):
 
     def why_not_wait(self, mode: str) -> str | None:
         if torch.utils.data.get_worker_info() is not None:
-            return "a DataLoader worker reaches no checkpoint"
+            return IN_LOADER_WORKER
         return mechanism.why_not_wait() or (skip_phase.why_no_vote() if mode == "skip" else None)
 
     def named_layers(self, model: object) -> Iterable[tuple[str, object]] | None:
