@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Callable
 
 from mindspore import ops
@@ -12,7 +12,7 @@ from mindspore import ops
 from safeops._backends import attempt
 from safeops._backends.mindspore import host, internals
 from safeops._backends.mindspore.adapter import BACKEND, device_types
-from safeops._core import pipeline
+from safeops._core import classes, pipeline
 from safeops._core.guards import Guard, Launch
 
 Wrap = Callable[[Launch], Launch]
@@ -67,18 +67,11 @@ def _guarding_primitive(guard: Guard) -> Wrap:
     return wrap
 
 
-def _subclasses(base: type) -> Iterator[type]:
-    subclass: type
-    for subclass in base.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
-
-
 @functools.cache
 def primitives() -> dict[str, list[type]]:
     """MindSpore's primitive classes by name. Some names have both an old and a generated class."""
     found: dict[str, list[type]] = {}
-    for subclass in dict.fromkeys(_subclasses(ops.Primitive)):
+    for subclass in classes.family(ops.Primitive):
         if subclass.__module__.startswith("mindspore.ops."):
             found.setdefault(subclass.__name__, []).append(subclass)
     return found

@@ -10,7 +10,7 @@ import wrapt
 
 from safeops._backends import attempt
 from safeops._backends.paddle import step
-from safeops._core import pending, scopes, skipping
+from safeops._core import classes, pending, scopes, skipping
 from safeops._core.errors import SafeOpsError
 from safeops._core.policy import Policy
 from safeops._core.progress import progress
@@ -69,8 +69,6 @@ def _watch(optimizer: Any) -> None:
     for name, if_dropped in _STEPS.items():
         if name in vars(optimizer):
             wrapt.wrap_function_wrapper(optimizer, name, functools.partial(_step, if_dropped))
-    for subclass in optimizer.__subclasses__():
-        _watch(subclass)
 
 
 def install() -> None:
@@ -82,7 +80,8 @@ def install() -> None:
             (inherited.__get__(None, subclass) if inherited else super(base, subclass).__init_subclass__)(**options)
             _watch(subclass)
 
-        _watch(base)
+        for optimizer in classes.family(base):
+            _watch(optimizer)
         base.__init_subclass__ = classmethod(watch_subclass)
         for name in ("unscale_", "step", "minimize"):
             wrapt.wrap_function_wrapper(paddle.amp.GradScaler, name, _scaler)

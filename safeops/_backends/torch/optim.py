@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
@@ -21,7 +20,7 @@ from safeops._backends import attempt
 from safeops._backends.torch import skip, skip_closures, skip_phase
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.skip_closures import Closure
-from safeops._core import events, scopes
+from safeops._core import classes, events, scopes
 from safeops._core.errors import SafeOpsError
 
 
@@ -143,12 +142,6 @@ def _on_new_optimizer(original: Callable[..., Any], optimizer: Optimizer, args: 
     return original(*args, **kwargs)
 
 
-def _family(base: Any) -> Iterator[Any]:
-    yield base
-    for child in base.__subclasses__():
-        yield from _family(child)
-
-
 def _scaler_step(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A scaler leaves out the step when gradients overflow, perhaps on this rank alone. The vote must still be held."""
     if not scaler.is_enabled() or _thread.stepping:
@@ -191,7 +184,7 @@ def _wrap_scaler(kind: type) -> None:
 def _install_scalers() -> None:
     with attempt("torch", ["gradient scaler"]):
         base = getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
-        for kind in set(_family(base)):
+        for kind in classes.family(base):
             _wrap_scaler(kind)
         base.__init_subclass__ = classmethod(_wrap_scaler)  # FSDP and vendors have scalers of their own
 
@@ -207,7 +200,7 @@ def install() -> None:
         # Private. torch calls it for each optimizer that is made or unpickled; the second name is torch 1's.
         name = "_patch_step_function" if hasattr(Optimizer, "_patch_step_function") else "_hook_for_profile"
         wrapt.wrap_function_wrapper(Optimizer, name, _on_new_optimizer)
-        for kind in _family(Optimizer):
+        for kind in classes.family(Optimizer):
             if hasattr(vars(kind).get("step"), "hooked"):
                 _intercept(kind)
         scopes.on_deferred_fault.append(_discard_gradients)
