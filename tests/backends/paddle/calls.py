@@ -167,3 +167,12 @@ def outcome(function, *args):
     if not result.stop_gradient and 0 not in result.shape:
         (result * result).sum().backward()
     return described([result, x]), result is x, None if leaf.grad is None else leaf.grad.numpy().tobytes()
+
+
+# The simulated device has no float16 kernels for these. The last setting casts every other op, those of a check too.
+_IN_FLOAT32 = {"softmax_with_cross_entropy", "cross_entropy_with_softmax", "bce_loss", "gather", "batch_norm"}
+AUTOCASTS = {
+    "O1": {"level": "O1"},
+    "O2": {"level": "O2"},
+    "O2 throughout": {"level": "O2", "use_promote": False, "custom_black_list": _IN_FLOAT32},
+}

@@ -7,7 +7,7 @@ import pytest
 from paddle import to_tensor as T
 
 import safeops
-from tests.backends.paddle.calls import CALLS, described, like, on_cpu, outcome, table
+from tests.backends.paddle.calls import AUTOCASTS, CALLS, described, like, on_cpu, outcome, table
 
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 NAN, INF = float("nan"), float("inf")
@@ -111,17 +111,27 @@ def test_unusual_valid_input_is_bit_identical(function, anywhere, options):
 
 
 @pytest.mark.parametrize("mode", ["raise", "defer"])
-@pytest.mark.parametrize("amp", [{"level": "O1"}, {"level": "O2"}, {"level": "O2", "use_promote": False}], ids=str)
+@pytest.mark.parametrize("amp", AUTOCASTS.values(), ids=AUTOCASTS)
 def test_autocast_gives_the_same_results(device, mode, amp):
     def results():
         x, labels = table() / 3, T([0, 2, 1])
-        with paddle.amp.auto_cast(dtype="bfloat16", **amp):
-            losses = [F.cross_entropy(x, labels), F.binary_cross_entropy(x, x, reduction="none")]
+        with paddle.amp.auto_cast(**amp):
+            losses = [F.cross_entropy(x, labels, reduction="none"), F.binary_cross_entropy(x, x, reduction="none")]
             return described([*losses, paddle.gather(x, labels), F.embedding(labels, x)])
 
     expected = results()
     with safeops.guard(mode=mode):
         assert results() == expected
+
+
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+@pytest.mark.parametrize("size", [2, 100_000])
+@pytest.mark.parametrize("amp", AUTOCASTS.values(), ids=AUTOCASTS)
+def test_autocast_does_not_round_a_bad_value_into_range(device, mode, size, amp):
+    values, targets = T([0.5] * (size - 1) + [1 + 2**-12]), paddle.ones([size])
+    with pytest.raises(safeops.BadValueError) as caught, safeops.guard(mode=mode), paddle.amp.auto_cast(**amp):
+        F.binary_cross_entropy(values, targets, reduction="none")
+    assert caught.value.value == 1 + 2**-12
 
 
 @pytest.mark.parametrize("mode", ["raise", "defer"])
