@@ -37,7 +37,7 @@ def test_a_sample_runs_or_ends_in_the_error_that_its_last_line_shows(tmp_path, c
         output_of(process)
 
 
-@pytest.mark.parametrize("text", blocks("toml"))
+@pytest.mark.parametrize("text", list(blocks("toml")))
 def test_a_sample_patch_file_loads(tmp_path, text):
     (tmp_path / "sample.toml").write_text(text)
     assert patches.read(tmp_path / "sample.toml").ops
