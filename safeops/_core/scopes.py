@@ -153,5 +153,7 @@ def _raise(fault: Exception | None) -> None:
 
 def skip_policy() -> Policy | None:
     """The `skip` policy that optimizer steps obey, which may be that of a scope that has ended, or not yet begun."""
-    policies = (*(scope.policy for scope in (innermost.get(), state.process) if scope), *state.lingering)
-    return next((policy for policy in policies if policy.mode == "skip"), state.declared_skip)
+    for scope in (innermost.get(), state.process):
+        if scope is not None and scope.policy.mode == "skip":
+            return scope.policy
+    return next((policy for policy in state.lingering if policy.mode == "skip"), state.declared_skip)

@@ -103,7 +103,7 @@ class MindSporeBackend(Backend):
     def why_not_wait(self, mode: str) -> str | None:
         if mode == "defer":
             return "MindSpore's checks are read on the host"
-        if ms.get_context("mode") == ms.GRAPH_MODE:
+        if internals.mode() == ms.GRAPH_MODE:
             return "a compiled step cannot be dropped"
         if internals.has_peers():
             return "MindSpore's ranks cannot vote to drop a step together"

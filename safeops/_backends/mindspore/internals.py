@@ -100,6 +100,7 @@ def _fast_device_target() -> Any:
 
 
 device_target = _fast_device_target()
+mode = find("context:_get_mode") or functools.partial(ms.get_context, "mode")
 _trace = find("graph.jit_context:jit_context", "common.jit_context:jit_context") or (lambda: None)
 
 

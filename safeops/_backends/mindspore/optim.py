@@ -20,23 +20,33 @@ from safeops._core.policy import Policy
 from safeops._core.progress import progress
 
 
+def _copies(values: list[Any]) -> list[tuple[list[Any], Any]]:
+    """Groups of like tensors, each with their values end to end. An op costs far more than the bytes that it copies."""
+    groups: dict[Any, list[Any]] = {}
+    for value in values:
+        shape = value.shape
+        groups.setdefault((shape, value.dtype) if shape else id(value), []).append(value)
+    return [(group, ops.concat(group) if len(group) > 1 else group[0] * 1) for group in groups.values()]
+
+
 class _Step:
     """What `skip` knows of the step under way."""
 
     def __init__(self) -> None:
-        self.statistics: weakref.WeakKeyDictionary[Any, list[tuple[Any, Any]]] = weakref.WeakKeyDictionary()
+        self.statistics: weakref.WeakKeyDictionary[Any, list[tuple[list[Any], Any]]] = weakref.WeakKeyDictionary()
         self.verdict = skipping.Verdict()
 
     def save_statistics(self, layer: Any) -> None:
         if layer.training and layer not in self.statistics and scopes.skip_policy() and BACKEND.is_training():
             kept = [value for value in layer.get_parameters(expand=False) if not value.requires_grad]
             kept += filter(BACKEND.is_tensor, vars(layer).get("_buffers", {}).values())
-            self.statistics[layer] = [(value, ops.stop_gradient(value * 1)) for value in kept]
+            self.statistics[layer] = _copies(kept)
 
     def end(self, *, dropped: bool) -> None:
         for saved in self.statistics.values() if dropped else ():
-            for value, before in saved:
-                ops.assign(value, before)
+            for group, joined in saved:
+                for value, before in zip(group, ops.split(joined, group[0].shape[0]) if len(group) > 1 else [joined]):
+                    ops.assign(value, before)
         if dropped:
             BACKEND.synchronize(*device_types())  # an error may follow, and MindSpore then discards its queue
         self.statistics.clear()

@@ -50,10 +50,11 @@ def why_not_wait(mode: str) -> str | None:
 
 def finish(*, dropped: bool) -> None:
     """End the step. A dropped one leaves BatchNorm's statistics as they were before it."""
-    saved, _step.statistics = _step.statistics, {}
+    saved = _step.statistics.copy()
+    _step.statistics.clear()
     _step.compiled = False
     if dropped:
-        for reference, earlier in list(saved.values()):
+        for reference, earlier in saved.values():
             buffer = reference()
             if buffer is not None:
                 buffer.copy_(earlier, False)

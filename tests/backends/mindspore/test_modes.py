@@ -108,6 +108,36 @@ def test_skip_restores_statistics_that_a_compiled_forward_pass_moved():
     np.testing.assert_equal(state(model), before)
 
 
+@pytest.mark.parametrize("affine", [True, False])
+def test_skip_restores_whatever_a_norm_layer_keeps(affine):
+    class Counting(nn.BatchNorm1d):
+        def __init__(self):
+            super().__init__(3, affine=affine)
+            self.calls = ms.Parameter(ints(0), name="calls", requires_grad=False)
+            self.rows = ms.Parameter(ints(0), name="rows", requires_grad=False)
+            self.seen = ms.Parameter(ints([0, 0, 0]), name="seen", requires_grad=False)
+
+        def construct(self, values):
+            for counter, amount in ((self.calls, 1), (self.rows, 3), (self.seen, 2)):
+                ms.ops.assign(counter, counter + amount)
+            return super().construct(values)
+
+    safeops.enable(mode="skip")
+    layer, weight = Counting().set_train(), ms.Parameter(floats([1]), name="weight")
+    optimizer = nn.SGD([weight], 0.1)
+
+    def state_after(label):
+        def loss(labels):
+            return cross_entropy(layer(table() * weight), labels)
+
+        optimizer(ms.grad(loss, None, optimizer.parameters)(ints([0, 1, label])))
+        return state(layer)
+
+    before = state_after(2)
+    np.testing.assert_equal(state_after(3), before)
+    assert state_after(2)["calls"] == 2
+
+
 def test_skip_replaces_a_bad_python_index_too():
     def total(values):
         return values[[0, 3]].sum()

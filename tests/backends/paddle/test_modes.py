@@ -12,7 +12,7 @@ from paddle import to_tensor as T
 import safeops
 from safeops._backends.paddle import adapter, step
 from safeops._core import flags
-from tests.backends.paddle.calls import CALLS, table
+from tests.backends.paddle.calls import AUTOCASTS, CALLS, table
 from tests.contract.drivers.paddle import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning", "ignore:When training")
@@ -231,6 +231,24 @@ def accumulating(model):
             optimizer.clear_grad()
 
     return [optimizer], update
+
+
+@pytest.mark.parametrize("amp", AUTOCASTS.values(), ids=AUTOCASTS)
+def test_skip_restores_statistics_to_the_bit_under_autocast(device, amp):
+    layer = paddle.nn.BatchNorm1D(3)
+    optimizer = paddle.optimizer.SGD(0.1, layer.parameters())
+
+    def statistics_after(label):
+        with paddle.amp.auto_cast(**amp):
+            scores = layer(table() / 7)
+        F.cross_entropy(scores.astype("float32"), T([0, 1, label])).backward()
+        optimizer.step()
+        return [layer._mean.numpy(), layer._variance.numpy()]
+
+    safeops.enable(mode="skip")
+    before = statistics_after(2)
+    np.testing.assert_equal(statistics_after(3), before)
+    assert not np.array_equal(statistics_after(2), before)
 
 
 def test_skip_drops_every_batch_of_an_accumulated_step():
