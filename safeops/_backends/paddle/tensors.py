@@ -105,7 +105,7 @@ def without_autocast() -> Iterator[None]:
 def copy(tensor: Tensor, place: Any = None, *, blocking: bool = False) -> Tensor:
     """A copy outside autograd and autocast, on the tensor's own device unless told otherwise."""
     if place is None and tensor.stop_gradient and not _is_autocasting():
-        return tensor.clone()  # a tenth of the cost inside a training step
+        return tensor.clone()  # on a CPU, several times cheaper inside a training step
     return tensor._copy_to(tensor.place if place is None else place, blocking)  # private, since 2.0
 
 
