@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from safeops._core import arguments, findings, location, nested, pending
 from safeops._core.arguments import Call
 from safeops._core.backend import Backend
-from safeops._core.errors import BadInputError
+from safeops._core.errors import BadInputError, add_line
 from safeops._core.rules import KINDS, Bound
 from safeops._core.scopes import Scope, state
 
@@ -40,9 +40,13 @@ def apply(backend: Backend, scope: Scope, op: str, bounds: Sequence[Bound], inpu
         error = _examine(backend, _Origin(scope, op, inputs), bound)
         if error is not None:
             if reason is not None:
-                error.args = (f"{error}\n  Mode {mode} raises at once here: {reason}.",)
+                say_why_at_once(error, mode, reason)
             raise error from None
     return {}
+
+
+def say_why_at_once(error: BadInputError, mode: str, reason: str) -> None:
+    add_line(error, f"Mode {mode} raises at once here: {reason}.")
 
 
 def _examine(backend: Backend, origin: _Origin, bound: Bound) -> BadInputError | None:

@@ -79,3 +79,8 @@ class SafeOpsWarning(UserWarning):
     """safeops stepped in unasked, or saw input that is legal but suspect."""
 
     __module__ = "safeops"
+
+
+def add_line(error: SafeOpsError, line: str) -> None:
+    """Extend the message itself. `add_note` needs Python 3.11, and `str(error)` leaves its notes out."""
+    error.args = (f"{error}\n  {line}",)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from safeops._core import dumps, events, hints
 from safeops._core.arguments import Call
-from safeops._core.errors import BadIndexError, BadInputError, BadValueError
+from safeops._core.errors import BadIndexError, BadInputError, BadValueError, add_line
 from safeops._core.location import Location
 from safeops._core.rules import KINDS, Number, Rule
 from safeops._core.settings import Settings
@@ -127,7 +127,7 @@ def report(site: Site, finding: Finding, call: Call | None = None) -> BadInputEr
     folder = None if suspect else dump_folder(call.settings)
     dump = folder and dumps.save(folder, site, finding, str(error), call)
     if dump:
-        error.args = (f"{error}\n  The inputs are saved for `safeops replay` in {dump}",)
+        add_line(error, f"The inputs are saved for `safeops replay` in {dump}")
     kind, setting = ("suspect", f"SAFEOPS_DISABLE={site.op}") if suspect else ("fault", "SAFEOPS_MODE")
     line = site.location.user
     events.record(kind, site.op, line, error.__str__, setting=setting, error=error, dump=dump, settings=call.settings)

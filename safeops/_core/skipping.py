@@ -62,7 +62,7 @@ def settle(policy: Policy, fault: SafeOpsError | None, streak: Streak = streak) 
     )
     if streak.length >= policy.settings.max_skips:
         count = "1 step was" if streak.length == 1 else f"{streak.length} steps in a row were"
-        first.args = (f"{first}\n  {count} bad (SAFEOPS_MAX_SKIPS).",)
+        errors.add_line(first, f"{count} bad (SAFEOPS_MAX_SKIPS).")
         streak.length, streak.first = 0, None
         raise first
     return True
@@ -70,7 +70,7 @@ def settle(policy: Policy, fault: SafeOpsError | None, streak: Streak = streak) 
 
 def undroppable(fault: SafeOpsError, reason: str) -> SafeOpsError:
     """`fault`, ready to raise, with the reason why its step cannot be dropped."""
-    fault.args = (f"{fault}\n  Mode skip cannot drop this step: {reason}.",)
+    errors.add_line(fault, f"Mode skip cannot drop this step: {reason}.")
     return fault
 
 

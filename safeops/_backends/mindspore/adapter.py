@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _BFLOAT16 = getattr(ms, "bfloat16", ms.float32)
 FLOATS = frozenset({ms.float16, ms.float32, ms.float64, _BFLOAT16})
 INTEGERS = frozenset({ms.int8, ms.int16, ms.int32, ms.int64, ms.uint8})
+IN_COMPILED_STEP = "a compiled step cannot be dropped"
 _MISSING_KERNEL = re.compile(r"The kernel \w+ unregistered|Unsupported op \[|Not found op \w+ on device")
 _device_types: dict[str, tuple[str]] = {}
 
@@ -104,7 +105,7 @@ class MindSporeBackend(Backend):
         if mode == "defer":
             return "MindSpore's checks are read on the host"
         if internals.mode() == ms.GRAPH_MODE:
-            return "a compiled step cannot be dropped"
+            return IN_COMPILED_STEP
         if internals.has_peers():
             return "MindSpore's ranks cannot vote to drop a step together"
         return None

@@ -14,9 +14,10 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
-from safeops._backends.mindspore.adapter import BACKEND, FLOATS, INTEGERS, device_types
-from safeops._core import findings, location, loss, rules
+from safeops._backends.mindspore.adapter import BACKEND, FLOATS, IN_COMPILED_STEP, INTEGERS, device_types
+from safeops._core import errors, findings, location, loss, rules
 from safeops._core.arguments import Call
+from safeops._core.checks import say_why_at_once
 from safeops._core.policy import Policy
 from safeops._core.rules import Rule
 
@@ -64,10 +65,9 @@ def raise_recorded() -> None:
     error = findings.report(site, finding, Call(check.loss.policy.settings))
     assert error is not None
     effect = "with this result" if rule.kind == "loss" else "with no gradient from this loss"
-    notes = [f"{check.loss.name} is inside compiled code, which ran to its end {effect}."]
+    errors.add_line(error, f"{check.loss.name} is inside compiled code, which ran to its end {effect}.")
     if check.loss.policy.mode == "skip":
-        notes.append("Mode skip raises at once here: a compiled step cannot be dropped.")
-    error.args = ("\n  ".join([str(error), *notes]),)
+        say_why_at_once(error, "skip", IN_COMPILED_STEP)
     raise error from None
 
 
