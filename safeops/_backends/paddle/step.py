@@ -65,18 +65,20 @@ def _is_skipping() -> bool:
 
 
 def _save(buffer: Tensor) -> None:
+    """On a CPU, inside a training step, `clone` is several times cheaper than `tensors.copy`."""
     key, saved = id(buffer), _step.statistics
     if key not in saved:
-        saved[key] = (weakref.ref(buffer, lambda _: saved.pop(key, None)), tensors.copy(buffer))
+        saved[key] = (weakref.ref(buffer, lambda _: saved.pop(key, None)), buffer.clone())
 
 
 def _batch_norm(is_legacy: bool, kernel: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
     if _is_skipping():
         # Legacy kernels, and all of them in 2.4, take the scale and the bias before the statistics.
         is_test = kernels.split_legacy(args)[1].get("is_test") if is_legacy else args[5] is True
-        for buffer in () if is_test else args[1:5]:
-            if isinstance(buffer, Tensor) and buffer.stop_gradient:
-                _save(buffer)
+        with tensors.without_autocast():
+            for buffer in () if is_test else args[1:5]:
+                if isinstance(buffer, Tensor) and buffer.stop_gradient:
+                    _save(buffer)
     return kernel(*args, **kwargs)
 
 

@@ -104,15 +104,10 @@ def without_autocast() -> Iterator[None]:
 
 def copy(tensor: Tensor, place: Any = None, *, blocking: bool = False) -> Tensor:
     """A copy outside autograd and autocast, on the tensor's own device unless told otherwise."""
-    if place is None and tensor.stop_gradient and not _is_autocasting():
-        return tensor.clone()  # on a CPU, several times cheaper inside a training step
     return tensor._copy_to(tensor.place if place is None else place, blocking)  # private, since 2.0
-
-
-def _is_autocasting() -> bool:
-    return bool(_framework._dygraph_tracer()._amp_level != core.AmpLevel.O0)
 
 
 def autocasts_to_float32(kernel: str) -> bool:
     kernel = _AUTOCAST_NAMES.get(kernel, kernel)
-    return _is_autocasting() and kernel in _framework._dygraph_tracer()._get_amp_op_list()[1]
+    state = _framework._dygraph_tracer()
+    return state._amp_level != core.AmpLevel.O0 and kernel in state._get_amp_op_list()[1]
