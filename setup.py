@@ -24,8 +24,11 @@ class BuildKernel(build_ext):
 
 setup(
     # A top-level `patches` package would shadow users' own modules, so the folder ships inside safeops.
-    package_dir={"safeops": "safeops", "safeops._rules": "patches"},
-    packages=[*find_namespace_packages(include=["safeops", "safeops.*"], exclude=["*.__pycache__"]), "safeops._rules"],
+    package_dir={"safeops": "safeops", "safeops._patches": "patches"},
+    packages=[
+        *find_namespace_packages(include=["safeops", "safeops.*"], exclude=["*.__pycache__"]),
+        "safeops._patches",
+    ],
     ext_modules=[
         Extension(
             "safeops._nms._kernel",

@@ -42,7 +42,7 @@ def in_force(variant: str, framework: str, device: str) -> Iterator[None]:
 
 
 def _verify(variant: str, framework: str) -> None:
-    status = getattr(sys.modules.get("safeops._backends"), "status", {})
+    status = getattr(getattr(sys.modules.get("safeops._core.runtime.state"), "state", None), "status", {})
     guards = {op: problem for (owner, op), problem in status.items() if owner == framework}
     if bool(guards) != (variant in SETTINGS and variant != "off") or any(guards.values()):
         raise RuntimeError(f"{variant} ran with the wrong guards: {guards}")

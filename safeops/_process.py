@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import functools
-import os
-import sys
 from typing import TYPE_CHECKING
 
 from safeops import _backends
-from safeops._core import arguments, pending, scopes, settings
-from safeops._core import events as _events
-from safeops._core.errors import ConfigError
-from safeops._core.policy import Policy
+from safeops._core import settings
+from safeops._core.evidence import events as _events
+from safeops._core.evidence.history import Event
+from safeops._core.policy.policy import Policy
+from safeops._core.runtime import checkpoints, ending, scopes
+from safeops._core.runtime.state import state
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -36,68 +33,17 @@ def disable() -> None:
 
 def check() -> None:
     """Read the deferred checks now, and raise the first fault."""
-    scopes.check()
+    checkpoints.check()
 
 
-def events() -> list[_events.Event]:
+def events() -> list[Event]:
     """What safeops has done in this process: one item per kind, op and call site, oldest first."""
     return _events.snapshot()
 
 
-def _after_fork() -> None:
-    """A child answers for its own faults and events only."""
-    pending.deferred.clear()
-    pending.votes.clear()
-    _events.clear()
-    _watch_workers()
-
-
-def _watch_workers() -> None:
-    """A forked `multiprocessing` worker runs no exit handlers, only finalizers, which it clears as it starts."""
-    util = sys.modules.get("multiprocessing.util")
-    if util is not None:
-        util.register_after_fork(_watch_workers, lambda _: _watch_this_worker())
-
-
-def _watch_this_worker() -> None:
-    sys.modules["multiprocessing.util"].Finalize(None, _end_worker, exitpriority=-100)
-
-
-def _end_worker() -> None:
-    pending.check_at_exit(in_worker=True)
-    _events.clear()  # a spawned worker runs the exit handlers as well, and one summary is enough
-
-
-@functools.cache
-def _watch_process() -> None:
-    atexit.register(pending.check_at_exit)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_after_fork)
-    _watch_workers()  # a fork server's child imports the script after the fork, but before it starts
-    if "multiprocessing.util" in sys.modules and sys.modules["multiprocessing"].parent_process() is not None:
-        _watch_this_worker()
-
-
-def _settings_in_force() -> list[settings.Settings]:
-    """Outside every scope, an event may come from any scope's backward pass or optimizer step."""
-    scope, state = scopes.innermost.get(), scopes.state
-    if scope is not None:
-        return [scope.policy.settings]
-    found = [policy.settings for policy in state.lingering]
-    if state.process is not None:
-        found.append(state.process.policy.settings)
-    elif not found:  # `safeops.ops` works without `enable`
-        _watch_process()
-        with contextlib.suppress(ConfigError):
-            found.append(settings.from_environment())
-    return found
-
-
 def _activate(policy: Policy) -> None:
     _backends.activate(policy)
-    _watch_process()
+    ending.watch()
 
 
-scopes.on_new_policy.append(_activate)
-_events.in_force = _settings_in_force
-arguments.backend_of = _backends.backend_of
+state.on_new_policy.append(_activate)

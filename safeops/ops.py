@@ -6,12 +6,15 @@ import typing as _typing
 import numpy as _np
 
 from safeops import _backends, _nms
+from safeops._core import catalog as _catalog
 from safeops._core import errors as _errors
-from safeops._core import findings as _findings
-from safeops._core import location as _location
-from safeops._core import policy as _policy
-from safeops._core import rules as _rules
-from safeops._core import scopes as _scopes
+from safeops._core.checks import messages as _messages
+from safeops._core.checks import rules as _rules
+from safeops._core.checks import violations as _violations
+from safeops._core.evidence import refusals as _refusals
+from safeops._core.runtime import ending as _ending
+from safeops._core.runtime import location as _location
+from safeops._core.runtime.state import state as _state
 
 __all__ = ["batched_nms", "nms"]
 
@@ -93,10 +96,11 @@ def _refusal(op: str, argument: str, problem: str) -> _errors.BadValueError:
 
 
 def _warn_of_nan(op: str, given: _typing.Any, bound: _rules.Bound) -> None:
-    scope = _scopes.current()
-    if scope is not None and scope.policy.disables(_policy.names_of(op)):
+    scope = _state.current()
+    if scope is not None and scope.policy.disables(_catalog.names_of(op)):
         return
-    backend, finding = _backends.backend_of(given), _findings.find(bound.rule, bound.values)
-    if finding is not None:
+    backend, violation = _backends.backend_of(given), _violations.find(bound.rule, bound.values)
+    if violation is not None:
         device = backend.device(given) if backend else "cpu"
-        _findings.report(_findings.Site(op, device, _location.locate()), finding)
+        _ending.watch()  # nothing else may have enabled safeops
+        _refusals.record(_messages.Site(op, device, _location.locate()), violation)

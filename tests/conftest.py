@@ -6,7 +6,8 @@ import os
 import pytest
 
 import safeops
-from safeops._core import catalog, events, pending, scopes, skipping
+from safeops._core import catalog
+from safeops._core.runtime.state import state
 
 # What runs in every environment; the rest of the suite runs once, beside torch.
 EVERYWHERE = ("core", "contract", "backends", "nms")
@@ -48,12 +49,7 @@ def pytest_sessionstart(session):
 def fresh_safeops():
     yield
     safeops.disable()
-    events.clear()
-    events.progress.step = 0
-    pending.deferred.clear()
-    pending.votes.clear()
-    skipping.streak.length, skipping.streak.first = 0, None
-    scopes.state.deferring = False
+    state.reset()
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ def test_an_install_is_whole_adds_one_package_and_runs_the_demo(installs, source
     target = installs / way
     assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {"safeops", "bin"}
     wanted = {name for name in files(source / "safeops") if not name.endswith((".c", ".h"))}
-    wanted |= {f"_rules/{patch.name}" for patch in (source / "patches").glob("*.toml")}
+    wanted |= {f"_patches/{patch.name}" for patch in (source / "patches").glob("*.toml")}
     assert wanted <= files(target / "safeops")
     assert "507018" in output_of(run_python(target / "bin" / "safeops", "demo", cwd=tmp_path, PYTHONPATH=str(target)))
 

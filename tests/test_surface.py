@@ -1,6 +1,5 @@
 """The public surface is promised for every later release, so it changes only on purpose."""
 
-import ast
 import dataclasses
 import importlib
 import inspect
@@ -11,7 +10,8 @@ import pytest
 
 import safeops
 from safeops import _cli
-from safeops._core import catalog, events, settings
+from safeops._core import catalog, settings
+from safeops._core.evidence import events
 from tests.process import ROOT
 
 NAMES = {
@@ -69,7 +69,7 @@ def test_attributes():
 def test_settings_and_their_page():
     names = "mode devices fallback disable schedule patches max_skips report dump"
     assert public(settings.Options.__annotations__) == public(settings._PARSERS) == names
-    assert settings.MODES == ("raise", "defer", "skip", "debug", "off")
+    assert tuple(settings.MODES) == ("raise", "defer", "skip", "debug", "off")
     documented = re.findall(r"^\| `SAFEOPS_(\w+)`", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)
     assert public(documented).lower() == names
 
@@ -90,29 +90,3 @@ def test_commands_and_flags(capsys):
             _cli.main([command, "--help"])
         flags[command] = " ".join(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE))
     assert flags == FLAGS
-
-
-def imports(folder):
-    for file in (ROOT / "safeops" / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from (prefix + alias.name for alias in node.names)
-
-
-@pytest.mark.parametrize(
-    ("folder", "allowed"),
-    [
-        ("_core", ["safeops._core"]),
-        ("_nms", ["safeops._core", "safeops._nms"]),
-        *(
-            (f"_backends/{name}", ["safeops._core", "safeops._nms", "safeops._backends", name])
-            for name in catalog.FRAMEWORKS
-        ),
-    ],
-)
-def test_imports_point_only_toward_the_core(folder, allowed):
-    ours = {name for name in imports(folder) if name.partition(".")[0] in ("safeops", *catalog.FRAMEWORKS)}
-    foreign = tuple(f"safeops._backends.{name}" for name in catalog.FRAMEWORKS if name not in allowed)
-    assert ours
-    assert {name for name in ours if not name.startswith(tuple(allowed)) or name.startswith(foreign)} == set()

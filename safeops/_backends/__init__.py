@@ -14,16 +14,15 @@ from __future__ import annotations
 import importlib
 import sys
 import threading
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from types import ModuleType
 from typing import NamedTuple
 
 from safeops._core.backend import Backend, NumpyBackend
 from safeops._core.catalog import FRAMEWORKS, OPS
-from safeops._core.errors import ConfigError, SafeOpsWarning
-from safeops._core.policy import Policy
+from safeops._core.errors import ConfigError
+from safeops._core.policy.policy import Policy
+from safeops._core.runtime.installation import attempt, warn
+from safeops._core.runtime.state import state
 
 
 class _Extension(NamedTuple):
@@ -36,13 +35,9 @@ class _Extension(NamedTuple):
 
 EXTENSIONS = {
     "torchvision": _Extension(
-        "torch", "torch.vision", ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "nms", "batched_nms")
+        "torch", "torch.ops.vision", ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "nms", "batched_nms")
     )
 }
-
-status: dict[tuple[str, str], str | None] = {}
-"""By (framework, op): None if its guard is installed, else why it is not."""
-installed: list[Backend] = []
 
 _NUMPY = NumpyBackend()
 _adapters: dict[str, Backend] = {}
@@ -50,31 +45,6 @@ _packages: dict[str, ModuleType] = {}
 _policies: list[Policy] = []
 _lock = threading.RLock()
 _watching = False
-
-
-@contextmanager
-def attempt(framework: str, ops: Iterable[str], whole: bool = False) -> Iterator[None]:
-    """Install one patch. A failure, such as a private hook that has moved, skips it with a reason.
-
-    `whole` marks the attempt around all of a library's patches, which report their own successes.
-    """
-    try:
-        yield
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        names = [op for op in ops if not whole or (framework, op) not in status]
-        status.update({(framework, op): f"cannot be installed ({reason})" for op in names})
-        _warn(f"safeops cannot guard {framework}'s {'ops' if whole else ', '.join(names)} ({reason})")
-    else:
-        for op in () if whole else ops:
-            status.setdefault((framework, op), None)
-
-
-def _warn(message: str) -> None:
-    try:
-        warnings.warn(message, SafeOpsWarning, stacklevel=2)
-    except SafeOpsWarning:  # warnings are errors here, but the user's import must not fail
-        print(message, file=sys.stderr)
 
 
 def activate(policy: Policy) -> None:
@@ -106,13 +76,13 @@ def _on_import(module: ModuleType) -> None:
         package = importlib.import_module(f"{__name__}.{patcher}")
         package.install()
         if patcher == framework:
-            installed.append(_adapter(framework))
+            state.backends.append(_adapter(framework))
             _packages[framework] = package
         for policy in _policies:
             try:
                 _prepare(_packages[framework], policy)
             except ConfigError as error:
-                _warn(str(error))
+                warn(str(error))
 
 
 def _adapter(framework: str) -> Backend:

@@ -7,7 +7,8 @@ import os
 import sys
 from collections.abc import Iterator
 
-from safeops._core import patches, settings
+from safeops._core import settings
+from safeops._core.policy import patches
 from safeops._doctor.logs import stream
 from safeops._doctor.logs.advice import Diagnosis, diagnose
 from safeops._doctor.text import paragraph, printable

@@ -10,9 +10,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from safeops import _backends, _nms
-from safeops._core import catalog, scopes, settings
-from safeops._core.patches import Patch
-from safeops._core.policy import Policy, names_of
+from safeops._core import catalog, settings
+from safeops._core.catalog import names_of
+from safeops._core.policy.patches import Patch
+from safeops._core.policy.policy import Policy
+from safeops._core.runtime import scopes
+from safeops._core.runtime.state import state
 from safeops._doctor import child
 
 _TIME_LIMIT = 300
@@ -31,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     policy = Policy(settings.from_environment())
     frameworks = {name: _inspect(name, policy) for name in catalog.FRAMEWORKS}
     devices = ", ".join(sorted(policy.settings.devices)) or "all"
-    print(f"mode: {policy.mode}\ndevices: {devices}\nhost NMS: {_nms.implementation()}")
+    print(f"mode: {policy.mode.name}\ndevices: {devices}\nhost NMS: {_nms.implementation()}")
     for name, framework in frameworks.items():
         print(f"{name}: {framework.problem or 'guarded'}")
     found = [op for framework in frameworks.values() for op in framework.ops]
@@ -42,13 +45,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _inspect(name: str, policy: Policy) -> _Framework:
     """Really patch the framework, in a child: two frameworks may not share a process, and one may crash."""
-    if policy.mode == "off":
+    if not policy.mode.guards:
         return _Framework("SAFEOPS_MODE is off")
     if importlib.util.find_spec(name) is None:
         return _Framework("not installed")
     code = f"from {__name__} import install; report(ops=install({name!r}))"
     variables = {variable: text for variable, text in os.environ.items() if variable.startswith("SAFEOPS_")}
-    outcome = child.run_python(code, timeout=_TIME_LIMIT, variables={**variables, "SAFEOPS_MODE": policy.mode})
+    outcome = child.run_python(code, timeout=_TIME_LIMIT, variables={**variables, "SAFEOPS_MODE": policy.mode.name})
     if not outcome.records:
         return _Framework(f"cannot be imported (the process {outcome.ending}); run `safeops doctor`")
     return _Framework(None, outcome.records[0]["ops"])
@@ -64,13 +67,13 @@ def install(name: str) -> dict[str, str | None]:
                 importlib.import_module(library)
             except Exception as error:
                 problem = "is not installed" if isinstance(error, ModuleNotFoundError) else "cannot be imported"
-                _backends.status.update({(name, op): f"{library} {problem}" for op in extension.ops})
-    return {op: reason for (owner, op), reason in _backends.status.items() if owner == name}
+                state.status.update({(name, op): f"{library} {problem}" for op in extension.ops})
+    return {op: reason for (owner, op), reason in state.status.items() if owner == name}
 
 
 def _op(op: str, policy: Policy, frameworks: dict[str, _Framework]) -> Iterator[tuple[str, str, str]]:
     having = {name: framework.ops[op] for name, framework in frameworks.items() if op in framework.ops}
-    if policy.mode == "off":
+    if not policy.mode.guards:
         yield op, "skipped", "SAFEOPS_MODE is off"
     elif policy.disables(names_of(op)):
         yield op, "skipped", "turned off by SAFEOPS_DISABLE"
@@ -103,5 +106,5 @@ def _print_table(title: str, rows: Sequence[tuple[str, str, str]]) -> None:
     if rows:
         width = max(len(row[0]) for row in rows)
         print()
-        for name, state, detail in [(title, "STATUS", "DETAIL"), *rows]:
-            print(f"{name:{width}}  {state:7}  {detail}")
+        for name, status, detail in [(title, "STATUS", "DETAIL"), *rows]:
+            print(f"{name:{width}}  {status:7}  {detail}")

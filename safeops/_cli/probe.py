@@ -9,12 +9,14 @@ import re
 import sys
 from pathlib import Path
 
-from safeops._core import catalog, console
+from safeops._core import catalog
+from safeops._core.catalog import names_of
 from safeops._core.errors import ConfigError
-from safeops._core.policy import Policy, names_of
+from safeops._core.evidence import console
+from safeops._core.policy.policy import Policy
 from safeops._core.settings import Settings
 from safeops._doctor.probe import patch_files, session
-from safeops._doctor.probe.inquiry import Finding, Verdict
+from safeops._doctor.probe.inquiry import Defect, Verdict
 from safeops._doctor.text import paragraph, printable
 
 _SUMMARIES = {"missing": "has no kernel", "faulting": "fails on valid input", "wrong": "gives wrong results"}
@@ -57,11 +59,11 @@ def run(arguments: argparse.Namespace) -> int:
         if device is not None:
             raise ConfigError(f"--device: there is no {device} in {' or '.join(frameworks)}. {advice}")
         print(f"{advice}\nTo test the CPU's own kernels, pass --device cpu.")
-    findings = [finding for report in reports if report.verdict for finding in report.verdict.findings]
-    if any(finding.remedy for finding in findings):
+    defects = [defect for report in reports if report.verdict for defect in report.verdict.defects]
+    if any(defect.remedy for defect in defects):
         variable = f"To use the patches, set SAFEOPS_PATCHES={folder}"
         print(variable if folder else "To save the remedies as patch files, run this again with --write DIR.")
-    return 1 if findings or any(report.trouble for report in reports) else 0
+    return 1 if defects or any(report.trouble for report in reports) else 0
 
 
 def _is_installed(framework: str) -> bool:
@@ -95,20 +97,20 @@ def _show_progress(text: str) -> None:
 
 def _show_verdict(framework: str, report: session.Report, verdict: Verdict, folder: Path | None) -> None:
     kind = catalog.device_type(str(report.device))
-    for finding in verdict.findings:
-        print(paragraph(f"{finding.kind:<10}", f"{finding.op} {_SUMMARIES[finding.kind]} on {report.device}"))
-        _detail("case", finding.case)
-        _detail("found", printable(finding.detail, 300))
-        if finding.also:
-            _detail("affects", f"{', '.join(finding.also)}, which {'need' if finding.also[1:] else 'needs'} no patch")
-        _detail("remedy", _remedy(framework, kind, finding))
-        if folder is not None and finding.remedy is not None:
-            _detail("patch", _save(folder, framework, kind, finding, report.pins))
+    for defect in verdict.defects:
+        print(paragraph(f"{defect.kind:<10}", f"{defect.op} {_SUMMARIES[defect.kind]} on {report.device}"))
+        _detail("case", defect.case)
+        _detail("found", printable(defect.detail, 300))
+        if defect.also:
+            _detail("affects", f"{', '.join(defect.also)}, which {'need' if defect.also[1:] else 'needs'} no patch")
+        _detail("remedy", _remedy(framework, kind, defect))
+        if folder is not None and defect.remedy is not None:
+            _detail("patch", _save(folder, framework, kind, defect, report.pins))
     for quirk in verdict.quirks:
         print(paragraph(f"{'warning':<10}", f"{quirk.case} fails on the CPU, so no fallback helps: {quirk.detail}"))
     if verdict.unsupported:
         print(paragraph(f"{'skipped':<10}", f"not supported here: {', '.join(verdict.unsupported)}"))
-    count = len(verdict.findings)
+    count = len(verdict.defects)
     found = f"{count} {'defect' if count == 1 else 'defects'} found" if count else "no defect found"
     print(f"{framework} on {report.device}: {found}; {len(verdict.sound)} ops are sound, {verdict.cases} cases passed.")
 
@@ -117,19 +119,19 @@ def _detail(name: str, text: str) -> None:
     print(paragraph(f"{'':<10}{name + ':':<9}", text))
 
 
-def _remedy(framework: str, device: str, finding: Finding) -> str:
-    if finding.remedy is None:
+def _remedy(framework: str, device: str, defect: Defect) -> str:
+    if defect.remedy is None:
         return "none works, so there is no patch. Run `safeops doctor`, then report the case to the vendor."
-    built_in = Policy(Settings()).remedy(framework, names_of(finding.op), device)
-    if built_in is not None and built_in.kind == finding.remedy:
-        return f"{finding.remedy} works, and safeops already applies it because of {built_in.cause}"
-    return f"cpu works (SAFEOPS_FALLBACK={finding.op})" if finding.remedy == "cpu" else f"{finding.remedy} works"
+    built_in = Policy(Settings()).remedy(framework, names_of(defect.op), device)
+    if built_in is not None and built_in.kind == defect.remedy:
+        return f"{defect.remedy} works, and safeops already applies it because of {built_in.cause}"
+    return f"cpu works (SAFEOPS_FALLBACK={defect.op})" if defect.remedy == "cpu" else f"{defect.remedy} works"
 
 
-def _save(folder: Path, framework: str, device: str, finding: Finding, pins: dict[str, str]) -> str:
-    op, requires = finding.op, patch_files.requirements(pins, finding.op)
-    summary = f"{op} {_SUMMARIES[finding.kind]} on {device}; safeops probe found it with {finding.case}"
-    content = patch_files.text(framework, device, op, str(finding.remedy), summary, requires)
+def _save(folder: Path, framework: str, device: str, defect: Defect, pins: dict[str, str]) -> str:
+    op, requires = defect.op, patch_files.requirements(pins, defect.op)
+    summary = f"{op} {_SUMMARIES[defect.kind]} on {device}; safeops probe found it with {defect.case}"
+    content = patch_files.text(framework, device, op, str(defect.remedy), summary, requires)
     try:
         path, action = patch_files.save(folder, f"{framework}-{device}-{op}", content)
     except OSError as error:

@@ -8,9 +8,10 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from safeops._core import dump_reader, findings
-from safeops._core.dump_reader import Dump, Input
-from safeops._core.rules import KINDS
+from safeops._core.checks import messages, violations
+from safeops._core.checks.rules import KINDS
+from safeops._core.evidence import dump_reader
+from safeops._core.evidence.dump_reader import Dump, Input
 from safeops._doctor.text import printable
 
 if TYPE_CHECKING:
@@ -29,17 +30,17 @@ def run(arguments: argparse.Namespace) -> int:
     except dump_reader.RefusedError as error:
         print(f"safeops: {printable(arguments.file)} {error}.", file=sys.stderr)
         return 2
-    finding = dump.recheck()
-    print(*_contents(dump, finding), sep="\n", end="\n\n")
-    if finding is None:
+    violation = dump.recheck()
+    print(*_contents(dump, violation), sep="\n", end="\n\n")
+    if violation is None:
         print("Not reproduced: the stored values keep the rule.")
         return 0
-    reproduced = findings.describe(dump.site, finding)
+    reproduced = messages.describe(dump.site, violation)
     print(f"safeops.{type(reproduced).__name__}: {reproduced}")
     return 1
 
 
-def _contents(dump: Dump, finding: findings.Finding | None) -> Iterator[str]:
+def _contents(dump: Dump, violation: violations.Violation | None) -> Iterator[str]:
     yield f"{dump.site.op} was refused on rank {dump.rank} at step {dump.step} ({dump.host}, {dump.time})."
     if dump.inputs:
         yield "Inputs:"
@@ -49,7 +50,7 @@ def _contents(dump: Dump, finding: findings.Finding | None) -> Iterator[str]:
     column = "" if rule.column is None else f"[..., {rule.column}]"
     limits = f"{brackets[0]}{rule.low}, {rule.high}{brackets[1]}"
     yield f"Checked: {rule.argument}{column}, shape {list(dump.shape)}, by the rule {rule.kind} in {limits}"
-    first = 0 if finding is None else finding.offset - (dump.start or 0)
+    first = 0 if violation is None else violation.offset - (dump.start or 0)
     yield f"  {_preview(dump.values, 0 if dump.values.size <= _SHOWN else max(first - _SHOWN // 2, 0))}"
     if dump.start is not None:
         yield f"  Only {dump.values.size:,} of these values could be saved, from the first offender on."

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from safeops._core import settings
 from safeops._core.errors import ConfigError
-from safeops._core.policy import Policy
+from safeops._core.policy.policy import Policy
 from safeops._doctor.child import Outcome
 
 _STARTUP = Path(__file__).resolve().parent / "startup"

@@ -9,15 +9,16 @@ import abc
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
-from safeops._core import findings, location
-from safeops._core.rules import KINDS, Bound, Number, Rule
+from safeops._core.checks import violations
+from safeops._core.checks.guards import Guard, Launch
+from safeops._core.checks.messages import Layer
+from safeops._core.checks.rules import Bound, Number
+from safeops._core.runtime import location
+from safeops._core.runtime.modes import Mode
+from safeops._core.runtime.records import DeviceOps
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-    from safeops._core.flags import DeviceRows
-    from safeops._core.guards import Guard, Launch
-    from safeops._core.loss import LossSpec
 
 IN_LOADER_WORKER = "a DataLoader worker reaches no checkpoint"
 """A reason for `Backend.why_not_wait` that frameworks share."""
@@ -25,8 +26,8 @@ IN_LOADER_WORKER = "a DataLoader worker reaches no checkpoint"
 
 class Backend(abc.ABC):
     name: str
-    rows: DeviceRows | None = None
-    """How to keep a check's result on the device. Without it, `defer` and `skip` read each check at once."""
+    device_ops: DeviceOps | None = None
+    """How to keep a check's result on the device. Without it, a waiting mode reads each check at once."""
 
     @abc.abstractmethod
     def is_tensor(self, value: object) -> bool: ...
@@ -47,10 +48,6 @@ class Backend(abc.ABC):
         """A tensor with the array's dtype, on the device of `like`."""
 
     @abc.abstractmethod
-    def filled(self, tensor: Any, value: Number) -> Any:
-        """A stand-in for a bad argument: its shape, dtype and device, and `value` throughout."""
-
-    @abc.abstractmethod
     def on_host(self, guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The `cpu` remedy: run the op on the host and return to the device, with gradients and aliasing."""
 
@@ -58,9 +55,41 @@ class Backend(abc.ABC):
         """False for a tensor that cannot be read, such as one that a tracer made."""
         return True
 
+    def is_integer(self, tensor: Any) -> bool:
+        """Whether it has a type that the framework takes for indices or labels."""
+        return not self.is_floating(tensor)
+
+    def is_mask(self, tensor: Any) -> bool:
+        return False
+
+    def unflattened(self, tensor: Any, rows: int) -> Any:
+        """The table of `rows` rows that `tensor` is a flat view of, or else `tensor`."""
+        return tensor
+
+    def stored(self, tensor: Any) -> Any:
+        """Each stored value once, in as many dimensions: an index is often expanded a thousandfold."""
+        return tensor
+
+    def version(self, tensor: Any) -> int | None:
+        """A count of the writes to a tensor that a gradient may be given again. None if there is no such thing."""
+        return None
+
     def suspects(self, bounds: Sequence[Bound]) -> list[Bound]:
         """The bounds that may be broken, in order; the core then looks closely. One host sync at most."""
-        return [bound for bound in bounds if not clearly_holds(bound.rule, self.to_numpy(bound.values))]
+        return [bound for bound in bounds if violations.examine(bound.rule, self.to_numpy(bound.values))]
+
+    def harmless(self, bound: Bound, source: Any, value: Number) -> Any:
+        """A stand-in for `source`, in which what breaks the bound is replaced by `value`, or by any that keeps it."""
+        import numpy as np
+
+        array = self.to_numpy(source)
+        with np.errstate(invalid="ignore"):
+            culprits = bound.culprits(source, lambda tensor: violations.comparable(self.to_numpy(tensor)))
+        return self.stand_in(np.where(culprits, value, array).astype(array.dtype), source)
+
+    def stand_in(self, array: NDArray[Any], like: Any) -> Any:
+        """`array` as a tensor that can be passed in place of `like`."""
+        return self.from_numpy(array, like)
 
     def is_missing_kernel(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError)
@@ -84,38 +113,26 @@ class Backend(abc.ABC):
         """During backward, the forward op whose built-in gradient makes this call ("" if unknown), else None."""
         return None
 
-    def is_training(self) -> bool:
-        """Whether gradients are being recorded, so that an optimizer step will follow."""
-        return False
-
-    def why_not_wait(self, mode: str) -> str | None:
-        """Why a fault cannot wait for a checkpoint here, in `defer` or `skip` mode. It then raises at once."""
+    def why_not_wait(self, mode: Mode) -> str | None:
+        """Why a fault cannot wait for a checkpoint here. It then raises at once."""
         return None
 
     def named_layers(self, model: object) -> Iterable[tuple[str, object]] | None:
         """The paths and layers of a model, or None if `model` is not one of this framework's."""
         return None
 
-    def decorate(self, function: Callable[..., Any], wrapper: Callable[..., Any], loss: LossSpec | None) -> Any:
+    def decorate(self, function: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
         """The last word on what `guard` or `safe_loss` returns for `function`, for a compiler's sake."""
         return wrapper
 
-    def current_layer(self) -> findings.Layer | None:
+    def current_layer(self) -> Layer | None:
         """The innermost layer on the stack, with its path from the outermost model that holds it."""
         models = [model for model in location.selves() if self.named_layers(model) is not None]
         for model in reversed(models):
             for path, layer in self.named_layers(model) or ():
                 if layer is models[0]:
-                    return findings.Layer(path or None, type(layer).__name__)
-        return findings.Layer(None, type(models[0]).__name__) if models else None
-
-
-def clearly_holds(rule: Rule, values: NDArray[Any]) -> bool:
-    """The cheap test of a rule, by the extremes alone. False means that it needs a closer look."""
-    if not values.size or KINDS[rule.kind].whole:
-        return not values.size
-    # With cold caches, as in a real step, these start several times faster than `min` and `max`. They find NaN too.
-    return rule.admits(values.item(values.argmin()), values.item(values.argmax()))
+                    return Layer(path or None, type(layer).__name__)
+        return Layer(None, type(models[0]).__name__) if models else None
 
 
 class NumpyBackend(Backend):
@@ -141,11 +158,6 @@ class NumpyBackend(Backend):
 
     def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
         return array
-
-    def filled(self, tensor: Any, value: Number) -> Any:
-        import numpy as np
-
-        return np.full_like(tensor, value)
 
     def on_host(self, guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return launch(*args, **kwargs)

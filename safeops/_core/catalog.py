@@ -63,6 +63,11 @@ _DEVICE_ALIASES = {"gpu": "cuda", "ascend": "npu"}
 _KERNEL_NAME = re.compile(r"(\w+::\w+)(\.\w+)?")
 
 
+def names_of(op: str) -> tuple[str, ...]:
+    """Every name by which a setting can reach `op`."""
+    return (op, FAMILY[op]) if op in FAMILY else (op,)
+
+
 def suggestion(word: str, allowed: Iterable[str]) -> str:
     """A sentence that names the nearest allowed word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(allowed), n=1, cutoff=0.5)

@@ -10,8 +10,8 @@ from typing import Any, Callable, TypedDict, Union
 
 from safeops._core import catalog
 from safeops._core.errors import ConfigError, SafeOpsWarning
+from safeops._core.runtime.modes import MODES
 
-MODES = ("raise", "defer", "skip", "debug", "off")
 _PREFIX = "SAFEOPS_"
 _Path = Union[str, "os.PathLike[str]"]
 

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from safeops._core import catalog, patches
+from safeops._core import catalog
+from safeops._core.policy import patches
 from tests.process import ROOT, output_of, run_script
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("patches/*.md")])

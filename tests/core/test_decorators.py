@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 
 import safeops
-from safeops._core import scopes
+from safeops._core.runtime.state import state
 
 SCORES = np.ones(3)
 GOOD, BAD = np.array([0, 1]), np.array([0, 2])
 
 
 def checking():
-    scope = scopes.current()
+    scope = state.current()
     return scope is not None and scope.checks
 
 

@@ -6,8 +6,8 @@ from importlib import metadata
 import pytest
 
 import safeops
-from safeops._core import patches
-from safeops._core.policy import Policy
+from safeops._core.policy import patches
+from safeops._core.policy.policy import Policy
 from safeops._core.settings import Settings, parse_options
 from tests.process import ROOT
 

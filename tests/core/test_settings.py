@@ -3,7 +3,8 @@ import os
 import pytest
 
 import safeops
-from safeops._core import scopes, settings
+from safeops._core import settings
+from safeops._core.runtime.state import state
 
 
 def test_case_and_spaces_are_forgiven_and_empty_means_unset(monkeypatch):
@@ -52,9 +53,9 @@ def test_arguments_beat_variables_and_scopes_inherit_the_rest(monkeypatch):
     monkeypatch.setenv("SAFEOPS_MAX_SKIPS", "3")
     safeops.enable(mode="raise", devices=["npu"])
     with safeops.guard(max_skips=5), safeops.guard(schedule="hold"):
-        inner = scopes.current().policy.settings
+        inner = state.current().policy.settings
     assert (inner.mode, inner.devices, inner.max_skips, inner.schedule) == ("raise", {"npu"}, 5, "hold")
-    assert scopes.current().policy.settings.max_skips == 3
+    assert state.current().policy.settings.max_skips == 3
 
 
 def test_off_overrides_arguments_and_broken_variables(monkeypatch):
@@ -62,7 +63,7 @@ def test_off_overrides_arguments_and_broken_variables(monkeypatch):
     monkeypatch.setenv("SAFEOPS_FALLBACK", "nonsense")
     monkeypatch.setenv("SAFEOPS_PATCHES", "no/such/folder")
     safeops.enable(mode="defer")
-    assert scopes.current().policy.mode == "off"
+    assert state.current().policy.mode.name == "off"
     assert safeops.guard(mode="defer")(len) is len
     assert safeops.safe_loss(len) is len
 
@@ -77,4 +78,4 @@ def test_a_failed_enable_leaves_the_earlier_settings_in_force():
     safeops.enable(mode="defer")
     with pytest.raises(safeops.ConfigError):
         safeops.enable(disable="nonsense")
-    assert scopes.current().policy.mode == "defer"
+    assert state.current().policy.mode.name == "defer"

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 
 import safeops
-from safeops._core import arguments, dumps, pending
-from safeops._core.backend import NumpyBackend
-from safeops._core.events import progress
+from safeops._backends import backend_of
+from safeops._core.evidence import arguments, dumps
+from safeops._core.runtime import checkpoints
+from safeops._core.runtime.state import state
 from tests.evidence.kit import opened, refuse, replay, suspect
 
 MIB = 2**20
@@ -28,7 +29,7 @@ def headline(error):
 
 def read_deferred(mode):
     """The pending fault. `skip` keeps it for the optimizer's vote."""
-    return pending.take(pending.deferred if mode == "defer" else pending.votes)
+    return checkpoints.take(state.deferred if mode == "defer" else state.votes)
 
 
 @pytest.mark.parametrize("on_device", [False, True])
@@ -37,7 +38,7 @@ def test_a_dump_holds_the_call_as_it_was_though_its_buffers_are_reused(folder, d
     place = device if on_device else "cpu"
     scores = torch.arange(6.0).reshape(2, 3).to(place).requires_grad_()
     labels = torch.tensor([1, 7]).to(place)
-    progress.rank, progress.step = 2, 40
+    state.rank, state.step = 2, 40
     safeops.enable(mode=mode, dump=folder)
     try:
         F.cross_entropy(scores, labels)
@@ -103,7 +104,7 @@ def test_a_long_list_does_not_crowd_out_the_tensors(folder):
 def test_a_container_that_holds_itself_does_not_cost_the_dump():
     loop = []
     loop.append(loop)
-    named = arguments.listed(NumpyBackend(), ((np.ones(2), loop), {}))
+    named = arguments.listed(backend_of, ((np.ones(2), loop), {}))
     assert [(item.name, item.shape) for item in named] == [("args[0]", (2,))]
 
 
@@ -180,7 +181,8 @@ def bytes_on(device):
 
 def test_copies_stay_within_their_allowance_and_a_later_fault_still_replays(folder, device, monkeypatch):
     monkeypatch.setattr(arguments, "_COPY_BYTES", 2 * MIB)
-    pending.deferred.clear()
+    monkeypatch.setattr("safeops._core.runtime.records._MOST_VALUES", 0)  # the record has an allowance of its own
+    state.deferred.clear()
     table, ids = torch.ones(5, 2, device=device), torch.zeros(2**13, dtype=torch.int64, device=device)
     safeops.enable(mode="defer", dump=folder)
     before = bytes_on(device)
@@ -196,7 +198,7 @@ def test_copies_stay_within_their_allowance_and_a_later_fault_still_replays(fold
 
 
 def test_a_copy_outlasts_the_folding_of_waiting_checks(folder, device, monkeypatch):
-    monkeypatch.setattr("safeops._core.flags._FOLD_AT", 4)
+    monkeypatch.setattr("safeops._core.runtime.records._MOST_CHECKS", 4)
     safeops.enable(mode="defer", dump=folder)
     for last in (0, 0, 9, 0, 0, 0, 0, 0, 0):
         F.embedding(torch.tensor([1, last]).to(device), torch.ones(5, 2, device=device))
@@ -209,7 +211,7 @@ def test_a_device_that_cannot_copy_still_trains_and_dumps_the_offender(folder, d
     def out_of_memory(self, tensor):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("safeops._core.flags.DeviceRows.copy", out_of_memory)
+    monkeypatch.setattr("safeops._core.runtime.records.DeviceOps.copy", out_of_memory)
     with pytest.raises(safeops.BadIndexError), safeops.guard(mode="defer", dump=folder):
         F.embedding(torch.tensor([1, 9]).to(device), torch.ones(5, 2, device=device))
     assert opened(only_dump(folder))[1].tolist() == [9]

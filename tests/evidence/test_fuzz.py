@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from safeops._core.rules import KINDS
+from safeops._core.checks.rules import KINDS
 from tests.evidence.kit import SAMPLES, archived, edited, members_of, replay
 
 NUMBERS = [0, 1, -1, 3, 255, 2**31, 2**63 - 1, -(2**63), 2**64, 0.5, 1e308, "NaN", "Infinity", "-Infinity"]

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import safeops
-from safeops._core.events import progress
+from safeops._core.evidence import ranks
+from safeops._core.runtime.state import state
 from tests.evidence.kit import PRELUDE, refuse, suspect
 from tests.process import run_script
 
@@ -28,16 +29,16 @@ from tests.process import run_script
 )
 def test_the_rank_is_the_innermost_launchers(monkeypatch, variables, rank):
     monkeypatch.setattr("os.environ", variables)
-    assert progress.rank == rank
-    progress.rank = 11
-    assert progress.rank == 11
+    assert ranks.rank() == rank
+    state.rank = 11
+    assert ranks.rank() == 11
 
 
 def test_each_fault_is_logged_with_its_own_rank_step_and_value(caplog):
     caplog.set_level(logging.INFO, "safeops")
-    progress.rank = 2
-    for progress.step in (10, 11):
-        refuse(np.array([progress.step]))
+    state.rank = 2
+    for state.step in (10, 11):
+        refuse(np.array([state.step]))
     assert [(r.name, r.levelname, r.rank, r.step, r.kind, r.op) for r in caplog.records] == [
         ("safeops", "ERROR", 2, 10, "fault", "safe_loss"),
         ("safeops", "INFO", 2, 11, "fault", "safe_loss"),
@@ -116,7 +117,9 @@ def test_the_summary_says_what_where_how_often_and_which_setting(tmp_path):
 
 def test_the_summary_stays_short_with_hundreds_of_call_sites(tmp_path):
     script = """
-        from safeops._core import catalog, events, location
+        from safeops._core import catalog
+        from safeops._core.evidence import events
+        from safeops._core.runtime import location
         for op in catalog.OPS[:30]:
             for number in [*range(1, 21), 7]:
                 line = location.Line("model.py", number)

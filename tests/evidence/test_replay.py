@@ -9,10 +9,10 @@ import zipfile
 import numpy as np
 import pytest
 
-from safeops._core import dump_reader
-from safeops._core.findings import Layer, Site
-from safeops._core.location import Line, Location
-from safeops._core.rules import Rule
+from safeops._core.checks.rules import Rule
+from safeops._core.checks.violations import Layer, Site
+from safeops._core.evidence import dump_reader
+from safeops._core.runtime.location import Line, Location
 from tests.evidence.kit import SAMPLES, archived, edited, members_of, npy, opened, refuse, replay
 from tests.process import run_python
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import safeops
-from safeops._core import report as writer
-from safeops._core.events import progress
+from safeops._core.evidence import report as writer
+from safeops._core.runtime.state import state
 from tests.evidence.kit import PRELUDE, SAMPLES, lines_of, refuse, strict_json, suspect
 from tests.process import environment, output_of, run_script
 
@@ -24,9 +24,9 @@ def columns(report, *names):
 
 def test_every_fault_and_suspect_has_a_line_with_its_own_step_and_value(report):
     safeops.enable(report=report)
-    progress.rank = 3
-    for progress.step in (4, 9):
-        refuse(np.array([0, progress.step]))
+    state.rank = 3
+    for state.step in (4, 9):
+        refuse(np.array([0, state.step]))
         suspect()
     assert columns(report, "format", "rank", "step", "kind", "count", "value", "position") == [
         (1, 3, 4, "fault", 1, 4, [1]),

@@ -1,33 +1,25 @@
 """The MindSpore backend.
 
-Eager calls go through `intercept`, and each op family's module is a table of guards. Compiled code runs no Python,
-so `compiler` hands MindSpore's parser checking versions of the functions that matter, and watches each graph run.
+Eager calls go through `intercept.eager`, and each module in `ops` is a table of guards. Compiled code runs no Python,
+so `intercept.compiler` hands MindSpore's parser checking versions of functions, and watches each graph run.
 """
 
 from __future__ import annotations
 
-from safeops._core.policy import Policy
+from safeops._core.policy.policy import Policy
 
 
 def install() -> None:
-    from safeops._backends.mindspore import (
-        compiler,
-        decorators,
-        indexing,
-        layers,
-        nms,
-        optim,
-        schedule,
-        subscripts,
-        tables,
-    )
+    from safeops._backends.mindspore.intercept import compiler, decorators
+    from safeops._backends.mindspore.ops import indexing, layers, nms, subscripts
+    from safeops._backends.mindspore.training import optimizer, schedule, tables
 
-    for family in (indexing, subscripts, layers, nms, compiler, decorators, tables, schedule, optim):
+    for family in (indexing, subscripts, layers, nms, compiler, decorators, tables, schedule, optimizer):
         family.install()
 
 
 def prepare(policy: Policy) -> None:
-    from safeops._backends.mindspore import optim
+    from safeops._backends.mindspore.training import optimizer
 
-    if policy.mode == "skip":
-        optim.prepare_to_skip()
+    if policy.mode.votes:
+        optimizer.prepare_to_skip()

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Iterable
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import nn
 
-from safeops._backends.mindspore import host, internals
-from safeops._core import catalog, events, location
+from safeops._backends.mindspore import internals
+from safeops._backends.mindspore.remedies import host
+from safeops._core import catalog
 from safeops._core.backend import Backend
-from safeops._core.guards import Guard, Launch
-from safeops._core.rules import Number
+from safeops._core.checks.guards import Guard, Launch
+from safeops._core.evidence import events
+from safeops._core.runtime import location
+from safeops._core.runtime.modes import Mode
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -68,8 +69,11 @@ class MindSporeBackend(Backend):
     def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
         return ms.Tensor(array)
 
-    def filled(self, tensor: Any, value: Number) -> Any:
-        return ms.Tensor(np.full(tensor.shape, value), tensor.dtype)
+    def stand_in(self, array: NDArray[Any], like: Any) -> Any:
+        return ms.Tensor(array, like.dtype)
+
+    def is_integer(self, tensor: Any) -> bool:
+        return tensor.dtype in INTEGERS
 
     def on_host(self, guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return host.run(guard.host or launch, args, kwargs)
@@ -87,22 +91,8 @@ class MindSporeBackend(Backend):
             cannot("guard", "a function that jit captures by trace is not checked", 'Use capture_mode="ast".')
         return recording
 
-    def is_training(self) -> bool:
-        # MindSpore's own flag stays set once a gradient has been taken, so ask who is calling.
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            code = frame.f_code
-            if code.co_name == internals.GRADIENT_FORWARD:
-                return True
-            if code.co_name == "__call__" and code.co_varnames[:1] == ("self",):
-                cell = frame.f_locals["self"]
-                if isinstance(cell, nn.Cell) and cell.requires_grad and cell.training:
-                    return True
-            frame = frame.f_back
-        return False
-
-    def why_not_wait(self, mode: str) -> str | None:
-        if mode == "defer":
+    def why_not_wait(self, mode: Mode) -> str | None:
+        if not mode.votes:
             return "MindSpore's checks are read on the host"
         if internals.mode() == ms.GRAPH_MODE:
             return IN_COMPILED_STEP

@@ -1,23 +1,25 @@
-"""The Paddle backend. `intercept` wraps the ops of eager mode; each op family's module is a table of guards."""
+"""The Paddle backend. `intercept` wraps the ops of eager mode, and each module in `ops` is a table of guards."""
 
 from __future__ import annotations
 
-from safeops._core.policy import Policy
+from safeops._core.policy.policy import Policy
 
 
 def install() -> None:
-    from safeops._backends.paddle import compiler, detection, indexing, intercept, losses, optim, schedule, subscripts
+    from safeops._backends.paddle.intercept import compiler, eager
+    from safeops._backends.paddle.ops import detection, indexing, losses, subscripts
+    from safeops._backends.paddle.training import optimizer, schedule
 
-    intercept.install({**indexing.GUARDS, **losses.GUARDS, **detection.GUARDS})
+    eager.install({**indexing.GUARDS, **losses.GUARDS, **detection.GUARDS})
     compiler.install()
     subscripts.install()
     detection.install()
-    optim.install()
+    optimizer.install()
     schedule.install()
 
 
 def prepare(policy: Policy) -> None:
-    if policy.mode == "skip":
-        from safeops._backends.paddle import step
+    if policy.mode.votes:
+        from safeops._backends.paddle.training import steps
 
-        step.watch()
+        steps.watch()

@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any, Callable
 import numpy as np
 import paddle
 
-from safeops._backends.paddle import host, reading, step, tensors
-from safeops._core import findings
-from safeops._core.backend import Backend, clearly_holds
-from safeops._core.guards import Guard, Launch
-from safeops._core.rules import Bound, Number, Rule
+from safeops._backends.paddle import reading, tensors
+from safeops._backends.paddle.remedies import host
+from safeops._core.backend import IN_LOADER_WORKER, Backend
+from safeops._core.checks import violations
+from safeops._core.checks.guards import Guard, Launch
+from safeops._core.checks.rules import Bound, Number, Rule
+from safeops._core.runtime import nesting
+from safeops._core.runtime.modes import Mode
+from safeops._core.runtime.records import SMALL
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from safeops._core.loss import LossSpec
-
-# Up to this many values, one copy to the host is cheaper than the kernels that would test them in place.
-_COPY_AT_MOST = 1 << 14
 _is_capturing = getattr(tensors.core, "is_cuda_graph_capturing", lambda: False)  # private, since 2.2
 
 
@@ -32,7 +32,7 @@ class PaddleBackend(Backend):
     """An index may be a NumPy array, so the methods that checks use take one in place of a tensor."""
 
     name = "paddle"
-    rows = reading.Rows()
+    device_ops = reading.PaddleOps()
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, paddle.Tensor)
@@ -53,12 +53,20 @@ class PaddleBackend(Backend):
     def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
         return paddle.to_tensor(array, place=like.place)
 
-    def filled(self, tensor: Any, value: Number) -> Any:
-        if isinstance(tensor, np.ndarray):
-            return np.full_like(tensor, value)
-        stand_in = paddle.to_tensor(np.full(tensor.shape, value, np.float32), dtype=tensor.dtype, place=tensor.place)
-        stand_in.stop_gradient = tensor.stop_gradient  # so that the loss still has a backward pass
+    def is_integer(self, tensor: Any) -> bool:
+        return tensor.dtype in tensors.INDEX_TYPES
+
+    def stand_in(self, array: NDArray[Any], like: Any) -> Any:
+        if isinstance(like, np.ndarray):
+            return array
+        stand_in = paddle.to_tensor(array, dtype=like.dtype, place=like.place)
+        stand_in.stop_gradient = like.stop_gradient  # so that the loss still has a backward pass
         return stand_in
+
+    def harmless(self, bound: Bound, source: Any, value: Number) -> Any:
+        if self.device(source) == "cpu":
+            return super().harmless(bound, source, value)
+        return reading.harmless(bound, source, value)
 
     def suspects(self, bounds: Sequence[Bound]) -> list[Bound]:
         found, remote = [], []
@@ -73,7 +81,7 @@ class PaddleBackend(Backend):
         return [bound for bound in bounds if id(bound) in broken]
 
     def _broken(self, remote: list[Bound]) -> list[Bound]:
-        if len(remote) > 1 or (remote and math.prod(remote[0].values.shape) > _COPY_AT_MOST):
+        if len(remote) > 1 or (remote and math.prod(remote[0].values.shape) > SMALL):
             try:
                 return list(itertools.compress(remote, reading.are_broken(remote)))
             except RuntimeError as error:  # the device may lack a kernel that the check is made of
@@ -100,17 +108,18 @@ class PaddleBackend(Backend):
     def is_tracing(self) -> bool:
         return not paddle.in_dynamic_mode()
 
-    def is_training(self) -> bool:
-        return bool(paddle.is_grad_enabled())
-
-    def why_not_wait(self, mode: str) -> str | None:
-        return step.why_not_wait(mode)
+    def why_not_wait(self, mode: Mode) -> str | None:
+        if paddle.io.get_worker_info() is not None:
+            return IN_LOADER_WORKER
+        if nesting.thread.stepping:
+            return "an optimizer is running its closure, and may have moved the weights already"
+        return None
 
     def named_layers(self, model: object) -> Iterable[tuple[str, object]] | None:
         built = isinstance(model, paddle.nn.Layer) and "_sub_layers" in vars(model)
         return model.named_sublayers(include_self=True) if built else None  # type: ignore[attr-defined]
 
-    def decorate(self, function: Callable[..., Any], wrapper: Any, loss: LossSpec | None) -> Any:
+    def decorate(self, function: Callable[..., Any], wrapper: Any) -> Any:
         with contextlib.suppress(ValueError):  # a built-in may have none
             wrapper.__signature__ = inspect.signature(function)  # `to_static` does not follow `__wrapped__` for it
         return wrapper
@@ -118,7 +127,7 @@ class PaddleBackend(Backend):
 
 def _holds(rule: Rule, values: NDArray[Any]) -> bool:
     # The close look happens here, or an ignored label would cost the core a second copy.
-    return clearly_holds(rule, values) or findings.find(rule, values) is None
+    return violations.examine(rule, values) is None
 
 
 BACKEND = PaddleBackend()

@@ -1,25 +1,30 @@
-"""The PyTorch backend. `mechanism` intercepts calls; each op family's module is a table of guards."""
+"""The PyTorch backend. `intercept` brings calls to the core, and each module in `ops` is a table of guards."""
 
 from __future__ import annotations
 
-from safeops._backends import status
-from safeops._core.policy import Policy
+from safeops._core.policy.policy import Policy
+from safeops._core.runtime.state import state
 
 
 def install() -> None:
-    from safeops._backends.torch import embedding, indexing, losses, mechanism, optim, schedule
+    from safeops._backends.torch.intercept import mechanism
+    from safeops._backends.torch.ops import embedding, indexing, losses
+    from safeops._backends.torch.training import hooks, schedule
 
     for table in (indexing.GUARDS, embedding.GUARDS, losses.GUARDS):
         mechanism.install(table)
-    status.update({("torch", op): None for op in indexing.ON_DEMAND})
-    optim.install()
+    state.status.update({("torch", op): None for op in indexing.ON_DEMAND})
+    hooks.install()
     schedule.install()
 
 
 def prepare(policy: Policy) -> None:
-    from safeops._backends.torch import indexing, mechanism
+    from safeops._backends.torch.intercept import mechanism
+    from safeops._backends.torch.ops import indexing
+    from safeops._backends.torch.training import hooks
 
-    if policy.mode == "debug":
+    hooks.prepare(policy.mode)
+    if policy.mode.watches:
         mechanism.install(indexing.ON_DEMAND)
     for name in sorted(policy.remedied_ops("torch")):
         base = name.removeprefix("aten::")

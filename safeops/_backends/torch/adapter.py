@@ -10,39 +10,31 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 
-from safeops._backends.torch import host, mechanism, reading, skip_phase
+from safeops._backends.torch import internals, reading, stand_ins
 from safeops._core import catalog
 from safeops._core.backend import IN_LOADER_WORKER, Backend
-from safeops._core.guards import Guard
-from safeops._core.rules import Bound, Number
+from safeops._core.checks.guards import Guard
+from safeops._core.checks.rules import Bound, Number
+from safeops._core.runtime.modes import Mode
+from safeops._core.runtime.state import state
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from safeops._core.loss import LossSpec
+MASK_TYPES = (torch.bool, torch.uint8)
+ENGINE_MODULES = frozenset({"torch.autograd", "torch.autograd.graph"})
+"""During a backward pass, a call that comes straight from one of these is a built-in gradient's."""
+STRICTER_GRADIENT = "IndexFillBackward1"
+"""Its op accepts negative indices, yet this gradient does not. So its calls are checked like any other."""
 
-# Private, since torch 1.13, 2.0 and 2.0. Without them a gradient's ops count as any other call.
-_graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
-_autograd_node = getattr(torch._C, "_current_autograd_node", lambda: None)
-_is_transformed = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", lambda tensor: False)
-# Public since torch 2.3. The private one, which torch.compile knows too, is in 2.0 to 2.2.
-is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", None) or getattr(
-    torch._utils, "is_compiling", lambda: False
-)
-
-_ENGINE_ENTRIES = frozenset({"torch.autograd", "torch.autograd.graph"})
+_INTEGERS = frozenset({torch.int64, torch.int32, torch.uint8})
+_ACCELERATORS = ("cuda", "npu", "xpu", "mlu")
 _NO_DISPATCH = getattr(torch.Tensor, "__torch_dispatch__", None)  # torch 1.11 has none
-_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
-
-
-def device_types(arguments: Any) -> tuple[str, ...]:
-    # By type, not `is_cuda`: torch_npu's `transfer_to_npu` aliases that.
-    return tuple(dict.fromkeys(device.type for device in host.devices_of(arguments)))
 
 
 class TorchBackend(Backend):
     name = "torch"
-    rows = reading.Rows()
+    device_ops = reading.TorchOps()
 
     def __init__(self) -> None:
         self._origins: dict[type, str | None] = {}
@@ -53,6 +45,12 @@ class TorchBackend(Backend):
     def is_floating(self, tensor: Any) -> bool:
         return bool(tensor.is_floating_point())
 
+    def is_integer(self, tensor: Any) -> bool:
+        return tensor.dtype in _INTEGERS
+
+    def is_mask(self, tensor: Any) -> bool:
+        return tensor.dtype in MASK_TYPES
+
     def device(self, tensor: Any) -> str:
         return str(tensor.device)
 
@@ -62,22 +60,26 @@ class TorchBackend(Backend):
             and not (tensor.is_meta or tensor.is_quantized or tensor.is_complex())
             and not getattr(tensor, "is_nested", False)
             and getattr(type(tensor), "__torch_dispatch__", None) is _NO_DISPATCH  # such as a fake tensor or DTensor
-            and not _is_transformed(tensor)
+            and not internals.is_transformed(tensor)
         )
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
-        tensor = tensor.detach().cpu()
-        if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
-            tensor = tensor.float()
-        array: NDArray[Any] = tensor.resolve_neg().numpy()
-        return array
+        return reading.to_numpy(tensor)
 
     def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
         return torch.from_numpy(array).to(like.device)
 
-    def filled(self, tensor: Any, value: Number) -> Any:
-        # Filling a clone keeps the tensor in autograd's graph, so every rank reduces the same gradients.
-        return tensor.clone(memory_format=torch.contiguous_format).fill_(value)
+    def unflattened(self, tensor: Any, rows: int) -> Any:
+        whole = internals.base_of(tensor)
+        fits = whole is not None and whole.dim() == 2 and len(whole) == rows and whole.numel() == tensor.numel()
+        return whole if fits and whole.is_contiguous() else tensor
+
+    def stored(self, tensor: Any) -> Any:
+        return reading.stored(tensor)
+
+    def version(self, tensor: Any) -> int | None:
+        has_gradient = torch.is_grad_enabled() or self.in_backward()
+        return internals.version_of(tensor) if has_gradient and not tensor.is_inference() else None
 
     def suspects(self, bounds: Sequence[Bound]) -> list[Bound]:
         try:
@@ -85,8 +87,11 @@ class TorchBackend(Backend):
         except NotImplementedError:  # the device lacks a kernel that the check is made of
             return super().suspects(bounds)
 
+    def harmless(self, bound: Bound, source: Any, value: Number) -> Any:
+        return stand_ins.harmless(bound, source, value)
+
     def on_host(self, guard: Guard, launch: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return host.run(guard, launch, args, kwargs)
+        return launch.on_host(guard, args, kwargs)  # each of torch's is a `remedies.host.Launcher`
 
     def synchronize(self, device: str) -> None:
         if device != "cpu":
@@ -97,42 +102,43 @@ class TorchBackend(Backend):
         return capturing is None or not capturing()
 
     def is_tracing(self) -> bool:
-        return bool(is_compiling() or torch.jit.is_tracing())
+        return bool(internals.is_compiling() or torch.jit.is_tracing())
 
     def in_backward(self) -> bool:
-        return bool(_graph_task() != -1)
+        return bool(internals.graph_task() != -1)
 
     def backward_origin(self) -> str | None:
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_globals.get("__name__", "").startswith("safeops."):
             frame = frame.f_back
-        if frame is not None and frame.f_globals.get("__name__") not in _ENGINE_ENTRIES:
+        if frame is not None and frame.f_globals.get("__name__") not in ENGINE_MODULES:
             return None  # a hook, a custom function, or a checkpoint's second forward pass
-        node = type(_autograd_node())
+        node = type(internals.autograd_node())
         if node not in self._origins:
             self._origins[node] = _forward_op(node.__name__)
         return self._origins[node]
 
-    def is_training(self) -> bool:
-        return bool(torch.is_grad_enabled() or self.in_backward() or skip_phase.is_within_training_pass())
-
-    def why_not_wait(self, mode: str) -> str | None:
+    def why_not_wait(self, mode: Mode) -> str | None:
         if torch.utils.data.get_worker_info() is not None:
             return IN_LOADER_WORKER
-        return mechanism.why_not_wait() or (skip_phase.why_no_vote() if mode == "skip" else None)
+        # A program that goes on after bad input may index with it. Only the CPU, or a guarded `t[i]`, survives that.
+        for name in _ACCELERATORS if state.status.get(("torch", "index")) else ():
+            if getattr(vars(torch).get(name), "is_initialized", bool)():
+                return f"t[i] cannot be guarded in this torch, so going on with bad input could fault the {name} device"
+        return None
 
     def named_layers(self, model: object) -> Iterable[tuple[str, object]] | None:
-        built = isinstance(model, torch.nn.Module) and "_modules" in vars(model)
+        built = isinstance(model, torch.nn.Module) and internals.is_built(model)
         return model.named_modules() if built else None  # type: ignore[attr-defined]
 
-    def decorate(self, function: Callable[..., Any], wrapper: Any, loss: LossSpec | None) -> Any:
+    def decorate(self, function: Callable[..., Any], wrapper: Any) -> Any:
         wrapper.__prepare_scriptable__ = lambda: function  # TorchScript compiles the function, not our wrapper
         return wrapper
 
 
 def _forward_op(node: str) -> str | None:
     """`index_select` for `IndexSelectBackward0`."""
-    if node == "IndexFillBackward1":  # it accepts negative indices, yet a tensor value's gradient does not
+    if node == STRICTER_GRADIENT:
         return None
     op = re.sub(r"(?<!^)(?=[A-Z])", "_", node.partition("Backward")[0]).lower()
     return op if op in catalog.OPS else ""

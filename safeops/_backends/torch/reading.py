@@ -1,94 +1,185 @@
-"""Test bounds on torch tensors with as few host syncs as can be: one for a call, or none."""
+"""The portable checks of torch's tensors, in as few launches and host syncs as can be.
+
+Ascend runs some kernels on its fragile AI CPU: `argmax` of anything but floats, and on the 910A the extremes and the
+sum of int64. None of those is used here. Source: the `op_api` folders of github.com/hicann/ops-math.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from safeops._core.flags import DeviceRows
-from safeops._core.rules import KINDS, Bound, Number
+from safeops._core.checks import violations
+from safeops._core.checks.rules import KINDS, Bound, Rule
+from safeops._core.runtime.records import SMALL, DeviceOps, Tally
+from safeops._core.runtime.sites import Facts
 
-_COMPARABLE = frozenset({torch.int32, torch.int64, torch.float32, torch.float64})
-_FEW = 96  # Python finds the extremes of this many host integers faster than a kernel starts
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_COMPARABLE = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32, torch.float64: np.float64}
+_NUMPY_TYPES = {**_COMPARABLE, torch.float16: np.float16, torch.uint8: np.uint8, torch.bool: np.bool_}
 _HALVES = frozenset({torch.float16, torch.bfloat16})
+_FEW = 96  # Python finds the extremes of this many host integers faster than a kernel starts
+_OFFSET_KINDS = frozenset({"offset", "first_offset", "offset_step"})
 
 
-def _comparable(bound: Bound) -> Tensor:
-    """The values, outside autograd, in a type that can hold the rule's limits."""
-    values = bound.values.detach() if bound.values.requires_grad else bound.values
-    if values.dtype in _COMPARABLE:
-        return values
-    # Old CPU kernels, such as `aminmax` in torch 1.11, know no half precision.
-    if values.dtype in _HALVES and not KINDS[bound.rule.kind].is_index and values.device.type != "cpu":
-        return values
-    return values.float() if values.is_floating_point() else values.long()
+def to_numpy(tensor: Tensor) -> NDArray[Any]:
+    tensor = tensor.detach().cpu()
+    if tensor.is_floating_point() and tensor.dtype not in _NUMPY_TYPES:
+        tensor = tensor.float()
+    array: NDArray[Any] = tensor.resolve_neg().numpy()
+    return array
 
 
-def _unexpanded(values: Tensor) -> Tensor:
-    """Each stored value once. `gather` is often given an index expanded a thousandfold."""
+def stored(values: Tensor) -> Tensor:
     if values.is_contiguous() or 0 not in values.stride():
         return values
     return values[tuple(slice(None) if stride else slice(1) for stride in values.stride())]
 
 
+def _detached(values: Tensor) -> Tensor:
+    return values.detach() if values.requires_grad else values
+
+
+def comparable(rule: Rule, values: Tensor) -> Tensor:
+    """The values, outside autograd, in a type that can hold the rule's limits."""
+    values = _detached(values)
+    if values.dtype in _COMPARABLE:
+        return values
+    # Old CPU kernels, such as `aminmax` in torch 1.11, know no half precision.
+    if values.dtype in _HALVES and not KINDS[rule.kind].is_index and values.device.type != "cpu":
+        return values
+    return values.float() if values.is_floating_point() else values.long()
+
+
 def suspects(bounds: Sequence[Bound]) -> list[Bound]:
-    found: list[int] = []
-    waiting: dict[torch.device, list[tuple[int, tuple[Tensor, ...]]]] = {}
-    for position, bound in enumerate(bounds):
+    cleared: dict[int, bool] = {}
+    remote: dict[torch.device, list[Bound]] = {}
+    arrays: dict[int, NDArray[Any]] = {}
+    for bound in bounds:
         rule, values = bound.rule, bound.values
-        size = values.numel()
-        if not size:
+        if not values.numel():
             continue
-        if size <= _FEW and values.dtype is torch.int64 and values.get_device() < 0:
-            numbers = (values if values.dim() == 1 else values.reshape(-1)).tolist()
-            if rule.admits(min(numbers), max(numbers)):
-                continue
-        values = _unexpanded(_comparable(bound))
-        device = values.device
-        if rule.ignore or KINDS[rule.kind].whole:
-            answer: tuple[Tensor, ...] = (rule.offenders(values).any(),)
-        elif device.type == "cpu":
-            least, most = torch.aminmax(values)
-            if not rule.admits(least.item(), most.item()):
-                found.append(position)
-            continue
-        elif values.is_floating_point():  # a flag joins the integers' extremes without rounding them
-            answer = (rule.offenders(torch.stack(torch.aminmax(values))).any(),)
+        if values.get_device() >= 0:  # the host is -1, and asking for that is several times cheaper than for `device`
+            remote.setdefault(values.device, []).append(bound)
+        elif rule.kind in _OFFSET_KINDS:
+            if id(values) not in arrays:
+                arrays[id(values)] = values.clone().numpy()  # NumPy would forbid resizing the user's own tensor
+            cleared[id(bound)] = violations.clearly_holds(rule, rule.tested(arrays[id(values)]))
         else:
-            answer = tuple(torch.aminmax(values))
-        waiting.setdefault(device, []).append((position, answer))
-    for answers in waiting.values():
-        read = iter(torch.stack([part.long() for _, answer in answers for part in answer]).tolist())
-        for position, answer in answers:
-            bad = next(read) if len(answer) == 1 else not bounds[position].rule.admits(next(read), next(read))
-            if bad:
-                found.append(position)
-    return [bounds[position] for position in sorted(found)] if found else []
+            cleared[id(bound)] = _holds_on_host(rule, values)
+    for group in remote.values():
+        cleared.update(zip(map(id, group), _hold_on_device(group)))
+    return [] if all(cleared.values()) else [bound for bound in bounds if not cleared.get(id(bound), True)]
 
 
-class Rows(DeviceRows):
-    def summarize(self, bound: Bound) -> Tensor:
-        values = _comparable(bound).reshape(-1)
-        bad = bound.rule.offenders(values)
-        offset = bad.view(torch.uint8).argmax().reshape(1)  # the first of equal maxima
+def _holds_on_host(rule: Rule, values: Tensor) -> bool:
+    if values.dtype is torch.int64 and values.numel() <= _FEW:
+        numbers = (values if values.dim() == 1 else values.reshape(-1)).tolist()
+        if rule.admits(min(numbers), max(numbers)):
+            return True
+    values = comparable(rule, stored(values))
+    if rule.ignore or KINDS[rule.kind].whole:
+        return not rule.offenders(values).any()
+    least, most = torch.aminmax(values)
+    return rule.admits(least.item(), most.item())
+
+
+def _hold_on_device(bounds: Sequence[Bound]) -> list[bool]:
+    """The host tests a copy of small values, and what the device makes of large ones."""
+    copies, witnesses = {}, {}
+    for bound in bounds:
+        rule, values = bound.rule, stored(bound.values)
+        if values.numel() <= SMALL and _OPS.can_log(values):
+            copies[id(bound.values)] = values
+        else:
+            witnesses[id(bound)] = _witnesses(rule, comparable(rule, rule.tested(values)))
+    arrays = dict(zip([*copies, *witnesses], _OPS.read([*copies.values(), *witnesses.values()])))
+
+    def holds(bound: Bound) -> bool:
+        if id(bound) not in witnesses:
+            return violations.examine(bound.rule, arrays[id(bound.values)]) is None
+        found = arrays[id(bound)]
+        return not found.any() if found.dtype == bool else bound.rule.admits(*found.tolist())
+
+    return list(map(holds, bounds))
+
+
+def _witnesses(rule: Rule, values: Tensor) -> Tensor:
+    """The extremes, where they settle the rule. Otherwise a flag that is set if it is broken."""
+    if values.is_floating_point() and not rule.ignore and not KINDS[rule.kind].whole:
+        return torch.stack(torch.aminmax(values))
+    return _offenders(rule, values).any()
+
+
+def _offenders(rule: Rule, values: Tensor) -> Tensor:
+    if values.is_floating_point() or rule.ignore or KINDS[rule.kind].brackets != "[)":
+        return rule.offenders(values)
+    return clamped(rule, values) != values
+
+
+def clamped(rule: Rule, integers: Tensor) -> Tensor:
+    """For a half-open range."""
+    limits = torch.iinfo(integers.dtype)
+    return integers.clamp(max(rule.low, limits.min), min(rule.high - 1, limits.max))
+
+
+class TorchOps(DeviceOps):
+    def can_log(self, tensor: Tensor) -> bool:
+        return tensor.dtype in _NUMPY_TYPES or tensor.dtype is torch.bfloat16
+
+    def joined(self, tensors: Sequence[Tensor]) -> Tensor:
+        tensors = [_detached(tensor) for tensor in tensors]
+        if len(tensors) == 1:
+            return tensors[0].clone(memory_format=torch.contiguous_format).view(-1)
+        if all(tensor.shape == tensors[0].shape for tensor in tensors):  # this takes any layout, with no copy first
+            return torch.stack(tensors).reshape(-1)
+        return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+    def tally(self, rule: Rule, values: Tensor) -> Tally:
+        values = comparable(rule, values).reshape(-1)
+        bad = _offenders(rule, values)
+        count = bad.sum(0, keepdim=True, dtype=torch.int32 if len(bad) < 2**31 else torch.int64).long()
+        offset = bad.float().argmax(0, keepdim=True)  # the first of equal maxima
         value = values.index_select(0, offset)
         if value.is_floating_point():
-            value = value.float().view(torch.int32)
-        return torch.cat([bad.sum().reshape(1), offset, value.long()])
+            return Tally(torch.cat([count, offset, offset]), value)
+        return Tally(torch.cat([count, offset, value.long()]))
 
-    def harmless(self, source: Tensor, row: Tensor, value: Number) -> Tensor:
-        return _unexpanded(source).masked_fill(row[0] > 0, value).expand(source.shape)
+    def fold(self, earlier: Tally | None, tally: Tally, facts: Facts) -> Tally:
+        known = torch.tensor(facts, device="cpu").to(tally.numbers.device, non_blocking=True)
+        numbers = torch.cat([tally.numbers, known])
+        if earlier is None:
+            return Tally(numbers, tally.real)
+        stays = earlier.numbers[:1] > 0
+        real = None if tally.real is None else torch.where(stays, earlier.real, tally.real)
+        return Tally(torch.where(stays, earlier.numbers, numbers), real)
 
-    def fold(self, earlier: Tensor | None, rows: Sequence[Tensor], facts: Sequence[Sequence[int]]) -> Tensor:
-        known = torch.tensor(facts, device="cpu").to(rows[0].device, non_blocking=True)
-        table = torch.cat([torch.stack(rows), known], 1)
-        if earlier is not None:
-            table = torch.cat([earlier[None], table])
-        return table.index_select(0, (table[:, 0] > 0).view(torch.uint8).argmax().reshape(1))[0]
+    def read(self, tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
+        if len(tensors) == 1:
+            return [to_numpy(tensors[0]).reshape(-1)]
+        if all(tensor.dtype is tensors[0].dtype for tensor in tensors):
+            flat, ends = to_numpy(self.joined(tensors)), list(itertools.accumulate(map(Tensor.numel, tensors)))
+            return [flat[start:end] for start, end in zip([0, *ends], ends)]
+        raw = self.read([_as_bytes(tensor) for tensor in tensors])
+        return [_typed(data, tensor.dtype) for data, tensor in zip(raw, tensors)]
 
-    def read(self, rows: Sequence[Any]) -> list[int]:
-        numbers: list[int] = torch.cat(rows).tolist()
-        return numbers
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    dense = _detached(tensor).contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def _typed(data: NDArray[Any], dtype: torch.dtype) -> NDArray[Any]:
+    if dtype is torch.bfloat16:  # the upper half of a float32
+        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return data.view(_NUMPY_TYPES[dtype])
+
+
+_OPS = TorchOps()

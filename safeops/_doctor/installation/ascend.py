@@ -24,7 +24,7 @@ def check(installed: Mapping[str, Distribution]) -> Iterator[Finding]:
         yield from _check_torch(installed["torch-npu"], installed["torch"])
     try:
         yield from _check_toolkit(installed)
-    except ascend_files.UnreadableError as failure:
+    except ascend_files.VersionFileError as failure:
         file, problem = failure.args
         yield warning(
             "ascend",

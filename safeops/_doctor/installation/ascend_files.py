@@ -17,7 +17,7 @@ DEFAULT_ROOT = Path("/usr/local/Ascend")
 _GENERATION = re.compile(r"V\d{3}R\d{3}C\d\d")
 
 
-class UnreadableError(Exception):
+class VersionFileError(Exception):
     """Its arguments are the file, and what completes "the file ..."."""
 
 
@@ -33,15 +33,15 @@ def read_pairs(file: Path) -> dict[str, str]:
     """The `key=value` lines of a version file, keys in lower case; nothing if there is no such file."""
     try:
         if not stat.S_ISREG(file.stat().st_mode):  # opening a FIFO would block
-            raise UnreadableError(file, "is not a regular file")
+            raise VersionFileError(file, "is not a regular file")
         with file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as failure:
-        raise UnreadableError(file, f"cannot be read: {failure.strerror}") from None
+        raise VersionFileError(file, f"cannot be read: {failure.strerror}") from None
     if len(data) > MAX_BYTES:
-        raise UnreadableError(file, f"is larger than {MAX_BYTES >> 20} MiB, so it is no version file")
+        raise VersionFileError(file, f"is larger than {MAX_BYTES >> 20} MiB, so it is no version file")
     text = data.decode("utf-8-sig", errors="replace").replace("\0", "")
     pairs = (line.partition("=") for line in text.splitlines())
     return {key.strip().lower(): value.strip().strip("\"'") for key, equals, value in pairs if equals}

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from safeops._core.patches import Patch
+from safeops._core.policy.patches import Patch
 from safeops._doctor.logs import blame
-from safeops._doctor.logs.faults import KINDS, Case, Fault, cases, faults
+from safeops._doctor.logs.faults import KINDS, Cause, Symptom, cases, faults
 from safeops._doctor.logs.scan import Hit, Phrase, first_hits, phrase
 
 _RUN = "Run the job as `safeops run COMMAND`, or put `import safeops.auto` first in it."
@@ -17,9 +17,9 @@ _REMEDIES = {"rewrite": "rewrites {ops}", "cpu": "runs {ops} on the CPU", "hold"
 
 @dataclass(frozen=True)
 class Diagnosis:
-    faults: Sequence[Fault]  # the most telling first
+    faults: Sequence[Symptom]  # the most telling first
     op: str | None
-    line: blame.Line | None
+    line: blame.SourceLine | None
     verdict: str
     patches: Sequence[str]
     steps: Sequence[str]
@@ -27,12 +27,12 @@ class Diagnosis:
 
 def diagnose(blocks: Iterable[str], patches: Sequence[Patch]) -> Diagnosis | None:
     """None if the log shows no known fault and no patch's symptom."""
-    wanted: dict[Fault | Patch, Sequence[Phrase]] = {fault: fault.phrases for fault in faults()}
+    wanted: dict[Symptom | Patch, Sequence[Phrase]] = {fault: fault.phrases for fault in faults()}
     wanted.update({patch: [phrase(text, any_case=True) for text in patch.symptoms] for patch in patches})
     found = first_hits(blocks, wanted)
     if not found:
         return None
-    seen = sorted((key for key in found if isinstance(key, Fault)), key=lambda fault: KINDS.index(fault.kind))
+    seen = sorted((key for key in found if isinstance(key, Symptom)), key=lambda fault: KINDS.index(fault.kind))
     telling = [fault for fault in seen if fault.kind != "unknown"] or seen
     matched = [key for key in found if isinstance(key, Patch)]
     hits = [found[fault] for fault in seen] + [found[patch] for patch in matched]
@@ -50,7 +50,7 @@ def diagnose(blocks: Iterable[str], patches: Sequence[Patch]) -> Diagnosis | Non
     return Diagnosis(telling, _op(named, ops), line, verdict, list(map(_patch, matched)), steps)
 
 
-def _case(seen: Sequence[Fault], hits: Sequence[Hit]) -> Case | None:
+def _case(seen: Sequence[Symptom], hits: Sequence[Hit]) -> Cause | None:
     if not seen or seen[0].kind == "refused":
         return None
     labels = {label for fault in seen for label in (fault.name, fault.kind)}
@@ -84,7 +84,7 @@ def _patch(patch: Patch) -> str:
     )
 
 
-def _verdict(seen: Sequence[Fault], named: blame.Op | None) -> str:
+def _verdict(seen: Sequence[Symptom], named: blame.Op | None) -> str:
     if not seen:
         return "The log has a patch's symptom, but no error code that safeops knows."
     fault = seen[0]
@@ -110,7 +110,7 @@ def _verdict(seen: Sequence[Fault], named: blame.Op | None) -> str:
     )
 
 
-def _steps(fault: Fault | None, ops: Sequence[str], patches: Sequence[Patch]) -> list[str]:
+def _steps(fault: Symptom | None, ops: Sequence[str], patches: Sequence[Patch]) -> list[str]:
     applies = f" That applies {' and '.join(patch.name for patch in patches)}." if patches else ""
     if fault is None:
         return [_RUN + applies, "`safeops list` shows whether a patch is active, and if not, why."]

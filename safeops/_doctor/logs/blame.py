@@ -50,7 +50,7 @@ class Op:
 
 
 @dataclass(frozen=True)
-class Line:
+class SourceLine:
     place: str
     source: str
     in_library: bool
@@ -68,12 +68,12 @@ def op(hits: Sequence[Hit]) -> Op | None:
     return None
 
 
-def line(hits: Sequence[Hit], phrases: Sequence[Phrase]) -> Line | None:
+def line(hits: Sequence[Hit], phrases: Sequence[Phrase]) -> SourceLine | None:
     """The innermost line of the user's, in the first traceback that ends in one of `phrases`.
 
     Crashes and pasted fragments have no such traceback, so the one nearest to the first hit stands in.
     """
-    nearest: list[Line] = []
+    nearest: list[SourceLine] = []
     for text, at in map(_unwrapped, hits):
         distances = []
         for start, end, lines, message in _tracebacks(text):
@@ -95,11 +95,11 @@ def _unwrapped(hit: Hit) -> tuple[str, int]:
     return text, len(before)
 
 
-def _innermost(lines: Sequence[Line]) -> Line:
+def _innermost(lines: Sequence[SourceLine]) -> SourceLine:
     return next((line for line in reversed(lines) if not line.in_library), lines[-1])
 
 
-def _tracebacks(text: str) -> Iterator[tuple[int, int, list[Line], str]]:
+def _tracebacks(text: str) -> Iterator[tuple[int, int, list[SourceLine], str]]:
     """Each traceback's extent, its frames from the outermost, and its exception's message."""
     starts = [0, *(match.start() for match in _TRACEBACK.finditer(text))]
     for start, end in zip(starts, [*starts[1:], len(text)]):
@@ -113,7 +113,7 @@ def _tracebacks(text: str) -> Iterator[tuple[int, int, list[Line], str]]:
             yield frames[0].start(), message.end() if message else last, lines, message[0] if message else ""
 
 
-def _line(frame: re.Match[str]) -> Line:
+def _line(frame: re.Match[str]) -> SourceLine:
     file = (frame["file"] or frame["notebook_file"] or frame["cell"]).replace("\n", "")
     place = f"{file}:{frame['line'] or frame['notebook_line'] or frame['cell_line']}"
     place += f", in {frame['function']}" if frame["function"] else ""
@@ -124,4 +124,4 @@ def _line(frame: re.Match[str]) -> Line:
     source = following.partition("\n")[0][indent:]
     is_source = frame["file"] and not rest.strip() and source.startswith("  ")
     library = _LIBRARY.search(re.sub(r"\\+", "/", file))
-    return Line(place, source.strip() if is_source else "", bool(library))
+    return SourceLine(place, source.strip() if is_source else "", bool(library))

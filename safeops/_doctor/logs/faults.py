@@ -24,7 +24,7 @@ _ASCEND_CODE = (
 
 
 @dataclass(frozen=True, eq=False)
-class Fault:
+class Symptom:
     name: str
     kind: str
     meaning: str
@@ -46,7 +46,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Case:
+class Cause:
     """A failure that is known by more than its error code."""
 
     faults: Sequence[str]  # names or kinds, one of which must be in the log
@@ -62,12 +62,12 @@ def _tables() -> dict[str, Any]:
 
 
 @functools.cache
-def faults() -> list[Fault]:
-    return [Fault(**row) for row in _tables()["fault"]]
+def faults() -> list[Symptom]:
+    return [Symptom(**row) for row in _tables()["fault"]]
 
 
-def cases() -> list[Case]:
-    return [Case(**row) for row in _tables()["case"]]
+def cases() -> list[Cause]:
+    return [Cause(**row) for row in _tables()["case"]]
 
 
 def kernel_ops() -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeops._core import agreement
+from safeops._core.debug import agreement
 from safeops._doctor.probe.kit import Kit, Row, Variant
 from safeops._doctor.probe.problems import PROBLEMS, Array, Draw, Problem
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Callable, NamedTuple
 
-from safeops._core import patches
+from safeops._core.policy import patches
 
 if TYPE_CHECKING:
     from safeops._doctor.probe.cases import Case
@@ -24,7 +24,7 @@ class Result(NamedTuple):
     remedied: Sequence[str] = ()  # if it is ok, the ops whose remedy ran
 
 
-class Finding(NamedTuple):
+class Defect(NamedTuple):
     op: str
     kind: str  # missing, faulting or wrong
     case: str
@@ -34,10 +34,10 @@ class Finding(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    findings: list[Finding]
+    defects: list[Defect]
     sound: list[str]
     unsupported: list[str]  # the ops with no case that could run
-    quirks: list[Finding]  # the CPU fails these too
+    quirks: list[Defect]  # the CPU fails these too
     cases: int
 
 
@@ -45,9 +45,9 @@ class _Failure(NamedTuple):
     case: Case
     result: Result
 
-    def finding(self) -> Finding:
+    def defect(self) -> Defect:
         kind = self.result.status if self.result.status in ("missing", "wrong") else "faulting"
-        return Finding(self.case.row.op, kind, str(self.case), self.result.detail)
+        return Defect(self.case.row.op, kind, str(self.case), self.result.detail)
 
 
 class Inquiry:
@@ -61,21 +61,21 @@ class Inquiry:
         """`attempt(case, remedies, on_cpu)` runs one of the `cases`, which are listed by op."""
         self._framework, self._cases, self._attempt, self._device = framework, cases, attempt, device
         self._passed: dict[str, str] = {}  # the op of each case that the raw kernel got right
-        self._quirks: dict[str, Finding] = {}
+        self._quirks: dict[str, Defect] = {}
 
     def run(self) -> Verdict:
         suspects = {op: failure for op in self._cases if (failure := self._first_failure([op], {}))}
         culprits = self._culprits(suspects)
         remedies = dict.fromkeys(culprits, "cpu")
-        findings = []
+        defects = []
         for op, others in culprits.items():
             remedy = self._remedy(suspects[op].case, others, remedies)
-            findings.append(suspects[op].finding()._replace(remedy=remedy, also=others))
+            defects.append(suspects[op].defect()._replace(remedy=remedy, also=others))
             remedies[op] = remedy or "cpu"
         others = [op for op in self._cases if op not in suspects]
         sound = [op for op in others if op in self._passed.values()]
         unsupported = [op for op in others if op not in sound]
-        return Verdict(findings, sound, unsupported, list(self._quirks.values()), len(self._passed))
+        return Verdict(defects, sound, unsupported, list(self._quirks.values()), len(self._passed))
 
     def _first_failure(self, ops: Iterable[str], remedies: Remedies) -> _Failure | None:
         for case in (case for op in ops for case in self._cases[op]):
@@ -96,7 +96,7 @@ class Inquiry:
             # The framework's own corner cases are not a device's defect, and the host is no refuge from them.
             if self._device == "cpu" and case.variant.is_plain:
                 return True
-            self._quirks.setdefault(case.row.label, failure.finding())
+            self._quirks.setdefault(case.row.label, failure.defect())
             return False
         # Where the CPU has no kernel, the known answer still judges a result, but nothing says that one is due.
         return host == "ok" or (host != "refused" and status in ("wrong", "died"))

@@ -1,4 +1,4 @@
-"""Write a finding as a patch file that applies to this installation's versions alone."""
+"""Write a defect as a patch file that applies to this installation's versions alone."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from safeops._backends import EXTENSIONS
-from safeops._core import patches
+from safeops._core.policy import patches
 
 # The distributions of each framework and of the vendors' plug-ins for it.
 _DISTRIBUTIONS = {

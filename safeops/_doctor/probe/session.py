@@ -13,7 +13,7 @@ from typing import Any, Callable, NamedTuple
 
 from safeops._core.errors import ConfigError
 from safeops._doctor import child
-from safeops._doctor.probe.inquiry import Finding, Result, Verdict
+from safeops._doctor.probe.inquiry import Defect, Result, Verdict
 from safeops._doctor.probe.journal import Journal
 from safeops._doctor.text import printable
 
@@ -71,8 +71,8 @@ def probe(framework: str, device: str | None, imports: Sequence[str], show: Call
                     return Report(device, trouble=_trouble(records, _ending(outcome, job.start_seconds)))
 
 
-def _verdict(findings: list[Any], sound: list[str], unsupported: list[str], quirks: list[Any], cases: int) -> Verdict:
-    return Verdict([Finding(*row) for row in findings], sound, unsupported, [Finding(*row) for row in quirks], cases)
+def _verdict(defects: list[Any], sound: list[str], unsupported: list[str], quirks: list[Any], cases: int) -> Verdict:
+    return Verdict([Defect(*row) for row in defects], sound, unsupported, [Defect(*row) for row in quirks], cases)
 
 
 def _ending(outcome: child.Outcome, seconds: float) -> str:

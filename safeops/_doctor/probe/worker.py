@@ -14,7 +14,11 @@ from pathlib import Path
 from typing import NoReturn
 
 import safeops
-from safeops._core import catalog, debug, events, patches
+from safeops._core import catalog
+from safeops._core.debug import watching
+from safeops._core.evidence.history import History
+from safeops._core.policy import patches
+from safeops._core.runtime.state import state
 from safeops._doctor.probe import cases, patch_files
 from safeops._doctor.probe.cases import Case
 from safeops._doctor.probe.inquiry import Inquiry, Remedies, Result
@@ -135,12 +139,12 @@ class Worker:
 
     def _try(self, case: Case, kind: str) -> tuple[Result, bool]:
         """The result, and whether the device is still usable."""
-        events.clear()
+        state.history = History()
         try:
             difference = cases.run(self.kit, case)
             self.kit.backend.synchronize(kind)
         except Exception as error:
-            if debug.is_out_of_memory(error):
+            if watching.is_out_of_memory(error):
                 self._end(failed=f"ran out of memory, so free the device and try again: {_described(error)}")
             try:
                 self._round_trip(kind)

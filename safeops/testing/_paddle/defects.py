@@ -12,7 +12,7 @@ import paddle
 import wrapt
 from paddle import Tensor, _C_ops, _legacy_C_ops
 
-from safeops._core import catalog, nested
+from safeops._core import catalog, containers
 
 # Listed apart from the backend's tables, so that a kernel which those miss still misbehaves.
 _KERNELS = {
@@ -78,15 +78,15 @@ class Device:
         if not self._holds_any((args, kwargs)):
             return kernel(*args, **kwargs)
         if op == "index_put" and len(args) > 1:
-            args = (args[0], nested.mapped(_on_cpu, args[1]), *args[2:])
+            args = (args[0], containers.mapped(_on_cpu, args[1]), *args[2:])
         return self._launch(op, kernel, args, kwargs)
 
     def _subscript(self, op: str, kernel: Callable[..., Any], x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
-        indices = [item for _, item in nested.leaves(args[0]) if getattr(item, "shape", None)]
+        indices = [item for _, item in containers.leaves(args[0]) if getattr(item, "shape", None)]
         if not indices or not self._holds_any((x, args)):
             return kernel(*args, **kwargs)
         if len(args) > 1:
-            args = (nested.mapped(_on_cpu, args[0]), *args[1:])
+            args = (containers.mapped(_on_cpu, args[0]), *args[1:])
         if op not in self._defects and any(str(index.dtype).endswith("bool") for index in indices):
             op = "nonzero"  # which is how Paddle applies a mask
         return self._launch(op, kernel, args, kwargs, written=x if len(args) > 1 else None)
@@ -100,7 +100,7 @@ class Device:
             result = kernel(*args, **kwargs)
         except (IndexError, ValueError):
             # The CPU kernel refused an index, where a device would run on and fault. Any other mistake fails again.
-            result, defect = kernel(*nested.mapped(_without_indices, args), **kwargs), "faulting"
+            result, defect = kernel(*containers.mapped(_without_indices, args), **kwargs), "faulting"
         if defect == "faulting":
             self._faulted.value = 1
         elif defect is not None:
@@ -117,7 +117,7 @@ def _wrap_innermost(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for _, leaf in nested.leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf for _, leaf in containers.leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _on_cpu(index: Any) -> Any:

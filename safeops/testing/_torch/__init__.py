@@ -11,9 +11,9 @@ from safeops._core import catalog
 from safeops._core.errors import ConfigError
 from safeops.testing._simulator import Simulator
 from safeops.testing._torch import autocast, defects, memory, runtime
-from safeops.testing._torch.kernels import Kernels
+from safeops.testing._torch.kernels import DeviceKernels
 
-_kernels: Kernels | None = None  # torch has one slot for an outside device type, and it cannot be freed
+_kernels: DeviceKernels | None = None  # torch has one slot for an outside device type, and it cannot be freed
 
 
 def simulate(device: str, **declared: Iterable[str]) -> Simulator:
@@ -24,7 +24,7 @@ def simulate(device: str, **declared: Iterable[str]) -> Simulator:
         module = runtime.install(Simulator(name))
         memory.install()
         autocast.install(name)
-        _kernels = Kernels(module)
+        _kernels = DeviceKernels(module)
     _kernels.declare(broken)
     _kernels.simulator.reset()
     return _kernels.simulator

@@ -17,7 +17,7 @@ from safeops.testing._torch.defects import KERNELS
 Arguments = dict[str, Any]
 
 
-class Rule(NamedTuple):
+class Trap(NamedTuple):
     harmless: Callable[[Arguments], Arguments]
     """Replacements for the arguments whose values can be bad."""
     is_bad: Callable[[Arguments], bool] = lambda arguments: False
@@ -86,23 +86,23 @@ def _bad_probabilities(arguments: Arguments) -> bool:
 
 
 _BY_OP = {
-    "index index_put": Rule(_harmless_indices),
-    "gather scatter scatter_add scatter_reduce take put": Rule(_filled(0, "index")),
-    "index_select index_add index_copy index_fill aten::index_reduce aten::index_reduce_": Rule(_filled(0, "index")),
-    "masked_scatter": Rule(_filled(0, "mask")),
-    "embedding": Rule(_filled(0, "indices"), _bad_ids),
-    "aten::embedding_renorm_": Rule(_filled(0, "indices")),
-    "embedding_bag": Rule(_harmless_bags, _bad_bags),
-    "nll_loss aten::multi_margin_loss aten::multi_margin_loss_backward": Rule(_filled(0, "target")),
-    "binary_cross_entropy": Rule(_filled(0, "self", "target"), _bad_probabilities),
-    "multinomial aten::_assert_async": Rule(_filled(1, "self")),
-    "roi_align roi_pool ps_roi_align ps_roi_pool": Rule(_filled(0, "rois"), _bad_rois),
-    "ctc_loss": Rule(_filled(0, "targets"), _bad_ctc_targets),
+    "index index_put": Trap(_harmless_indices),
+    "gather scatter scatter_add scatter_reduce take put": Trap(_filled(0, "index")),
+    "index_select index_add index_copy index_fill aten::index_reduce aten::index_reduce_": Trap(_filled(0, "index")),
+    "masked_scatter": Trap(_filled(0, "mask")),
+    "embedding": Trap(_filled(0, "indices"), _bad_ids),
+    "aten::embedding_renorm_": Trap(_filled(0, "indices")),
+    "embedding_bag": Trap(_harmless_bags, _bad_bags),
+    "nll_loss aten::multi_margin_loss aten::multi_margin_loss_backward": Trap(_filled(0, "target")),
+    "binary_cross_entropy": Trap(_filled(0, "self", "target"), _bad_probabilities),
+    "multinomial aten::_assert_async": Trap(_filled(1, "self")),
+    "roi_align roi_pool ps_roi_align ps_roi_pool": Trap(_filled(0, "rois"), _bad_rois),
+    "ctc_loss": Trap(_filled(0, "targets"), _bad_ctc_targets),
 }
 RULES = {kernel: rule for ops, rule in _BY_OP.items() for op in ops.split() for kernel in KERNELS.get(op, [op])}
 
 
-def run(rule: Rule, call: Callable[[Arguments], Any], arguments: Arguments) -> tuple[Any, bool]:
+def run(rule: Trap, call: Callable[[Arguments], Any], arguments: Arguments) -> tuple[Any, bool]:
     """The result of a host kernel, and whether its input was bad."""
     if not rule.is_bad(arguments):
         try:

@@ -11,7 +11,7 @@ from safeops.testing._torch import bad_input, defects, memory, placement
 from safeops.testing._torch.bad_input import Arguments
 
 
-class Op:
+class Overload:
     """What is worth working out once for each overload."""
 
     def __init__(self, name: str) -> None:
@@ -40,7 +40,7 @@ class Op:
         return self.overload._op(**arguments)
 
 
-describe = functools.cache(Op)
+describe = functools.cache(Overload)
 
 
 class Moved:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from safeops._core.nesting import unguarded
+from safeops._core.runtime.nesting import unguarded
 from safeops.testing._torch import bad_input, defects, memory, placement, recurrent
 from safeops.testing._torch.bad_input import Arguments
-from safeops.testing._torch.host_call import Moved, Op, describe
+from safeops.testing._torch.host_call import Moved, Overload, describe
 from safeops.testing._torch.runtime import DeviceModule
 
 _KEY = "PrivateUse1"
@@ -26,7 +26,7 @@ _COMPOSITE_KEYS = (
 )
 
 
-class Kernels:
+class DeviceKernels:
     """Owns the registrations, which end when their `Library` is collected."""
 
     def __init__(self, module: DeviceModule) -> None:
@@ -96,7 +96,7 @@ class Kernels:
                 result = self._apply(defect, op, result, arguments)
             return moved.up(result)
 
-    def _apply(self, defect: str, op: Op, result: Any, arguments: Arguments) -> Any:
+    def _apply(self, defect: str, op: Overload, result: Any, arguments: Arguments) -> Any:
         if defect == "faulting":
             self.simulator._fault(op.kernel)
         elif isinstance(result, (bool, int, float)):

@@ -2,7 +2,7 @@ import mindspore as ms
 import pytest
 
 from safeops._backends.mindspore import internals
-from safeops._core import pending
+from safeops._core.runtime import checkpoints
 
 # MindSpore's launch threads spin, which is very slow on a busy machine. Tests in a process of their own keep them.
 if hasattr(ms, "runtime"):
@@ -12,7 +12,7 @@ if hasattr(ms, "runtime"):
 @pytest.fixture(autouse=True)
 def no_schedule_left_pending():
     yield
-    pending.take()
+    checkpoints.take()
 
 
 @pytest.fixture(params=["pynative", "graph"])

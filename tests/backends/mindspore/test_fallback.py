@@ -6,7 +6,7 @@ import pytest
 from mindspore import ops
 
 import safeops
-from safeops._backends.mindspore import host
+from safeops._backends.mindspore.remedies import host
 from tests.backends.mindspore.calls import CLASSIC, DEVICE_ONLY, ON_CPU, floats, ints, mint, table
 
 WITH_GRADIENT = [

@@ -6,8 +6,9 @@ import mindspore as ms
 import pytest
 
 import safeops
-from safeops import _backends
-from safeops._core import catalog, patches
+from safeops._core import catalog
+from safeops._core.policy import patches
+from safeops._core.runtime.state import state
 from safeops._doctor.probe import cases
 from safeops._doctor.probe.mindspore_kit import _ROWS, KIT
 from tests.process import output_of, run_python
@@ -34,7 +35,7 @@ ms.ops.GatherNd.__call__ = call
 
 def test_every_guarded_op_has_a_call():
     safeops.enable()
-    guarded = {op for framework, op in _backends.status if framework == "mindspore" and op in catalog.OPS}
+    guarded = {op for framework, op in state.status if framework == "mindspore" and op in catalog.OPS}
     assert guarded - {"schedule"} <= {row.op for row in KIT.rows}
 
 

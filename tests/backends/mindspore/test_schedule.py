@@ -175,7 +175,7 @@ def test_the_end_of_a_scope_is_a_boundary_and_obeys_the_scopes_setting():
 
 
 def test_a_long_compiled_run_reads_the_step_rarely_and_still_stops_on_time(monkeypatch):
-    from safeops._backends.mindspore.schedule import Watch
+    from safeops._backends.mindspore.training.schedule import Watch
 
     reads, read = [], Watch.read
     monkeypatch.setattr(Watch, "read", lambda watch: reads.append(1) or read(watch))

@@ -9,7 +9,8 @@ from paddle import to_tensor as T
 from paddle.vision import ops
 
 import safeops
-from safeops._core import events, scopes
+from safeops._core.evidence.history import History
+from safeops._core.runtime.state import state
 
 MODES = ("eager", "graph")
 
@@ -109,7 +110,7 @@ def guarded(op, mode):
 
 def _is_checked(model, arguments):
     """Whether safeops speaks up. The name may be that of the kernel beneath, as `index_select` is beneath `take`."""
-    events.clear()
+    state.history = History()
     with contextlib.suppress(ValueError, IndexError):
         safeops.safe_loss(lambda: model(*arguments).shape)()
     return any(event.kind in ("fault", "suspect") for event in safeops.events())
@@ -117,9 +118,9 @@ def _is_checked(model, arguments):
 
 def _is_intercepted(name, model, arguments):
     with safeops.guard():
-        scopes.state.plans.clear()
+        state.plans.clear()
         model(*arguments)
-        return any(key[1].op == name for key in scopes.state.plans)
+        return any(key[1].op == name for key in state.plans)
 
 
 def _schedule_is_guarded():

@@ -10,8 +10,8 @@ import pytest
 from paddle import to_tensor as T
 
 import safeops
-from safeops._backends.paddle import adapter, step
-from safeops._core import flags
+from safeops._backends.paddle import adapter
+from safeops._core.runtime import records
 from tests.backends.paddle.calls import AUTOCASTS, CALLS, table
 from tests.contract.drivers.paddle import Model
 
@@ -19,12 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning", "ignor
 
 GOOD, OTHER = ([1, 2, 3, 4], [0, 1, 2, 0]), ([9, 2, 0, 7], [2, 1, 1, 0])
 BAD_LABEL, BAD_ID = ([5, 6, 7, 8], [0, 3, 2, 0]), ([5, 6, 10, 8], [0, 1, 2, 0])
-
-
-@pytest.fixture(autouse=True)
-def no_step_in_progress():
-    yield
-    step.finish(dropped=False)
 
 
 def many_guarded_calls():
@@ -70,7 +64,7 @@ def test_nothing_is_read_while_a_graph_is_captured(device, reads, monkeypatch, m
 
 @pytest.mark.parametrize("bad_at", [0, 4, 9])
 def test_folded_checks_keep_the_first_fault(device, monkeypatch, bad_at):
-    monkeypatch.setattr(flags, "_FOLD_AT", 6)
+    monkeypatch.setattr(records, "_MOST_CHECKS", 6)
     with pytest.raises(safeops.BadValueError) as caught, safeops.guard(mode="defer"):
         for call in range(12):
             F.binary_cross_entropy(T([0.5, 0.5 if call < bad_at else 2.0 + call]), paddle.ones([2]))

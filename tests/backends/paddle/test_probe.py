@@ -7,8 +7,9 @@ import paddle
 import pytest
 
 import safeops
-from safeops import _backends
-from safeops._core import catalog, patches
+from safeops._core import catalog
+from safeops._core.policy import patches
+from safeops._core.runtime.state import state
 from safeops._doctor.probe import cases
 from safeops._doctor.probe.paddle_kit import KIT
 from tests.process import run_python
@@ -26,7 +27,7 @@ def probe(folder, *arguments, **defects):
 
 def test_every_guarded_op_has_a_call():
     safeops.enable()
-    guarded = {op for framework, op in _backends.status if framework == "paddle" and op in catalog.OPS}
+    guarded = {op for framework, op in state.status if framework == "paddle" and op in catalog.OPS}
     assert {row.op for row in KIT.rows} == guarded - {"schedule"}
 
 

@@ -21,7 +21,7 @@ seen = [state()]
 for toggle in (safeops.enable, safeops.enable, safeops.disable, safeops.disable, safeops.enable):
     toggle()
     seen.append(state())
-print(*seen, *{reason for reason in safeops._backends.status.values()})
+print(*seen, *{reason for reason in safeops._core.runtime.state.state.status.values()})
 """
 
 

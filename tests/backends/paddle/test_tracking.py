@@ -9,8 +9,9 @@ import packaging.markers
 import pytest
 
 import safeops
-from safeops._core import patches
-from safeops._core.policy import Policy, names_of
+from safeops._core.catalog import names_of
+from safeops._core.policy import patches
+from safeops._core.policy.policy import Policy
 from safeops._core.settings import Settings
 from tests.backends.paddle.calls import on_cpu
 from tests.process import ROOT, output_of, run_python

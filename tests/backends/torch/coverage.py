@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torchvision import ops
 
 import safeops
-from safeops._core import events, scopes
+from safeops._core.evidence.history import History
+from safeops._core.runtime.state import state
 
 MODES = ("eager", "graph")
 _ROWS, _PAIR = torch.ones(3), torch.ones(2)
@@ -80,7 +81,7 @@ def guarded(op, mode):
 
 def _is_checked(function):
     """Whether safeops speaks up. The name may be that of an op inside, as `nms` is inside `batched_nms`."""
-    events.clear()
+    state.history = History()
     with contextlib.suppress(RuntimeError, IndexError), safeops.guard():
         safeops.safe_loss(lambda x: function(x).shape)(torch.tensor([0, 3]))
     return any(event.kind in ("fault", "suspect") and event.op != "safe_loss" for event in safeops.events())
@@ -88,9 +89,9 @@ def _is_checked(function):
 
 def _is_intercepted(op, function):
     with safeops.guard(fallback=op):
-        scopes.state.plans.clear()  # each intercepted call leaves one
+        state.plans.clear()  # each intercepted call leaves one
         function(torch.tensor([0, 1]))
-        return any(key[1].op == op for key in scopes.state.plans)
+        return any(key[1].op == op for key in state.plans)
 
 
 def _schedule_is_guarded():

@@ -10,8 +10,7 @@ import warnings
 import torch
 
 import safeops
-from safeops import _backends
-from safeops._backends.torch import mechanism
+from safeops._core.runtime.state import state
 from tests.backends.torch.calls import CALLS, with_gradients
 
 
@@ -19,6 +18,12 @@ def hide(path):
     owner, _, name = path.rpartition(".")
     with contextlib.suppress(AttributeError):  # an older torch never had it
         delattr(operator.attrgetter(owner)(torch) if owner else torch, name)
+
+
+def mechanism():
+    from safeops._backends.torch.intercept.mechanism import chosen  # this looks for the hooks, so it comes late
+
+    return type(chosen()).__name__
 
 
 def is_refused(form, device):
@@ -39,9 +44,9 @@ def on_the_host(path):
     torch.testing.assert_close([with_gradients(CALLS[form].run("cpu", 1)) for form in forms], expected)
     assert (torch.ones(2) * 2).cumsum(0).tolist() == [2, 4]
     return {
-        "mechanism": type(mechanism.chosen()).__name__,
+        "mechanism": mechanism(),
         "unguarded": [CALLS[form].op for form in forms if not is_refused(form, "cpu")],
-        "skipped": [op for (_, op), reason in _backends.status.items() if reason],
+        "skipped": [op for (_, op), reason in state.status.items() if reason],
         "warned": any(warning.category is safeops.SafeOpsWarning for warning in caught),
     }
 
@@ -52,7 +57,7 @@ def on_the_simulated_device(path):
     expected = {form: with_gradients(call.run("cpu", 1)) for form, call in CALLS.items()}
     hide(path)
     safeops.enable(devices="npu")
-    reached = [form for form, call in CALLS.items() if _backends.status["torch", call.op] is None]
+    reached = [form for form, call in CALLS.items() if state.status["torch", call.op] is None]
     for form in reached:
         simulator.reset()
         safeops.enable(devices="npu")
@@ -71,7 +76,7 @@ def on_the_simulated_device(path):
         torch.testing.assert_close(with_gradients(CALLS["gather"].run("npu", 1)), expected["gather"])
 
     return {
-        "mechanism": type(mechanism.chosen()).__name__,
+        "mechanism": mechanism(),
         "unguarded": sorted({CALLS[form].op for form in CALLS if form not in reached}),
         "at once": [mode for mode in ("defer", "skip") if raises_at_once(simulator, mode)],
     }

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from safeops._backends.torch import mechanism, named
+from safeops._backends.torch.intercept import mechanism
+from safeops._backends.torch.intercept.legacy import named
 from tests.backends.torch.calls import CALLS
 
 WRAPS = isinstance(mechanism.chosen(), named.Wrappers)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import safeops
+from safeops._core.runtime import records
 from tests.backends.torch.calls import CALLS, at, data, with_gradients
 from tests.backends.torch.reach import each_checked_form
 from tests.process import run_script
@@ -67,12 +68,13 @@ def test_a_whole_step_adds_one_sync_and_changes_nothing(simulate):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-def test_the_first_fault_wins_even_among_folded_calls_of_changing_size(device):
+def test_the_first_fault_wins_even_among_folded_calls_of_changing_size(device, monkeypatch):
+    monkeypatch.setattr(records, "_MOST_CHECKS", 64)
     safeops.enable(mode="defer")
-    for step in range(2500):
+    for step in range(250):
         size = 2 + step % 7
         ids = torch.arange(size)
-        ids[-1] += {1200: 40, 1300: 50}.get(step, 0)
+        ids[-1] += {122: 40, 130: 50}.get(step, 0)
         torch.zeros(size, device=device).gather(0, ids.to(device))
     CALLS["embedding"].run("cpu", 3)
     with pytest.raises(safeops.BadIndexError, match=r"gather: index 44 at index\[4\] is outside \[0, 5\)"):
@@ -86,8 +88,10 @@ def test_the_value_is_the_one_at_the_call_even_if_the_buffer_is_reused(place):
         ids.zero_()
 
 
-@pytest.mark.parametrize("calls", [4096, pytest.param(1_000_000 // 1024 * 1024, marks=pytest.mark.slow)])
-def test_memory_stays_flat_with_no_checkpoint(simulate, calls):
+@pytest.mark.parametrize("calls", [1000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+def test_memory_stays_flat_with_no_checkpoint(simulate, calls, monkeypatch):
+    monkeypatch.setattr(records, "_MOST_CHECKS", min(records._MOST_CHECKS, calls // 10))
+
     def held_after(count):
         for _ in range(count):
             table.gather(0, ids)
@@ -96,7 +100,7 @@ def test_memory_stays_flat_with_no_checkpoint(simulate, calls):
 
     simulator, table, ids = simulate(), torch.zeros(3, device="npu"), at("npu", 1)
     safeops.enable(mode="defer")
-    before = held_after(1024)
+    before = held_after(records._MOST_CHECKS + 1)
     assert held_after(calls) - before < 100
     assert simulator.syncs == 0
 

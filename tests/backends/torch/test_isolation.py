@@ -6,12 +6,11 @@ import pytest
 import torch
 
 import safeops
-from safeops._core import rules
+from safeops._core.checks import rules
 from tests.backends.torch.calls import CALLS
 from tests.process import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")
-leaks = pytest.mark.xfail(strict=True)
 
 
 def gradient_of_a_lookup():
@@ -25,7 +24,6 @@ def end_a_deferring_scope():
         torch.ones(3, device="npu").take(torch.tensor([1], device="npu"))
 
 
-@leaks
 def test_an_ended_scope_does_not_choose_a_later_gradients_remedy(simulate):
     simulate(faulting=["index_put"])
     end_a_deferring_scope()
@@ -34,7 +32,6 @@ def test_an_ended_scope_does_not_choose_a_later_gradients_remedy(simulate):
     assert [event.kind for event in safeops.events()] == ["fallback"]
 
 
-@leaks
 def test_an_ended_scope_does_not_hide_a_later_gradient_from_debug_mode(simulate):
     simulate(faulting=["index_put"])
     safeops.enable()
@@ -44,7 +41,6 @@ def test_an_ended_scope_does_not_hide_a_later_gradient_from_debug_mode(simulate)
         gradient_of_a_lookup()
 
 
-@leaks
 def test_an_ended_scope_does_not_defer_a_later_hooks_fault(simulate):
     safeops.enable()
     end_a_deferring_scope()
@@ -54,7 +50,7 @@ def test_an_ended_scope_does_not_defer_a_later_hooks_fault(simulate):
         doubled.sum().backward()
 
 
-@pytest.mark.parametrize("between", [pytest.param(safeops.enable, marks=leaks), safeops.disable])
+@pytest.mark.parametrize("between", [safeops.enable, safeops.disable])
 def test_an_ended_scope_adds_no_launch_to_a_later_backward_pass(simulate, between):
     def launches():
         loss = CALLS["gather"].run("npu", 1).sum()
@@ -70,7 +66,6 @@ def test_an_ended_scope_adds_no_launch_to_a_later_backward_pass(simulate, betwee
         assert launches() == stock
 
 
-@leaks
 def test_a_bug_in_one_of_our_rules_is_said_once(monkeypatch, caplog):
     monkeypatch.setattr(rules, "mask_count", lambda *_: 1 / 0)
     safeops.enable()

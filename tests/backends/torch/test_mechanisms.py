@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import safeops
-from safeops._backends.torch import mechanism
+from safeops._backends.torch.intercept import mechanism
 from tests.backends.torch.reach import WRAPS
 from tests.process import output_of, run_python
 

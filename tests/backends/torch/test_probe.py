@@ -11,8 +11,10 @@ import pytest
 import torch
 
 import safeops
-from safeops import _backends, _cli
-from safeops._core import catalog, patches
+from safeops import _cli
+from safeops._core import catalog
+from safeops._core.policy import patches
+from safeops._core.runtime.state import state
 from safeops._doctor import child
 from safeops._doctor.probe import patch_files, session, worker
 from safeops._doctor.probe.kit import Row
@@ -65,10 +67,12 @@ def probe(simulate, monkeypatch, capsys):
 @pytest.fixture
 def vendor(monkeypatch):
     """`vendor(kernel, function)` passes a kernel's result and named arguments through `function`."""
-    from safeops.testing._torch.host_call import Op  # an old torch cannot import the simulated device
+    from safeops.testing._torch.host_call import Overload  # an old torch cannot import the simulated device
 
-    own, changes = Op.call, {}
-    monkeypatch.setattr(Op, "call", lambda op, named: changes.get(op.kernel, lambda x, _: x)(own(op, named), named))
+    own, changes = Overload.call, {}
+    monkeypatch.setattr(
+        Overload, "call", lambda op, named: changes.get(op.kernel, lambda x, _: x)(own(op, named), named)
+    )
     return changes.__setitem__
 
 
@@ -102,12 +106,12 @@ def test_a_crash_and_a_hang_are_findings_and_the_probe_goes_on(tmp_path, monkeyp
     (tmp_path / "plug in.py").write_text(
         "import os, time\n"
         "from safeops.testing import simulate\n"
-        "from safeops.testing._torch.host_call import Op\n"
+        "from safeops.testing._torch.host_call import Overload\n"
         "from safeops._doctor.probe.torch_kit import KIT\n"
         "simulate()\n"
         "KIT.rows = [row for row in KIT.rows if row.op in ('nonzero', 'one_hot', 'take', 'multinomial')]\n"
-        "own, ends = Op.call, {'aten::nonzero': os.abort, 'aten::multinomial': lambda: time.sleep(600)}\n"
-        "Op.call = lambda op, named: ends.get(op.kernel, lambda: own(op, named))()\n"
+        "own, ends = Overload.call, {'aten::nonzero': os.abort, 'aten::multinomial': lambda: time.sleep(600)}\n"
+        "Overload.call = lambda op, named: ends.get(op.kernel, lambda: own(op, named))()\n"
         "from safeops._doctor.probe.inquiry import Inquiry\n"
         "Inquiry._culprits = lambda self, suspects: dict.fromkeys(suspects, [])  # each would cost another process\n"
     )
@@ -121,7 +125,7 @@ def test_a_crash_and_a_hang_are_findings_and_the_probe_goes_on(tmp_path, monkeyp
 def test_a_healthy_device_passes_every_guarded_op(probe, tmp_path):
     done = probe("--write", tmp_path)
     safeops.enable()
-    guarded = {op for framework, op in _backends.status if framework == "torch" and op in catalog.OPS}
+    guarded = {op for framework, op in state.status if framework == "torch" and op in catalog.OPS}
     assert {row.op for row in KIT.rows} == guarded - {"schedule"}
     assert (done.returncode, list(tmp_path.iterdir())) == (0, [])
     assert re.fullmatch(rf"torch on npu: no defect found; {len(guarded - {'schedule'})} ops are sound.*\n", done.stdout)

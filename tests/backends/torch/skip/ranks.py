@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import safeops
-from safeops._core import events
+from safeops._core.evidence.history import History
+from safeops._core.runtime.state import state
 from tests.backends.torch.skip import trainers
 from tests.backends.torch.skip.training import (
     Net,
@@ -244,14 +245,13 @@ def a_rank_without_an_optimizer_is_refused_at_the_first_step():
 
 @on(4)
 def a_rank_that_never_steps_is_refused_after_a_wait():
-    from safeops._backends.torch import skip_ranks
 
     safeops.enable(mode="skip")
     model = DistributedDataParallel(Net())
     optimizer = adam(model)
     loss_of(model, own_batch(0)).backward()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(skip_ranks, "ROLL_CALL_SECONDS", 0.2)
+        patch.setattr("safeops._backends.torch.training.skip.ranks.ROLL_CALL_SECONDS", 0.2)
         if dist.get_rank() != 3:
             with pytest.raises(safeops.ConfigError, match="reached an optimizer step"):
                 optimizer.step()
@@ -291,7 +291,7 @@ def main(folder):
         finally:
             Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
         safeops.disable()
-        events.clear()
+        state.history = History()
     dist.destroy_process_group()
 
 

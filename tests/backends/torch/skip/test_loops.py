@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import safeops
-from safeops._core import events
+from safeops._core.runtime.state import state
 from tests.backends.torch.skip.training import (
     FAULTS,
     Net,
@@ -51,14 +51,14 @@ def test_accumulation_goes_back_to_before_the_first_batch(place, position):
 
 def test_all_optimizers_of_a_step_drop_together_and_count_once(place):
     def train(plan):
-        model, start = Net().to(place), events.progress.step
+        model, start = Net().to(place), state.step
         optimizers = [adam(part) for part in model.children()]
         for seed, fault in plan:
             model.zero_grad()
             loss_of(model, batch(seed, fault, place)).backward()
             for optimizer in optimizers:
                 optimizer.step()
-        assert events.progress.step - start == len(plan)
+        assert state.step - start == len(plan)
         return state_of(model, *optimizers)
 
     assert_drops_exactly(train, {1: "label", 2: "nan"}, max_skips=3)

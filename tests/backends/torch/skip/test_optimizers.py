@@ -7,7 +7,7 @@ import torch
 from torch import optim
 
 import safeops
-from safeops._core import events
+from safeops._core.runtime.state import state
 from tests.backends.torch.skip.training import Net, adam, assert_drops_exactly, assert_same, batch, loss_of, state_of
 from tests.process import output_of, run_script
 
@@ -74,7 +74,7 @@ def closure_for(model, optimizer, data):
 )
 def test_no_part_of_a_bad_step_is_left(name, style):
     def train(plan):
-        model, start = Net(), events.progress.step
+        model, start = Net(), state.step
         optimizer = OPTIMIZERS[name](model.parameters())
         for seed, fault in plan:
             closure = closure_for(model, optimizer, batch(seed, fault))
@@ -84,7 +84,7 @@ def test_no_part_of_a_bad_step_is_left(name, style):
             else:
                 loss = optimizer.step(closure) if style == "closure" else optimizer.step(closure=closure)
                 assert isinstance(loss, torch.Tensor)
-        assert events.progress.step - start == len(plan)
+        assert state.step - start == len(plan)
         return state_of(model, optimizer)
 
     assert_drops_exactly(train, {1 if name == "sharpness" else 0: "id", 3: "nan"})

@@ -1,0 +1,1 @@
+"""The guards of MindSpore's ops, by family."""

@@ -1,0 +1,1 @@
+"""MindSpore's optimizers and schedules."""

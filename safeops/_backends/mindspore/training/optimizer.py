@@ -1,0 +1,165 @@
+"""Optimizer steps: each is a checkpoint, moves along a schedule, and in `skip` mode may be dropped."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from types import FrameType
+from typing import Any
+
+from mindspore import nn, ops
+
+from safeops._backends.mindspore import internals
+from safeops._backends.mindspore.adapter import BACKEND, device_types
+from safeops._backends.mindspore.intercept import compiler
+from safeops._backends.mindspore.intercept.eager import patch
+from safeops._backends.mindspore.training import schedule
+from safeops._core.checks.guards import Launch
+from safeops._core.errors import SafeOpsError
+from safeops._core.runtime import checkpoints
+from safeops._core.runtime.installation import attempt
+from safeops._core.runtime.nesting import thread
+from safeops._core.runtime.state import state
+from safeops._core.runtime.steps import Steps, undroppable
+
+
+def _copies(values: list[Any]) -> list[tuple[list[Any], Any]]:
+    """Groups of like tensors, each with their values end to end. An op costs far more than the bytes that it copies."""
+    groups: dict[Any, list[Any]] = {}
+    for value in values:
+        shape = value.shape
+        groups.setdefault((shape, value.dtype) if shape else id(value), []).append(value)
+    return [(group, ops.concat(group) if len(group) > 1 else group[0] * 1) for group in groups.values()]
+
+
+class MindSporeSteps(Steps):
+    def __init__(self) -> None:
+        super().__init__()
+        self.statistics: weakref.WeakKeyDictionary[Any, list[tuple[list[Any], Any]]] = weakref.WeakKeyDictionary()
+
+    def save_statistics(self, layer: Any) -> None:
+        if layer.training and layer not in self.statistics and state.skip_policy() and self.step_follows():
+            kept = [value for value in layer.get_parameters(expand=False) if not value.requires_grad]
+            kept += filter(BACKEND.is_tensor, vars(layer).get("_buffers", {}).values())
+            self.statistics[layer] = _copies(kept)
+
+    def end(self, optimizer: Any, *, dropped: bool) -> None:
+        for saved in self.statistics.values() if dropped else ():
+            for group, joined in saved:
+                for value, before in zip(group, ops.split(joined, group[0].shape[0]) if len(group) > 1 else [joined]):
+                    ops.assign(value, before)
+        if dropped:
+            BACKEND.synchronize(*device_types())  # an error may follow, and MindSpore then discards its queue
+        self.statistics.clear()
+
+    def step_follows(self) -> bool:
+        # MindSpore's own flag stays set once a gradient has been taken, so ask who is calling.
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            if code.co_name == internals.GRADIENT_FORWARD:
+                return True
+            if code.co_name == "__call__" and code.co_varnames[:1] == ("self",):
+                cell = frame.f_locals["self"]
+                if isinstance(cell, nn.Cell) and cell.requires_grad and cell.training:
+                    return True
+            frame = frame.f_back
+        return False
+
+
+STEPS = MindSporeSteps()
+
+
+def _stepping(original: Launch) -> Launch:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if thread.stepping or internals.is_recording():
+            return original(self, *args, **kwargs)
+        try:
+            # If nothing waits, nothing is pending but a schedule, which reads its own step.
+            if state.waits and not STEPS.admit(self):
+                return False  # `ops.depend` needs a value
+            for watch in schedule.watches(self):
+                watch.before_step(from_host=True)
+            thread.stepping = True
+            return original(self, *args, **kwargs)
+        finally:
+            thread.stepping = False
+            state.step += 1
+
+    return __call__
+
+
+def _before_compiled_step() -> None:
+    if thread.stepping:
+        return
+    fault = checkpoints.first_fault(state.votes)
+    STEPS.end(None, dropped=fault is not None)
+    if fault is not None:
+        raise undroppable(fault, "its optimizer is called from compiled code")
+    if state.waits:
+        STEPS.wait(None)
+    state.step += 1
+
+
+def _advance(watch: schedule.Watch) -> None:
+    if not thread.stepping:
+        watch.before_step(from_host=False)
+
+
+def _read(graph: compiler.Graph, function: Any) -> None:
+    """Note the optimizers and the norm layers that a graph holds, since it will not call them from Python."""
+    owner = getattr(function, "__self__", None)
+    if getattr(function, "__name__", None) != "construct":
+        return
+    if isinstance(owner, internals.optimizer_bases()):
+        graph.before[__name__] = _before_compiled_step
+        graph.before.update({watch: functools.partial(_advance, watch) for watch in schedule.watches(owner)})
+    elif isinstance(owner, internals.norm_layers()) and state.skip_policy() is not None:
+        layer = weakref.ref(owner)
+        graph.before[layer] = lambda: STEPS.save_statistics(layer())
+
+
+def _saving(original: Launch) -> Launch:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        STEPS.save_statistics(self)
+        return original(self, *args, **kwargs)
+
+    return __call__
+
+
+def _differentiating(original: Launch) -> Launch:
+    def grad(*args: Any, **kwargs: Any) -> Any:
+        STEPS.note_backward()
+        return original(*args, **kwargs)
+
+    return grad
+
+
+def _recovering(original: Launch) -> Launch:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except SafeOpsError:
+            internals.eager_executor().clear_res()  # or a later gradient crashes, or `t[1]` fails for good
+            raise
+
+    return forward
+
+
+@functools.cache
+def prepare_to_skip() -> None:
+    with attempt("mindspore", ["skipped steps"]):
+        patch(type(internals.eager_executor()), "grad", _differentiating)
+        for layer in internals.norm_layers():
+            patch(layer, "__call__", _saving)
+
+
+def install() -> None:
+    with attempt("mindspore", ["optimizer step"]):
+        for base in internals.optimizer_bases():
+            patch(base, "__call__", _stepping)
+        compiler.readers.append(_read)
+        for gradient in internals.fragile_gradients():
+            patch(gradient, internals.GRADIENT_FORWARD, _recovering)
+        state.training["mindspore"] = STEPS

@@ -1,0 +1,1 @@
+"""How calls to Paddle reach safeops."""

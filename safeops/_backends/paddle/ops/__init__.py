@@ -1,0 +1,1 @@
+"""The guards of Paddle's ops, by family."""

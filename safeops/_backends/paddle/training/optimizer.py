@@ -1,0 +1,61 @@
+"""Each optimizer step is a checkpoint, so no weight is updated from a batch with a deferred fault."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import paddle
+import wrapt
+
+from safeops._backends.paddle.training.steps import STEPS
+from safeops._core import classes
+from safeops._core.runtime.installation import attempt
+from safeops._core.runtime.nesting import thread
+from safeops._core.runtime.state import state
+
+# What each way to take a step returns when the step is dropped.
+_STEPS = {"step": None, "minimize": (None, None)}
+
+
+def _step(if_dropped: Any, original: Callable[..., Any], optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if thread.stepping or not paddle.in_dynamic_mode():
+        return original(*args, **kwargs)
+    try:
+        if not STEPS.admit(optimizer):
+            return if_dropped
+        thread.stepping = True
+        return original(*args, **kwargs)
+    finally:
+        state.step += 1
+        thread.stepping = False
+
+
+def _scaler(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Raise before the scaler notes the gradients as unscaled, or it would apply the next ones still scaled."""
+    if paddle.in_dynamic_mode():
+        STEPS.wait(args[0] if args else kwargs.get("optimizer"))
+    return original(*args, **kwargs)
+
+
+def _watch(optimizer: Any) -> None:
+    for name, if_dropped in _STEPS.items():
+        if name in vars(optimizer):
+            wrapt.wrap_function_wrapper(optimizer, name, functools.partial(_step, if_dropped))
+
+
+def install() -> None:
+    with attempt("paddle", ["optimizer step"]):
+        base = paddle.optimizer.Optimizer
+        inherited = vars(base).get("__init_subclass__")
+
+        def watch_subclass(subclass: Any, **options: Any) -> None:
+            (inherited.__get__(None, subclass) if inherited else super(base, subclass).__init_subclass__)(**options)
+            _watch(subclass)
+
+        for optimizer in classes.family(base):
+            _watch(optimizer)
+        base.__init_subclass__ = classmethod(watch_subclass)
+        for name in ("unscale_", "step", "minimize"):
+            wrapt.wrap_function_wrapper(paddle.amp.GradScaler, name, _scaler)
+        state.training["paddle"] = STEPS

@@ -1,0 +1,30 @@
+"""`OneCycleLR` past its last step."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import paddle
+import wrapt
+
+from safeops._core import catalog
+from safeops._core.runtime import schedule
+from safeops._core.runtime.installation import attempt
+
+
+def _get_lr(original: Callable[..., Any], scheduler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    step = scheduler.last_epoch
+    if step < scheduler.total_steps:
+        return original(*args, **kwargs)
+    device = catalog.device_type(paddle.get_device())
+    scheduler.last_epoch = schedule.one_cycle_step("paddle", device, step, scheduler.total_steps)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        scheduler.last_epoch = step
+
+
+def install() -> None:
+    if hasattr(paddle.optimizer.lr, "OneCycleLR"):  # since 2.4
+        with attempt("paddle", [schedule.OP]):
+            wrapt.wrap_function_wrapper(paddle.optimizer.lr.OneCycleLR, "get_lr", _get_lr)

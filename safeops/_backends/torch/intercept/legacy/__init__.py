@@ -1,0 +1,1 @@
+"""Interception for a torch whose dispatcher cannot hand a call on."""

@@ -1,0 +1,58 @@
+"""Dispatcher kernels for a torch that does not tell a Python kernel the key set of its call, as in torch 2.1.
+
+So the kernel works the keys out as the dispatcher did, and calls the kernel that they lead to.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from safeops._backends.torch import internals
+from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.intercept import dispatcher
+from safeops._backends.torch.remedies.host import Launcher
+from safeops._core.checks.guards import Guard
+from safeops._core.runtime import pipeline
+
+
+class KeylessKernels(dispatcher.Kernels):
+    def _probe(self, op: Any, keys: Any) -> None:
+        internals.require_resolving(op)
+        _keys_of((torch.empty(0, device="cpu"),), {})
+
+    def _add(self, library: Any, op: Any, key: str, guard: Guard, onward: dispatcher.Onward) -> None:
+        routes: dict[str, tuple[Launcher, pipeline.Devices]] = {}
+        # The keys above ours have had their turn.
+        remaining = internals.keys_after(getattr(internals.Key, key))
+        if key != "BackendSelect":
+            remaining = remaining | internals.KeySet(getattr(internals.Key, key))
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            keys = _keys_of(args, kwargs) & remaining
+            name = repr(keys)
+            route = routes.get(name)
+            if route is None:
+                route = routes[name] = (onward(op, keys), dispatcher.readable_devices(keys, args, kwargs))
+            launch, devices = route
+            if not devices:
+                return launch(*args, **kwargs)
+            return pipeline.run(BACKEND, guard, devices, launch, args, kwargs)
+
+        library.impl(op, internals.hidden_from_compiler(kernel), key)
+
+    def _add_to_factory(self, library: Any, op: Any, guard: Guard) -> None:
+        raise LookupError(f"torch {torch.__version__} gives no way back to the kernel of an op that takes a device")
+
+    def _below_backend_select(self, op: Any, keys: Any) -> Launcher:
+        return dispatcher.devices_kernel(op, keys)
+
+    def _vendors_kernel(self, op: Any, keys: Any) -> Launcher:
+        # Nothing leads from here to a mode or a transform in between, so those get the decomposition.
+        return self._below_backend_select(op, keys) if dispatcher.is_plain(keys) else dispatcher.decomposition(op)
+
+
+def _keys_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    values = (value if isinstance(value, (list, tuple)) else (value,) for value in (*args, *kwargs.values()))
+    return internals.keys_of(item for items in values for item in items if isinstance(item, torch.Tensor))

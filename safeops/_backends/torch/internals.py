@@ -1,0 +1,245 @@
+"""Every private name of torch's that the backend's Python touches, each with the releases that have it.
+
+Each is found by looking, never by the version. One that is missing has a default here or makes its caller fail,
+and then costs one mechanism or one patch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+_C = torch._C
+
+
+def _find(path: str, default: Any = None) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return default
+
+
+def _require(owner: object, *paths: str) -> None:
+    operator.attrgetter(*paths)(owner)
+
+
+# Tensors and modules. In every release, unless one is named.
+
+version_of = operator.attrgetter("_version")
+base_of = operator.attrgetter("_base")
+flattened = _find("_utils._flatten_dense_tensors")
+is_transformed = _find("_C._functorch.is_functorch_wrapped_tensor", lambda tensor: False)  # since 1.13
+is_functional = _find("_is_functional_tensor", lambda tensor: False)  # since 1.13
+# Since 1.13. Later releases warn of `storage`.
+share_memory = _find("_C._is_alias_of", lambda a, b: a.storage().data_ptr() == b.storage().data_ptr())
+
+
+def buffers_of(module: Module) -> Any:
+    return module._buffers
+
+
+def children_of(module: Module) -> Any:
+    return module._modules
+
+
+def is_built(module: Module) -> bool:
+    """Whether `Module.__init__` has run."""
+    return "_modules" in vars(module)
+
+
+def join_config(module: Module) -> Any:
+    """How a distributed model takes part in `Join`, or None."""
+    return vars(module).get("_join_config")
+
+
+# Autograd. Without the first two, a gradient's ops count as any other call.
+
+graph_task = _find("_C._current_graph_task_id", lambda: -1)  # since 1.13
+autograd_node = _find("_C._current_autograd_node", lambda: None)  # since 2.0
+is_forward_grad_enabled = _find("_C._is_fwd_grad_enabled", lambda: False)  # since 1.13
+# Since 2.1: autograd numbers its nodes in the order in which they are made.
+next_node_number: Callable[[], int] | None = _find("autograd._get_sequence_nr")
+node_number = operator.methodcaller("_sequence_nr")
+# Since 2.3 one function sits below both public ones, and so sees their early aliases.
+BACKWARD_ENTRIES = ["_engine_run_backward"] if _find("autograd._engine_run_backward") else ["backward", "grad"]
+
+
+# Training.
+
+# torch calls it for each optimizer that is made or unpickled. The second name is torch 1's.
+ON_NEW_OPTIMIZER = "_patch_step_function" if _find("optim.Optimizer._patch_step_function") else "_hook_for_profile"
+
+
+def loader_iterator() -> type:
+    return torch.utils.data.dataloader._BaseDataLoaderIter  # type: ignore[no-any-return]
+
+
+def process_groups() -> list[Any]:
+    """Those that this rank is in, oldest first."""
+    return list(torch.distributed.distributed_c10d._pg_map) if torch.distributed.is_available() else []
+
+
+def describe_group(group: Any) -> tuple[str, Any, frozenset[int]]:
+    """Its backend, its store and its ranks."""
+    registry = torch.distributed.distributed_c10d
+    backend, store = registry._pg_map[group][:2]
+    return str(backend), store, frozenset(registry._pg_group_ranks[group])
+
+
+def group_devices(group: Any) -> Sequence[torch.device]:
+    return getattr(group, "_device_types", ())  # since 2.0 a group has a backend for each device type
+
+
+def collectives_of(group: Any) -> int | None:
+    """How many the group has launched, or None if its backend does not say."""
+    try:
+        backends = [group._get_backend(device) for device in group_devices(group)] or [group]
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+    except (AttributeError, RuntimeError):
+        return None
+
+
+# torch.compile.
+
+# Public since 2.3. The private one, which the compiler knows too, is in 2.0 to 2.2.
+is_compiling = _find("compiler.is_compiling") or _find("_utils.is_compiling", lambda: False)
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+# Since 2.1. Unlike the public form, it does not import the compiler until it is called.
+uncompiled: Callable[..., Any] = _find("_disable_dynamo", lambda function: function)(_call)
+"""Call a function as plain Python. In code that is being compiled, this is a graph break."""
+
+
+def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, torch.compile tries to compile each Python frame that runs, ours included."""
+    with contextlib.suppress(AttributeError, TypeError):  # recent torch only; it costs nothing per call
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        return function
+
+    def paused(*args: Any, **kwargs: Any) -> Any:
+        compiler = set_compiler(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_compiler(compiler)
+
+    with contextlib.suppress(AttributeError, TypeError):  # since 2.0
+        set_compiler = _C._dynamo.eval_frame.set_eval_frame
+        _C._dynamo.eval_frame.skip_code(paused.__code__)
+        return paused
+    return function
+
+
+def at_compile_time() -> Callable[[Callable[[Any], None]], None]:
+    """A function whose callback runs while its caller is traced. Since 2.0; it adds nothing to the graph."""
+    from torch._dynamo.comptime import comptime
+
+    return comptime  # type: ignore[no-any-return]
+
+
+def traced_local(context: Any, name: str) -> Any:
+    """For such a callback: the real value of one of the caller's variables, or None."""
+    return getattr(context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker(), "value", None)
+
+
+# Ops by name, in every release.
+
+
+def schemas(name: str) -> list[Any]:
+    return list(_C._jit_get_schemas_for_operator(name))
+
+
+def op_names() -> set[str]:
+    return {schema.name for schema in _C._jit_get_all_schemas()}
+
+
+def functional_builtins() -> Any:
+    """The module of built-in functions that `torch.nn.functional` calls."""
+    return _C._nn
+
+
+def register_builtin(function: Callable[..., Any], op: str | None) -> None:
+    """Have TorchScript compile calls of `function` as `op`."""
+    torch.jit._builtins._register_builtin(function, op)
+
+
+# The dispatcher, since 2.0. A kernel is never removed, so the `require_` functions try first what it will need.
+
+Key = _find("_C.DispatchKey")
+KeySet = _find("_C.DispatchKeySet")
+schema_of = operator.attrgetter("_schema")
+
+
+def require_kernels(op: Any) -> None:
+    _require(torch, "library.Library", "_C.DisableTorchFunction", "_C.DispatchKey.AutogradOther")
+    _require(op, "_op_dk", "namespace", "_schema.is_mutable")
+
+
+def require_resolving(op: Any) -> None:
+    """For `resolved_kernel`, `has_fallback` and `alias_covers`."""
+    _require(_C, "_dispatch_has_backend_fallback", "_dispatch_is_included_in_alias", "DispatchKey.PythonDispatcher")
+    _require(op, "_get_dispatch", "_dispatch_cache")
+
+
+def overloads(name: str) -> list[Any]:
+    namespace, _, base = name.rpartition("::")
+    packet = getattr(getattr(torch.ops, namespace or "aten"), base, None)
+    found = [getattr(packet, overload) for overload in packet.overloads()] if packet is not None else []
+    return [op for op in found if _C._dispatch_has_kernel(op.name())]  # the rest are TorchScript's
+
+
+def has_kernel(op: Any, key: Any) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def has_fallback(key: Any) -> bool:
+    return bool(_C._dispatch_has_backend_fallback(key))
+
+
+def alias_covers(alias: Any, key: Any) -> bool:
+    return bool(_C._dispatch_is_included_in_alias(key, alias))
+
+
+def takes_numbers(op: Any) -> bool:
+    """Whether a number may stand for a tensor, as in `x * 2`."""
+    return bool(_C._should_allow_numbers_as_tensors(op.name().partition("::")[2].partition(".")[0]))
+
+
+def keys_after(key: Any) -> Any:
+    return _C._dispatch_keyset_full_after(key)
+
+
+def keys_of(tensors: Iterable[Tensor]) -> Any:
+    """The key set that the dispatcher works out for a call on this thread."""
+    keys = _C._dispatch_tls_local_include_set()
+    for tensor in tensors:
+        keys = keys | _C._dispatch_keys(tensor)
+    return keys - _C._dispatch_tls_local_exclude_set()
+
+
+def redispatcher(op: Any) -> Callable[..., Any]:
+    """It takes a key set, and then the op's arguments. Since 2.4."""
+    return op._handle.redispatch_boxed  # type: ignore[no-any-return]
+
+
+def call_kernel(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`key` must be the one that the kernel is registered under."""
+    with _C.DisableTorchFunction():  # subclasses and modes have already seen this call
+        return op._op_dk(key, *args, **kwargs)
+
+
+def resolved_kernel(op: Any, key: Any) -> Any:
+    """The Python dispatcher's choice for a key: a function, or the key of a kernel."""
+    return op._dispatch_cache[key] if key in op._dispatch_cache else op._get_dispatch(key)

@@ -1,0 +1,1 @@
+"""The guards of torch's ops, by family."""

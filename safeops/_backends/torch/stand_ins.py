@@ -1,0 +1,36 @@
+"""Make an argument harmless without knowing whether it is bad, in as few launches as can be."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from safeops._backends.torch import reading
+from safeops._core.checks import rules
+from safeops._core.checks.rules import KINDS, Bound, Number, Rule
+
+
+def harmless(bound: Bound, source: Tensor, value: Number) -> Tensor:
+    """It stays in autograd's graph, so that every rank reduces the same gradients."""
+    rule = bound.rule
+    if rule.kind == "first_offset":
+        return source - source[:1]
+    if rule.kind == "offset_step":
+        return source * (source[1:] >= source[:-1]).all()
+    if bound.blames != rules.ELEMENT and rule.kind != "offset":
+        return source.masked_fill(bound.culprits(source, functools.partial(reading.comparable, rule)), value)
+    stored = reading.stored(source)
+    replaced = _in_range(rule, stored, value)
+    return replaced if stored is source else replaced.expand(source.shape)
+
+
+def _in_range(rule: Rule, values: Tensor, value: Number) -> Tensor:
+    if not values.is_floating_point() and len(rule.ignore) < 2:
+        wide = reading.comparable(rule, values)
+        kept = reading.clamped(rule, wide)
+        return (torch.where(wide == rule.ignore[0], wide, kept) if rule.ignore else kept).to(values.dtype)
+    if KINDS[rule.kind].brackets == "[]":
+        return values.nan_to_num(value).clamp(rule.low, rule.high)
+    return values.masked_fill(rule.offenders(reading.comparable(rule, values)), value)

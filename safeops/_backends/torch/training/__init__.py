@@ -1,0 +1,1 @@
+"""The hooks on torch's optimizers and schedules."""

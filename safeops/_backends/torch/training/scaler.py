@@ -1,0 +1,64 @@
+"""`GradScaler`, which stands between a training loop and its optimizer."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any, Callable
+
+import torch
+import wrapt
+
+from safeops._backends.torch import internals
+from safeops._backends.torch.training.optimizer import admit_and_count, thread
+from safeops._core import classes
+from safeops._core.errors import SafeOpsError
+from safeops._core.runtime import nesting
+from safeops._core.runtime.state import state
+
+_spared_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _scaler_step(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A scaler leaves out the step when gradients overflow, perhaps on this rank alone. The vote must still be held."""
+    if not scaler.is_enabled() or nesting.thread.stepping:
+        return original(*args, **kwargs)
+    optimizer, decisions = args[0] if args else kwargs["optimizer"], thread.decisions
+    try:
+        result = original(*args, **kwargs)
+        if thread.decisions == decisions:
+            admit_and_count(optimizer)
+    except SafeOpsError:
+        scaler.update(scaler.get_scale())  # ends the iteration, for a loop that catches this
+        raise
+    if thread.dropped:
+        _spared_scalers.add(scaler)
+    return result
+
+
+def _scaler_update(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A bad batch's NaN is no overflow. Halving the scale for each would soon bring it to zero."""
+    if scaler not in _spared_scalers:
+        return original(*args, **kwargs)
+    _spared_scalers.discard(scaler)
+    chosen = args[0] if args else kwargs.get("new_scale")
+    return original(scaler.get_scale() if chosen is None else chosen)
+
+
+def _while_waiting(
+    wrapper: Callable[..., Any], original: Callable[..., Any], scaler: Any, args: Any, kwargs: Any
+) -> Any:
+    return internals.uncompiled(wrapper, original, scaler, args, kwargs) if state.waits else original(*args, **kwargs)
+
+
+def _wrap_scaler(kind: type) -> None:
+    for name, wrapper in (("step", _scaler_step), ("update", _scaler_update)):
+        if name in vars(kind):
+            wrapt.wrap_function_wrapper(kind, name, functools.partial(_while_waiting, wrapper))
+
+
+def install() -> None:
+    base = getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
+    for kind in classes.family(base):
+        _wrap_scaler(kind)
+    base.__init_subclass__ = classmethod(_wrap_scaler)  # FSDP and vendors have scalers of their own

@@ -1,0 +1,26 @@
+"""`OneCycleLR` past its last step."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+import wrapt
+
+from safeops._core.runtime import schedule
+from safeops._core.runtime.installation import attempt
+
+
+def _get_lr(original: Callable[..., Any], scheduler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    step = scheduler.last_epoch
+    devices = (parameter.device.type for group in scheduler.optimizer.param_groups for parameter in group["params"])
+    scheduler.last_epoch = schedule.one_cycle_step("torch", next(devices, "cpu"), step, scheduler.total_steps)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        scheduler.last_epoch = step
+
+
+def install() -> None:
+    with attempt("torch", [schedule.OP]):
+        wrapt.wrap_function_wrapper(torch.optim.lr_scheduler.OneCycleLR, "get_lr", _get_lr)

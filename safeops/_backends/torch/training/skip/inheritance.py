@@ -1,0 +1,71 @@
+"""A later backward pass that goes through a dropped step's forward pass is bad too.
+
+A GAN's generator steps after its discriminator, through the same forward pass.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch.optim import Optimizer
+
+from safeops._backends.torch import internals
+from safeops._core import containers
+from safeops._core.errors import SafeOpsError
+
+
+def _next_node() -> int:
+    return internals.next_node_number() if internals.next_node_number else 0
+
+
+class Inheritance:
+    """The latest dropped step, until one of its optimizers steps again."""
+
+    def __init__(self) -> None:
+        self._first_node = _next_node()  # of this step
+        self._forget()
+
+    def _forget(self) -> None:
+        self._fault: SafeOpsError | None = None
+        self._nodes = range(0)
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._reached = False
+
+    def note_backward(self, outputs: Any) -> None:
+        self._reached = self._reached or bool(self._nodes and _reaches(outputs, self._nodes))
+
+    def fault_of(self, optimizer: Optimizer) -> SafeOpsError | None:
+        """What this optimizer's step inherits. Ask once for each vote."""
+        again = optimizer in self._optimizers
+        # Where nodes have no numbers, each other optimizer's next step is taken to reach them.
+        fault = self._fault if (self._reached if internals.next_node_number else not again) else None
+        self._reached = False
+        if again:
+            self._forget()
+        return fault
+
+    def note_vote(self, fault: SafeOpsError | None) -> None:
+        """`fault` is the step's own, and not one that it inherited."""
+        if fault is not None:
+            self._fault = fault
+            self._nodes = range(self._nodes.start if self._nodes else self._first_node, _next_node())
+        self._first_node = _next_node()
+
+    def note_drop(self, optimizer: Optimizer) -> None:
+        if self._fault is not None:
+            self._optimizers.add(optimizer)
+
+
+def _reaches(outputs: Any, numbers: range) -> bool:
+    """Whether the graph behind `outputs` has a node with one of these numbers."""
+    waiting = [getattr(output, "grad_fn", None) for _, output in containers.leaves(outputs)]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            if internals.node_number(node) in numbers:
+                return True
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return False

@@ -1,0 +1,57 @@
+"""Watch each module's calls while `skip` is in force, to save its buffers and to tell training from evaluation."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from safeops._backends.torch import internals
+from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.training.skip import buffers, phase, ranks
+
+
+def watch() -> Any:
+    """Returns the hook's handle. It should be removed when `skip` ends, since any global hook slows every call."""
+    internals.hidden_from_compiler(_before_forward)  # marks it where torch can; a wrapper could not be inlined
+    # It warns that the hook will fire for the compiled wrapper too, which is what the hook needs.
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks", UserWarning)
+    return torch.nn.modules.module.register_module_forward_pre_hook(_before_forward)
+
+
+def _before_forward(module: Module, inputs: Any) -> None:
+    if not internals.is_compiling():
+        _observe(module)
+    elif internals.buffers_of(module):
+        internals.at_compile_time()(_while_compiling)
+
+
+@internals.hidden_from_compiler
+def _observe(module: Module) -> None:
+    level = buffers.level_of(module)
+    if level == buffers.FINAL and id(module) not in phase.models:  # most calls
+        return
+    gradients = torch.is_grad_enabled()
+    if (gradients and level != buffers.FINAL) or id(module) in phase.models:
+        phase.note_call(module, gradients)
+    if level != buffers.FINAL and (gradients or module.training) and _is_real():
+        ranks.refuse_uneven_inputs(module)
+        if gradients or level == buffers.UNSAVED:
+            buffers.save([module], buffers.FINAL if phase.step_follows() else buffers.PROVISIONAL)
+
+
+def _is_real() -> bool:
+    """False under a tracer, and under a mode that would make each copy a fake tensor."""
+    if BACKEND.is_tracing():
+        return False
+    probe = torch.empty(0, device="cpu")
+    # torch 2.1 compiles with functional tensors, which have no type of their own.
+    return type(probe) is torch.Tensor and not internals.is_functional(probe)
+
+
+def _while_compiling(context: Any) -> None:
+    module = internals.traced_local(context, "module")
+    if isinstance(module, Module):
+        buffers.save_compiled(module)

@@ -1,0 +1,82 @@
+"""The likely cause of a bad value, told from the value itself."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from safeops._core.checks.violations import Violation
+
+_POSITION_TABLE = re.compile(r"(^|[._])(wpe|pos|positions?|positional)($|[._])")
+_DIVERGED = "NaN usually comes from an earlier overflow or a diverged model; look at what produced it."
+_FIXED = {
+    "batch_index": "Column 0 of each box is the number of its image within this batch.",
+    "offset": "An offset is a position in the list of ids, not the length of a bag.",
+    "first_offset": "The first bag starts at 0. Offsets are where bags start, not where they end.",
+    "offset_step": "Offsets are where bags start, so they never fall. Lengths need a cumulative sum first.",
+    "mask_count": "There are more placeholders than features to put in them.",
+    "row_total": "Every entry of this row is zero, as when a mask or a filter removes all choices.",
+    "soft_target": "Targets are 0 or 1, or between. Class ids need one_hot first.",
+    "box": "NMS runs, but a NaN can keep duplicates or drop good boxes. The model may have diverged.",
+    "loss": "The inputs held no NaN, so look in the loss for an overflow, log(0) or a division by zero.",
+}
+
+
+def hint(op: str, violation: Violation, module: str | None) -> str:
+    kind, value = violation.rule.kind, violation.value
+    if kind in _FIXED:
+        return _FIXED[kind]
+    if kind == "weight":
+        if value < 0:
+            return "These look like logits. Apply softmax first."
+        return "Logits overflow easily in half precision; scale them and take the softmax in float32."
+    if math.isnan(value):
+        return _DIVERGED
+    if kind == "probability":
+        if -1e-2 < value < 1 + 1e-2:
+            return "This looks like rounding in an earlier step. Clamp it to [0, 1], or use the loss that takes logits."
+        if violation.rule.argument in ("target", "label", "labels"):
+            return "Targets are 0 or 1, or between. Scale a 0/255 mask, and give class ids one_hot first."
+        return "These look like logits. Apply sigmoid first, or use the loss that takes logits."
+    if kind == "id":
+        return _id_hint(violation, module)
+    if kind == "index":
+        return _index_hint(violation)
+    return _label_hint(op, violation)
+
+
+def _id_hint(violation: Violation, module: str | None) -> str:
+    if violation.value < 0:
+        return "A negative id is usually padding or an ignored label. Replace it with a real id first."
+    positions = violation.consecutive and violation.value == violation.rule.high == violation.position[-1]
+    if positions or _POSITION_TABLE.search(module or ""):
+        return f"The sequence is longer than the table's {violation.rule.high} positions. Truncate it."
+    if violation.value == violation.rule.high:
+        return "The id equals the table's size. If tokens were added, resize the embedding."
+    return "The table is too small for these ids. Check that the vocabulary matches the model."
+
+
+def _index_hint(violation: Violation) -> str:
+    rule, value = violation.rule, violation.value
+    if rule.high == 0:
+        return "This dimension is empty, so no index fits it."
+    if value == rule.high:
+        return "The index equals the size. Ids that count from 1, or a class count one too small, do this."
+    if value < 0 and rule.low == 0:
+        return "This op does not count from the end. A negative index is often padding."
+    return "Check that the index was made for this tensor and this dimension."
+
+
+def _label_hint(op: str, violation: Violation) -> str:
+    rule, value = violation.rule, violation.value
+    keyword = {"safe_loss": "ignore=({},)", "cross_entropy": "ignore_index={}", "nll_loss": "ignore_index={}"}
+    ignore = keyword[op].format(f"{value:g}") if op in keyword else None
+    if value % 1:
+        return "Class ids are whole numbers. Is this the right column?"
+    if value < 0:
+        return f"If this is padding, pass {ignore}." if ignore else "If this is padding, mask it out first."
+    if value == 255:
+        return "A mask saved as 0/255 needs mapping to 0/1." + (f" If 255 is void, pass {ignore}." if ignore else "")
+    if value == rule.high:
+        return "The label equals the class count. Labels count from 0, so shift them or add a class."
+    return f"The data has more classes than the {rule.high} that the model was built for."

@@ -1,0 +1,1 @@
+"""What safeops tells and stores: events, the console, the report and dumps."""

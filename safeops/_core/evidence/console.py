@@ -1,0 +1,100 @@
+"""Tell the user through `logging` and `warnings`, so that the console shows each thing once."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from safeops._core.errors import SafeOpsWarning
+from safeops._core.runtime.location import Line, locate
+from safeops._core.runtime.state import state
+
+logger = logging.getLogger("safeops")
+logger.addHandler(logging.NullHandler())
+
+
+def log(level: int, text: str, line: Line, **attributes: Any) -> None:
+    if logger.isEnabledFor(level):
+        record = logger.makeRecord(logger.name, level, line.file, line.number, "%s", (text,), None)
+        vars(record).update(attributes)  # `extra` raises if the user's record factory sets a rank too
+        logger.handle(record)
+
+
+def shows_log() -> bool:
+    """Whether the user's logging puts a warning of ours on the console."""
+    streams = [stream for stream in (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__) if stream is not None]
+    current = logger if logger.isEnabledFor(logging.WARNING) else None
+    while current is not None:
+        for handler in current.handlers:
+            # Rich's handler has a console in place of a stream.
+            stream = getattr(handler, "stream", None) or getattr(getattr(handler, "console", None), "file", None)
+            if handler.level <= logging.WARNING and stream in streams:
+                return True
+        current = current.parent if current.propagate else None
+    return False
+
+
+def warn(text: str, line: Line) -> None:
+    """Warn of something just logged. Filters and `catch_warnings` always see it, the console only if it is news."""
+    captured = getattr(warnings.showwarning, "__module__", None) == "logging"  # by `logging.captureWarnings`
+    with contextlib.ExitStack() as stack:
+        if shows_log() or (captured and logger.isEnabledFor(logging.WARNING)):
+            stack.enter_context(_muted("showwarning" if captured else "formatwarning", text))
+        warnings.warn_explicit(text, SafeOpsWarning, line.file, line.number)
+
+
+@contextlib.contextmanager
+def _muted(hook: str, text: str) -> Iterator[None]:
+    """Make a display hook of `warnings` pass over this one text, since other threads use it meanwhile."""
+    usual = getattr(warnings, hook)
+    setattr(
+        warnings, hook, lambda message, *more, **named: "" if str(message) == text else usual(message, *more, **named)
+    )
+    try:
+        yield
+    finally:
+        setattr(warnings, hook, usual)
+
+
+def say(text: str) -> None:
+    """Print on standard error, which may be closed, absent, or a file on a full disk."""
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stderr.write(f"{text}\n")  # in one piece, because ranks share a console
+            sys.stderr.flush()
+
+
+def _is_news(subject: object) -> bool:
+    said = state.history.said
+    known = subject in said
+    said.add(subject)
+    return not known
+
+
+def notice(subject: object, text: str) -> None:
+    """Say once that something is off. It is no Python warning, so a program that makes those errors still runs."""
+    if _is_news(subject):
+        log(logging.WARNING, text, locate().user)
+        if logger.level <= logging.WARNING and not shows_log():
+            say(text)
+
+
+def trouble(path: str, text: str) -> None:
+    """Warn once that evidence cannot be kept at `path`. This never raises, even where warnings are errors."""
+    if not _is_news(path):
+        return
+    line = locate().user
+    log(logging.WARNING, text, line)
+    try:
+        warn(text, line)
+    except SafeOpsWarning:
+        if not shows_log():
+            say(text)
+
+
+def reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__

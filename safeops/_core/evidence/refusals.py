@@ -1,0 +1,33 @@
+"""Record a violation: its event, and its dump."""
+
+from __future__ import annotations
+
+from safeops._core.checks import messages
+from safeops._core.checks.messages import Site
+from safeops._core.checks.rules import KINDS
+from safeops._core.checks.violations import Violation
+from safeops._core.errors import BadInputError, add_line
+from safeops._core.evidence import dumps, events
+from safeops._core.evidence.arguments import Inputs
+from safeops._core.runtime.state import state
+from safeops._core.settings import Settings
+
+
+def record(
+    site: Site, violation: Violation, settings: Settings | None = None, inputs: Inputs | None = None
+) -> BadInputError | None:
+    """Returns the error to raise, or None if the input is only suspect. No settings stand for those in force."""
+    error, suspect = messages.describe(site, violation), KINDS[violation.rule.kind].warns
+    folder = None if suspect else dump_folder(settings)
+    dump = folder and dumps.save(folder, site, violation, str(error), inputs or Inputs())
+    if dump:
+        add_line(error, f"The inputs are saved for `safeops replay` in {dump}")
+    kind, setting = ("suspect", f"SAFEOPS_DISABLE={site.op}") if suspect else ("fault", "SAFEOPS_MODE")
+    line = site.location.user
+    events.record(kind, site.op, line, error.__str__, setting=setting, error=error, dump=dump, settings=settings)
+    return None if suspect else error
+
+
+def dump_folder(settings: Settings | None) -> str | None:
+    sources = [settings] if settings else state.settings_in_force()
+    return next((source.dump for source in sources if source.dump), None)

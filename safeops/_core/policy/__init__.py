@@ -1,0 +1,1 @@
+"""What settings and patch files ask for."""

@@ -1,0 +1,64 @@
+"""What one set of settings, with its patch files, asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from safeops._core import catalog
+from safeops._core.policy import patches
+from safeops._core.runtime.modes import MODES
+from safeops._core.settings import Settings
+
+
+class Remedy(NamedTuple):
+    kind: str  # "rewrite", "cpu" or "hold"
+    cause: str  # who asked, worded to follow "because of"
+    undo: str  # the setting that turns it off
+
+
+class Policy:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.mode = MODES[settings.mode]
+        self.patches = patches.load(settings.patches) if self.mode.guards else ()
+        if self.mode.guards:
+            allowed = (*catalog.OPS, *(patch.name for patch in self.patches))
+            for name in settings.disable:
+                if "::" not in name:
+                    catalog.choice(name, allowed, "disable (SAFEOPS_DISABLE)")
+        self.outlasts_scope = bool(settings.fallback or settings.patches or settings.report or settings.dump) or (
+            self.mode.votes or self.mode.watches
+        )
+        """Whether it asks for anything, beyond the built-in patches, that matters once its scope has ended."""
+
+    def guards_device(self, device: str) -> bool:
+        chosen = self.settings.devices
+        return device in chosen if chosen else device not in catalog.UNREADABLE_DEVICES
+
+    def disables(self, names: Collection[str]) -> bool:
+        return not self.mode.guards or not self.settings.disable.isdisjoint(names)
+
+    def remedy(self, framework: str, names: Collection[str], device: str) -> Remedy | None:
+        """The remedy for an op that goes by any of `names`. Settings beat patches, and earlier patches later ones."""
+        if self.disables(names) or not self.guards_device(device):
+            return None
+        if not self.settings.fallback.isdisjoint(names):
+            return Remedy("cpu", "the fallback setting", "SAFEOPS_FALLBACK")
+        for patch in self.patches:
+            fits = patch.framework == framework and device in patch.devices
+            if fits and any(op in names for op in patch.ops) and self.why_skipped(patch) is None:
+                return Remedy(patch.remedy, f"the patch {patch.name}", f"SAFEOPS_DISABLE={patch.name}")
+        return None
+
+    def why_skipped(self, patch: patches.Patch) -> str | None:
+        if self.disables([patch.name]) or all(self.disables(catalog.names_of(op)) for op in patch.ops):
+            return "turned off by SAFEOPS_DISABLE"
+        if not any(map(self.guards_device, patch.devices)):
+            return f"SAFEOPS_DEVICES leaves out {', '.join(patch.devices)}"
+        return patch.unmet
+
+    def remedied_ops(self, framework: str) -> set[str]:
+        """Every op for which a setting or a patch asks for a remedy, on any device."""
+        active = (patch for patch in self.patches if patch.framework == framework and not self.why_skipped(patch))
+        return {*self.settings.fallback, *(op for patch in active for op in patch.ops)}

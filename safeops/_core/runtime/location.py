@@ -1,0 +1,81 @@
+"""Find the user's line, and the library line that made a call, on the current stack."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+from safeops._core.catalog import FRAMEWORKS
+
+_USER, _LIBRARY, _FRAMEWORK, _HIDDEN = range(4)
+_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))) + os.sep
+_STANDARD_FOLDER = os.path.dirname(os.path.abspath(getattr(os, "__file__", sys.executable))) + os.sep
+_INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/](?P<path>(?P<package>[^\\/]+).*)")
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        if self == _NO_FRAME:
+            return self.file
+        installed = _INSTALLED.match(self.file)
+        if installed:
+            return f"{installed['path']}:{self.number}"
+        try:
+            return f"{self.file.removeprefix(os.path.join(os.getcwd(), ''))}:{self.number}"
+        except OSError:  # the working directory was deleted
+            return f"{self.file}:{self.number}"
+
+
+class Location(NamedTuple):
+    user: Line
+    library: Line | None = None
+
+
+# A device's autograd thread runs no Python of the user's.
+_NO_FRAME = Line("<backward pass>", 0)
+_origins: dict[str, int] = {}
+
+
+def _origin(file: str) -> int:
+    if os.path.abspath(file).startswith(_OWN_FOLDER) or file.startswith("<frozen "):
+        return _HIDDEN
+    installed = _INSTALLED.match(file)
+    if installed is None:
+        return _HIDDEN if file.startswith(_STANDARD_FOLDER) else _USER
+    package = installed["package"]
+    return _FRAMEWORK if package in FRAMEWORKS else _HIDDEN if package == "wrapt" else _LIBRARY
+
+
+def locate() -> Location:
+    """Cheap enough for every deferred or remedied call: it builds no text and reads no locals."""
+    frame: FrameType | None = sys._getframe(1)
+    library: Line | None = None
+    library_origin = _HIDDEN
+    while frame is not None:
+        file = frame.f_code.co_filename
+        origin = _origins.get(file)
+        if origin is None:
+            origin = _origins[file] = _origin(file)
+        if origin == _USER:
+            return Location(Line(file, frame.f_lineno), library)
+        if origin < library_origin:  # a model's own package says more than the framework's plumbing
+            library, library_origin = Line(file, frame.f_lineno), origin
+        frame = frame.f_back
+    return Location(library or _NO_FRAME)
+
+
+def selves() -> list[object]:
+    """The `self` of each method on the stack, innermost first. Slow: for the failing path only."""
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            found.append(frame.f_locals.get("self"))
+        frame = frame.f_back
+    return found

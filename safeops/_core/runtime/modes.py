@@ -1,0 +1,28 @@
+"""The modes. Each says when a check is read, and what a fault does."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Mode(NamedTuple):
+    name: str
+    guards: bool = True
+    waits: bool = False
+    """A bad argument gets a stand-in, and its fault waits for a checkpoint."""
+    votes: bool = False
+    """That checkpoint is the next optimizer step, which is then dropped."""
+    watches: bool = False
+    """The kernel itself is waited for, and compared with the CPU's."""
+
+
+MODES = {
+    mode.name: mode
+    for mode in (
+        Mode("raise"),
+        Mode("defer", waits=True),
+        Mode("skip", waits=True, votes=True),
+        Mode("debug", watches=True),
+        Mode("off", guards=False),
+    )
+}

@@ -1,0 +1,186 @@
+"""The path of every guarded call: check the input, pick the kernel, run it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from safeops._core.backend import Backend
+from safeops._core.catalog import names_of
+from safeops._core.checks.guards import Guard, Launch
+from safeops._core.debug import watching
+from safeops._core.evidence import console, events
+from safeops._core.policy.policy import Policy, Remedy
+from safeops._core.runtime import location, nesting, screening
+from safeops._core.runtime.nesting import CHECKED, REWRITING, UNGUARDED, thread
+from safeops._core.runtime.state import Scope, innermost, state
+
+Devices = tuple[str, ...]
+"""The device types of a call's tensors, an accelerator first."""
+_Args = tuple[Any, ...]
+_Keywords = dict[str, Any]
+
+
+def run(backend: Backend, guard: Guard, devices: Devices, launch: Launch, args: _Args, kwargs: _Keywords) -> Any:
+    """Make a guarded call. `launch(*args, **kwargs)` is the framework's own kernel."""
+    level = thread.level
+    scope = innermost.get() or state.outside
+    if scope is None or level == UNGUARDED:
+        return launch(*args, **kwargs)
+    plan = state.plans.get((scope.policy, guard, devices, None)) or plan_for(scope.policy, backend, guard, devices)
+    if level:  # inside another op, or one of our checks
+        if plan.remedy is None or (level == REWRITING and plan.remedy.kind == "rewrite"):
+            return launch(*args, **kwargs)
+        return plan.remedied(plan.remedy, launch, args, kwargs)
+    if backend.in_backward():
+        origin = backend.backward_origin()
+        if origin is None:  # a hook, or a second forward pass
+            scope = innermost.get() or state.backward or scope
+        plan = plan_for(scope.policy, backend, guard, devices, origin)
+    # With remedies alone in force this op goes unchecked, so the ops inside it must count as outermost.
+    if plan.disabled or (plan.guarded and (scope.checks or plan.remedy)):
+        thread.level = CHECKED
+    try:
+        return plan.call(scope, launch, args, kwargs) if plan.guarded else launch(*args, **kwargs)
+    finally:
+        thread.level = level
+
+
+def plan_for(policy: Policy, backend: Backend, guard: Guard, devices: Devices, origin: str | None = None) -> Plan:
+    key, plans = (policy, guard, devices, origin), state.plans
+    plan: Plan | None = plans.get(key)
+    if plan is None:
+        plan = plans[key] = Plan(policy, backend, guard, devices, origin)
+    return plan
+
+
+class Plan:
+    """What the policies in force say about one op on one set of devices, worked out once.
+
+    `origin` is as `Backend.backward_origin` gives it.
+    """
+
+    def __init__(self, policy: Policy, backend: Backend, guard: Guard, devices: Devices, origin: str | None) -> None:
+        self.backend, self.guard, self.device, self.origin = backend, guard, devices[0], origin
+        self.gradient = origin is not None
+        self.disabled = policy.disables(guard.names)
+        self.remedy = None if self.disabled else self._find_remedy(policy)
+        self.guarded = not self.disabled and (self.remedy is not None or any(map(policy.guards_device, devices)))
+        # A scope's backward pass runs on other threads, and perhaps after the scope has ended.
+        sources = (policy, *state.lingering) if self.gradient else (policy,)
+        self.debugged = self.device != "cpu" and any(source.mode.watches for source in sources)
+
+    def _find_remedy(self, policy: Policy) -> Remedy | None:
+        for source in (policy, *state.lingering):
+            remedy = source.remedy(self.backend.name, self.guard.names, self.device)
+            if remedy is None and self.origin:  # an op's name covers the kernels that its gradient runs
+                inherited = source.remedy(self.backend.name, names_of(self.origin), self.device)
+                remedy = inherited if inherited and inherited.kind == "cpu" else None
+            if remedy is not None:
+                already_there = remedy.kind == "cpu" and self.device == "cpu" and self.guard.host is None
+                return None if already_there else remedy
+        return None
+
+    def call(self, scope: Scope, launch: Launch, args: _Args, kwargs: _Keywords) -> Any:
+        backend, guard, device, remedy = self.backend, self.guard, self.device, self.remedy
+        watched = self.debugged and (scope.checks or self.gradient) and backend.may_sync(device)
+        if watched:
+            thread.level = CHECKED
+            watching.settle(backend, guard.op, device)
+        adapted = guard.adapt.apply(*args, **kwargs) if guard.adapt else None
+        if adapted is not None:
+            self._record(adapted.kind, adapted.what, f"SAFEOPS_DISABLE={guard.op}", asked=self.gradient)
+            args = adapted.args
+            if adapted.on_host:
+                device, remedy, launch, watched = "cpu", None, self._from_host(launch), False
+        checked = remedy is not None or (scope.checks and not (device == "cpu" and guard.cpu_checks))
+        failure = None
+        if checked:
+            args, kwargs, failure = self._screened(scope, device, args, kwargs)
+        try:
+            if watched and (remedy is None or remedy.kind == "rewrite"):
+                result = self._watched(remedy, launch, args, kwargs)
+            else:
+                result = launch(*args, **kwargs) if remedy is None else self.remedied(remedy, launch, args, kwargs)
+        except Exception as error:
+            missing = device != "cpu" and backend.is_missing_kernel(error)
+            original = args
+            if not checked and (missing or scope.checks or self.gradient):
+                args, kwargs, _ = self._screened(scope, device, args, kwargs)
+            if not missing and args is original:
+                raise
+        else:
+            if failure is not None:
+                self._confess(failure)
+            return result
+        if not missing:
+            return launch(*args, **kwargs)
+        with nesting.unguarded():
+            result = backend.on_host(guard, launch, args, kwargs)
+        what = f"{device} has no kernel for this call, so it runs on the host"
+        self._record("fallback", what, f"SAFEOPS_FALLBACK={guard.op}", asked=self.gradient)
+        return result
+
+    def _from_host(self, launch: Launch) -> Launch:
+        return lambda *args, **kwargs: self.backend.on_host(self.guard, launch, args, kwargs)
+
+    def _watched(self, remedy: Remedy | None, launch: Launch, args: _Args, kwargs: _Keywords) -> Any:
+        kernel = functools.partial(launch, *args, **kwargs)
+        chosen = kernel if remedy is None else functools.partial(self.remedied, remedy, launch, args, kwargs)
+        return watching.watch(self.backend, self.guard, self.device, self.origin, launch, args, kwargs, chosen)
+
+    def _screened(
+        self, scope: Scope, device: str, args: _Args, kwargs: _Keywords
+    ) -> tuple[_Args, _Keywords, str | None]:
+        """Arguments that are safe to launch with: the same objects, unless a waiting mode replaced one.
+
+        The third item is what went wrong, if the op's rule could not be applied.
+        """
+        backend, guard = self.backend, self.guard
+        gradient = self.gradient or guard.backward
+        if guard.checks is None or (guard.only_in_loss and not scope.in_loss):
+            return args, kwargs, None
+        if (gradient and not (state.busy or state.tainted)) or (device != "cpu" and not backend.may_sync(device)):
+            return args, kwargs, None
+        try:
+            bounds = guard.bounds(backend, args, kwargs)
+        except Exception as error:  # most likely a malformed call, which the framework refuses in its own words
+            return args, kwargs, repr(error)
+        if not bounds:
+            return args, kwargs, None
+        if gradient:
+            stand_ins = screening.disarm(backend, bounds)
+        else:
+            stand_ins = screening.apply(screening.Call(backend, scope, guard.op, (args, kwargs)), bounds)
+        if not stand_ins:
+            return args, kwargs, None
+        kept = args[:1] if guard.writes else ()
+        rest, kwargs = screening.substitute(stand_ins, (args[len(kept) :], kwargs))
+        return (*kept, *rest), kwargs, None
+
+    def _confess(self, failure: str) -> None:
+        """The framework took a call that our rule failed on, so it was not malformed."""
+        op = self.guard.op
+        console.notice(
+            ("rule", self.backend.name, op),
+            f"safeops: {op} ran unchecked at {location.locate().user}, because its rule failed with {failure}. "
+            "This is a bug in safeops; please report it.",
+        )
+
+    def remedied(self, remedy: Remedy, launch: Launch, args: _Args, kwargs: _Keywords) -> Any:
+        if remedy.kind == "rewrite" and self.guard.rewrite is not None:
+            with nesting.at_level(REWRITING):
+                result = self.guard.rewrite(*args, **kwargs)
+                if result is NotImplemented:
+                    return launch(*args, **kwargs)
+            kind, what = "rewrite", f"built from sound ops on {self.device}"
+        else:
+            with nesting.unguarded():
+                result = self.backend.on_host(self.guard, launch, args, kwargs)
+            kind, what = "fallback", "runs on the host"
+        self._record(kind, f"{what}, because of {remedy.cause}", remedy.undo, asked=True)
+        return result
+
+    def _record(self, kind: str, what: str, setting: str, asked: bool) -> None:
+        op, line = self.guard.op, location.locate().user
+        events.record(kind, op, line, lambda: f"{op}: {what} (at {line})", setting=setting, asked=asked)

@@ -1,0 +1,73 @@
+"""The table of call sites. A fault record on a device holds only numbers, and this turns them back into a fault."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from safeops._core.checks.messages import Site
+from safeops._core.checks.rules import Number, Rule
+from safeops._core.checks.violations import Violation
+from safeops._core.settings import Settings
+
+MOST_DIMS = 6
+Facts = Sequence[int]
+"""What a record keeps of a check: its order, its row in the table, the two ends of its range, the number of its
+dimensions, a bit for each of those that only repeats, and their sizes. native/check.cu has the same layout."""
+
+
+class Fault(NamedTuple):
+    order: int  # among all the checks of the process
+    site: Site
+    settings: Settings  # the scope may have ended by the time that the fault is read
+    violation: Violation
+
+
+class SiteRow(NamedTuple):
+    site: Site
+    settings: Settings
+    rule: Rule
+    sized: bool  # the range changes from call to call, so it is among the facts and not in `rule`
+
+
+class Sites:
+    """It grows with the program's lines, and not with its calls."""
+
+    def __init__(self) -> None:
+        self._rows: list[SiteRow] = []
+        self._numbers: dict[SiteRow, int] = {}
+        self._lock = threading.Lock()
+
+    def number(self, row: SiteRow) -> int:
+        with self._lock:
+            if row not in self._numbers:
+                self._numbers[row] = len(self._rows)
+                self._rows.append(row)
+            return self._numbers[row]
+
+    def facts(
+        self, order: int, site: Site, settings: Settings, rule: Rule, shape: Sequence[int], stored: Sequence[int]
+    ) -> Facts:
+        sized = isinstance(rule.low, int) and isinstance(rule.high, int)
+        row = SiteRow(site, settings, rule._replace(low=0, high=0) if sized else rule, sized)
+        low, high = (int(rule.low), int(rule.high)) if sized else (0, 0)
+        repeats = sum(1 << dim for dim, size in enumerate(shape) if size != stored[dim])
+        return [order, self.number(row), low, high, len(shape), repeats, *shape, *[0] * (MOST_DIMS - len(shape))]
+
+    def fault(
+        self,
+        facts: Facts,
+        count: int,
+        offset: int,
+        value: Number,
+        largest: Number | None = None,
+        consecutive: bool = False,
+    ) -> Fault:
+        """`count` and `offset` leave repeats out."""
+        order, number, low, high, dims, repeats, *sizes = facts
+        row, shape = self._rows[number], tuple(sizes[:dims])
+        rule = row.rule._replace(low=low, high=high) if row.sized else row.rule
+        stored = tuple(1 if repeats >> dim & 1 else size for dim, size in enumerate(shape))
+        violation = Violation(rule, stored, offset, value, count, largest, consecutive).expanded(shape)
+        return Fault(order, row.site, row.settings, violation)

@@ -1,0 +1,121 @@
+"""All that is mutable in safeops, but for what belongs to one thread or task."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from contextvars import ContextVar
+from typing import Any, Callable, NamedTuple, Protocol
+
+from safeops._core import settings
+from safeops._core.backend import Backend
+from safeops._core.errors import ConfigError, SafeOpsError
+from safeops._core.evidence.history import History
+from safeops._core.policy.policy import Policy
+from safeops._core.runtime.ledger import Ledger
+from safeops._core.runtime.location import Line
+from safeops._core.runtime.sites import Sites
+
+
+class Scope(NamedTuple):
+    policy: Policy
+    ledger: Ledger  # where `defer` records
+    checks: bool = True
+    in_loss: bool = False
+    training: bool = False  # inside a loss that feeds an optimizer, even where it turns gradients off
+
+
+innermost: ContextVar[Scope | None] = ContextVar("safeops_scope", default=None)
+
+
+class Training(Protocol):
+    """A framework's optimizer steps, as `steps.Steps` has them."""
+
+    def step_follows(self) -> bool: ...
+
+    def why_no_vote(self) -> str | None: ...
+
+    def discard_gradients(self) -> None: ...
+
+    def follow_policy(self) -> None: ...
+
+
+class State:
+    def __init__(self) -> None:
+        # What is installed, which is never undone.
+        self.status: dict[tuple[str, str], str | None] = {}
+        """By (framework, op): None if its guard is installed, else why it is not."""
+        self.backends: list[Backend] = []
+        self.training: dict[str, Training] = {}
+        self.sources: list[Callable[[], SafeOpsError | None]] = []
+        """More places for each checkpoint to look, such as a counter that a compiled graph bumps."""
+        self.on_new_policy: list[Callable[[Policy], None]] = []
+        """Called with each policy, other than `off`, before it comes into force."""
+        self.sites = Sites()
+        self.clock = itertools.count()
+        """Numbers the checks that wait, so that the first fault wins."""
+
+        self.reset()
+
+    def reset(self) -> None:
+        """As in a new process, but for what is installed."""
+        # What has happened. The user may still ask for it after `disable`.
+        self.history = History()
+        self.step = 0  # the optimizer hooks count it
+        self.rank: int | None = None  # if a backend knows better than the launcher's variables
+        self.deferred = Ledger()
+        """What `defer` recorded outside any scope of its own."""
+        self.votes = Ledger()
+        """What `skip` recorded; the next optimizer step reads it."""
+        self.busy: set[Ledger] = set()
+        """The ledgers that hold anything."""
+        self.stand_ins: dict[int, Any] = {}
+        """Those of the forward pass, for its gradient to use again."""
+        self.switch_off()
+
+    def disown(self) -> None:
+        """A forked child answers only for its own faults and events."""
+        for ledger in {self.deferred, self.votes, *self.busy}:
+            Ledger.__init__(ledger)  # another thread may have held its lock
+        self.history, self.busy = History(), set()
+
+    def switch_off(self) -> None:
+        # What is in force.
+        self.process: Scope | None = None
+        self.outside: Scope | None = None  # for code in no scope: the process's, else remedies alone
+        self.backward: Scope | None = None  # for hooks and recomputation, while a backward pass runs
+        self.passes: list[Scope | None] = []  # that scope, for each backward pass that is running
+        self.lingering: list[Policy] = []  # every scope's policy so far, latest first
+        self.declared_skip: Policy | None = None  # of a scope, which need not have been entered yet
+        self.policies: dict[Any, Policy] = {}
+        self.plans: dict[Any, Any] = {}
+        self.waits = False  # a fault may be pending at an optimizer step
+        self.last_sound: dict[str, tuple[str, Line]] = {}
+        """For debug mode: by device type, the latest op around which a wait succeeded."""
+        self.tainted = False  # an argument has been bad, and autograd may still hold it
+
+    def current(self) -> Scope | None:
+        return innermost.get() or self.outside
+
+    def skip_policy(self) -> Policy | None:
+        """The `skip` policy that optimizer steps obey. Its scope may have ended, or not yet begun."""
+        for scope in (innermost.get(), self.process):
+            if scope is not None and scope.policy.mode.votes:
+                return scope.policy
+        return next((policy for policy in self.lingering if policy.mode.votes), self.declared_skip)
+
+    def settings_in_force(self) -> list[settings.Settings]:
+        """Outside every scope, an event may come from any scope's backward pass or optimizer step."""
+        scope = innermost.get()
+        if scope is not None:
+            return [scope.policy.settings]
+        found = [policy.settings for policy in self.lingering]
+        if self.process is not None:
+            found.append(self.process.policy.settings)
+        elif not found:  # `safeops.ops` works without `enable`
+            with contextlib.suppress(ConfigError):
+                found.append(settings.from_environment())
+        return found
+
+
+state = State()
