@@ -14,13 +14,13 @@ export OMP_NUM_THREADS ?= 1
 # Installs skip byte-compiling, so without the cache each of the tests' many processes would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-slow lint bench $(addprefix test-,$(CURRENT) $(OTHERS))
+.PHONY: demo test test-native test-all test-slow lint bench $(addprefix test-,$(CURRENT) $(OTHERS))
 .PRECIOUS: .venvs/%/ready
 
 demo: .venvs/torch/demo-ready
 	@$(TORCH)/python -m safeops demo
 
-test: $(addprefix test-,$(CURRENT))
+test: $(addprefix test-,$(CURRENT)) test-native
 
 test-all: test $(addprefix test-,$(OTHERS))
 
@@ -51,6 +51,10 @@ test-torch-py313: SELECT = $(NOT_CURRENT) $(TORCH_ALONE)
 
 $(addprefix test-,$(CURRENT) $(OTHERS)): test-%: .venvs/%/ready $(KERNEL)
 	.venvs/$*/bin/python -m pytest -q -p no:cacheprovider $(SELECT)
+
+# The same tests again on torch's native checks, and those of the native path itself.
+test-native: .venvs/torch/ready $(KERNEL)
+	$(TORCH)/python -m pytest -q -p no:cacheprovider --native $(ON_DEVICE) tests/contract tests/backends tests/evidence
 
 INTERPRETER = $(PYTHON)
 $(addprefix .venvs/,$(addsuffix /ready,$(OTHERS))): INTERPRETER = "$$(.ci/find-python 3.9)"

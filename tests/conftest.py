@@ -1,5 +1,6 @@
 """Options and fixtures for the whole suite. Each framework is tested in an environment of its own."""
 
+import contextlib
 import importlib
 import os
 
@@ -7,7 +8,9 @@ import pytest
 
 import safeops
 from safeops._core import catalog
+from safeops._core.runtime import checkpoints
 from safeops._core.runtime.state import state
+from tests.process import ROOT
 
 # What runs in every environment; the rest of the suite runs once, beside torch.
 EVERYWHERE = ("core", "contract", "backends", "nms")
@@ -20,35 +23,58 @@ def pytest_addoption(parser):
         default="simulated",
         help="where device tests run: simulated, or a real device such as cuda, npu or cpu",
     )
+    parser.addoption("--native", action="store_true", help="use torch's native checks, and not the portable ones")
 
 
 def pytest_ignore_collect(collection_path, config):
     framework = config.getoption("framework")
     parts = collection_path.relative_to(config.rootpath).parts[1:]
+    if parts[:3] == ("backends", "torch", "native"):
+        return not config.getoption("native") or None
     if len(parts) > 1 and parts[0] == "backends" and parts[1] in catalog.FRAMEWORKS:
         return parts[1] != framework or None
     return (framework != "torch" and bool(parts) and parts[0] not in EVERYWHERE) or None
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test that breaks its device on purpose needs the simulated one."""
-    if config.getoption("device") != "simulated":
-        needy = [item for item in items if "simulate" in item.fixturenames or item.get_closest_marker("simulated")]
-        config.hook.pytest_deselected(items=needy)
-        items[:] = [item for item in items if item not in needy]
+    def is_left_out(item):
+        if config.getoption("native") and item.get_closest_marker("portable"):
+            return True
+        # A test that breaks its device on purpose needs the simulated one.
+        needy = "simulate" in item.fixturenames or item.get_closest_marker("simulated")
+        return needy and config.getoption("device") != "simulated"
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_sessionstart(session):
     for name in [name for name in os.environ if name.startswith("SAFEOPS_")]:
         del os.environ[name]
+    native = session.config.getoption("native")
+    os.environ.update(SAFEOPS_NATIVE="on" if native else "off", XDG_CACHE_HOME=str(ROOT / ".venvs" / "cache"))
     if (session.config.getoption("framework"), session.config.getoption("device")) == ("torch", "simulated"):
         safeops.testing.simulate()  # autograd counts its devices once, at the first backward pass
+        if native:
+            load_the_kernel()
+
+
+def load_the_kernel():
+    """Its proof waits for the device, which a test that counts syncs must not see."""
+    from tests.backends.torch.native.stand_in import KEEPER, attach
+
+    attach()
+    with safeops.guard():
+        assert KEEPER.address("npu:0")
+    safeops.disable()
 
 
 @pytest.fixture(autouse=True)
 def fresh_safeops():
     yield
     safeops.disable()
+    with contextlib.suppress(RuntimeError):  # the test may have killed its device
+        checkpoints.take(*state.busy)  # the native records are outside Python
     state.reset()
 
 

@@ -10,8 +10,9 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def environment(**variables):
-    """This process's environment with only the given safeops settings, and the checkout importable."""
+    """This process's environment with the checkout importable, and no settings but these and the choice of checks."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("SAFEOPS_")}
+    inherited["SAFEOPS_NATIVE"] = os.environ.get("SAFEOPS_NATIVE", "off")
     return {**inherited, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **variables}
 
 

@@ -56,10 +56,32 @@ def installs(source, tmp_path_factory):
 def test_an_install_is_whole_adds_one_package_and_runs_the_demo(installs, source, tmp_path, way):
     target = installs / way
     assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {"safeops", "bin"}
-    wanted = {name for name in files(source / "safeops") if not name.endswith((".c", ".h"))}
+    wanted = {
+        name for name in files(source / "safeops") if not (name.startswith("_nms") and name.endswith((".c", ".h")))
+    }
     wanted |= {f"_patches/{patch.name}" for patch in (source / "patches").glob("*.toml")}
     assert wanted <= files(target / "safeops")
     assert "507018" in output_of(run_python(target / "bin" / "safeops", "demo", cwd=tmp_path, PYTHONPATH=str(target)))
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_install_builds_the_native_checks_and_then_uses_them(installs, tmp_path, way):
+    options = {
+        "cwd": tmp_path,
+        "PYTHONPATH": str(installs / way),
+        "XDG_CACHE_HOME": str(tmp_path),
+        "SAFEOPS_NATIVE": "",
+    }
+    assert str(tmp_path) in output_of(run_python(installs / way / "bin" / "safeops", "build", **options))
+    code = """if True:
+        import safeops.auto, torch
+        print(safeops.__file__, *{line.split()[-1] for line in open("/proc/self/maps") if "/gate-" in line})
+        torch.zeros(3)[torch.tensor([5])] = 1
+    """
+    done = run_python("-c", code, **options)
+    package, library = done.stdout.split()
+    assert package.startswith(str(installs / way)) and library.startswith(str(tmp_path))
+    assert "BadIndexError: index_put: index 5" in done.stderr
 
 
 def test_with_no_framework_list_skips_every_op_and_demo_asks_for_torch(installs, tmp_path):

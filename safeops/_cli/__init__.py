@@ -18,6 +18,7 @@ from safeops._core.errors import ConfigError
 _COMMANDS = {
     "run": "run a command with every Python process in it guarded",
     "list": "show which ops and patches are active, and why the others are skipped",
+    "build": "build torch's native checks now, instead of at their first use on a GPU",
     "demo": "train a small detector on a simulated faulting device, without safeops and with it",
     "doctor": "check the installation: drivers, toolkits, libraries and frameworks",
     "probe": "test a device's kernels against the CPU, and write patches for the bad ones",

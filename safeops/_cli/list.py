@@ -37,6 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"mode: {policy.mode.name}\ndevices: {devices}\nhost NMS: {_nms.implementation()}")
     for name, framework in frameworks.items():
         print(f"{name}: {framework.problem or 'guarded'}")
+        if catalog.NATIVE in framework.ops:
+            reason = framework.ops.pop(catalog.NATIVE)
+            print(f"{name}'s checks: " + (f"portable, because {reason}" if reason else "native, since they are built"))
     found = [op for framework in frameworks.values() for op in framework.ops]
     _print_table("OP", [row for op in dict.fromkeys((*catalog.OPS, *found)) for row in _op(op, policy, frameworks)])
     _print_table("PATCH", [_patch(patch, policy, frameworks[patch.framework]) for patch in policy.patches])

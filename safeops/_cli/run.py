@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if command[0].endswith(".py") and os.path.isfile(command[0]):
         command = [sys.executable, *command]
     environment = dict(os.environ)
-    if Policy(settings.from_environment()).mode != "off":  # a wrong setting fails here, once, and not in each child
+    if Policy(settings.from_environment()).mode.guards:  # a wrong setting fails here, once, and not in each child
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     try:
         # Descriptors stay open for a shell's `<(...)` and for launchers that pass sockets.

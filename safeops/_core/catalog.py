@@ -47,6 +47,9 @@ OPS = (
     "schedule",
 )
 
+NATIVE = "native checks"
+"""Their name among the things that are installed."""
+
 # Naming a family's head in a setting or a patch file covers its members too.
 FAMILY = {
     "scatter_add": "scatter",

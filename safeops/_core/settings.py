@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     max_skips: int | None
     report: _Path | None
     dump: _Path | None
+    native: str | bool | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Settings:
     max_skips: int = 10
     report: str | None = None
     dump: str | None = None
+    native: str = "auto"
 
 
 def _words(value: Any, source: str) -> list[str]:
@@ -84,6 +86,11 @@ def _count(value: Any, source: str) -> int:
     return int(text)
 
 
+def _native(value: Any, source: str) -> str:
+    switches = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
+    return switches.get(str(value).strip().lower()) or catalog.choice(str(value), ("auto", "on", "off"), source)
+
+
 _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "mode": lambda value, source: catalog.choice(str(value), MODES, source),
     "devices": _devices,
@@ -94,6 +101,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "max_skips": _count,
     "report": _path,
     "dump": _path,
+    "native": _native,
 }
 _VARIABLES = {_PREFIX + name.upper(): name for name in _PARSERS}
 

@@ -117,6 +117,7 @@ def test_the_summary_says_what_where_how_often_and_which_setting(tmp_path):
 
 def test_the_summary_stays_short_with_hundreds_of_call_sites(tmp_path):
     script = """
+        import safeops.auto
         from safeops._core import catalog
         from safeops._core.evidence import events
         from safeops._core.runtime import location

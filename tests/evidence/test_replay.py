@@ -9,8 +9,8 @@ import zipfile
 import numpy as np
 import pytest
 
+from safeops._core.checks.messages import Layer, Site
 from safeops._core.checks.rules import Rule
-from safeops._core.checks.violations import Layer, Site
 from safeops._core.evidence import dump_reader
 from safeops._core.runtime.location import Line, Location
 from tests.evidence.kit import SAMPLES, archived, edited, members_of, npy, opened, refuse, replay

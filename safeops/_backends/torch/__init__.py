@@ -20,6 +20,7 @@ def install() -> None:
 
 def prepare(policy: Policy) -> None:
     from safeops._backends.torch.intercept import mechanism
+    from safeops._backends.torch.native import activation
     from safeops._backends.torch.ops import indexing
     from safeops._backends.torch.training import hooks
 
@@ -32,3 +33,4 @@ def prepare(policy: Policy) -> None:
             mechanism.install({base: indexing.ON_DEMAND[base]})
         elif "::" in name:
             mechanism.install_by_name(name)
+    activation.prepare(policy.settings.native)

@@ -55,6 +55,7 @@ class Dump(NamedTuple):
     values: NDArray[Any]
     start: int | None  # where `values` begin, if they are an excerpt
     inputs: list[Input]
+    largest: Number | None  # of the offenders, if that is known
 
     def recheck(self) -> Violation | None:
         """Apply the rule to the stored values."""
@@ -62,7 +63,7 @@ class Dump(NamedTuple):
         if violation is None or self.start is None:
             return violation
         offset = self.start + violation.offset
-        return violation._replace(shape=self.shape, offset=offset, offenders=self.offenders, largest=None)
+        return violation._replace(shape=self.shape, offset=offset, offenders=self.offenders, largest=self.largest)
 
 
 def read(path: str) -> Dump:
@@ -133,6 +134,7 @@ def _dump(archive: zipfile.ZipFile) -> Dump:
         values,
         start,
         [_input(_Table(entry, "inputs"), arrays) for entry in inputs],
+        manifest.optional("largest", manifest.number),
     )
 
 

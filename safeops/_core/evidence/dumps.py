@@ -110,6 +110,7 @@ def _contents(
         "rule": violation.rule._asdict(),
         "shape": list(violation.shape),
         "offenders": violation.offenders,
+        "largest": violation.largest,
         "start": start,
         "inputs": [
             {"name": item.name, "text": item.text, "shape": item.shape, "array": names.get(id(item.tensor))}

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from safeops._core import catalog
+from safeops._core.backend import Backend
 from safeops._core.checks.rules import KINDS
 from safeops._core.errors import SafeOpsError
 from safeops._core.evidence import refusals
@@ -16,22 +19,31 @@ def first_fault(ledger: Ledger) -> SafeOpsError | None:
     """Empty the ledger and return its first fault. It syncs only if checks wait, and never in a capture."""
     if ledger not in state.busy:
         return None
-    with ledger.lock:
-        if not all(backend.may_sync(catalog.device_type(device)) for backend, device in ledger.records):
+    with ledger.lock, nesting.at_level(nesting.CHECKED):
+        if not all(backend.may_sync(catalog.device_type(device)) for backend, device in _devices(ledger)):
             return None
         held, records, inputs = ledger.held, ledger.records, ledger.inputs
         ledger.clear()
         state.busy.discard(ledger)
         state.stand_ins.clear()
-    errors = [held] if held else []
-    with nesting.at_level(nesting.CHECKED):
         faults = [fault for record in records.values() for fault in record.faults()]
+        for keeper in state.keepers.values():
+            faults += [fault for device in keeper.devices(ledger) for fault in keeper.faults(ledger, device)]
+        state.tainted |= any(not KINDS[fault.violation.rule.kind].warns for fault in faults)
+        state.unread.discard(ledger)
+    errors = [held] if held else []
     for fault in _firsts(faults):
         error = refusals.record(fault.site, fault.violation, fault.settings, inputs.get(fault.order))
         if error is not None:
-            state.tainted = True
             errors.append((fault.order, error))
     return min(errors, key=lambda entry: entry[0])[1] if errors else None
+
+
+def _devices(ledger: Ledger) -> Iterator[tuple[Backend, str]]:
+    yield from ledger.records
+    for backend in state.backends:
+        keeper = state.keepers.get(backend.name)
+        yield from ((backend, device) for device in (keeper.devices(ledger) if keeper else ()))
 
 
 def _firsts(faults: list[Fault]) -> list[Fault]:

@@ -42,7 +42,8 @@ _NO_FRAME = Line("<backward pass>", 0)
 _origins: dict[str, int] = {}
 
 
-def _origin(file: str) -> int:
+def origin(file: str) -> int:
+    """The lower it is, the more a line of this file tells the user."""
     if os.path.abspath(file).startswith(_OWN_FOLDER) or file.startswith("<frozen "):
         return _HIDDEN
     installed = _INSTALLED.match(file)
@@ -56,18 +57,22 @@ def locate() -> Location:
     """Cheap enough for every deferred or remedied call: it builds no text and reads no locals."""
     frame: FrameType | None = sys._getframe(1)
     library: Line | None = None
-    library_origin = _HIDDEN
+    library_rank = _HIDDEN
     while frame is not None:
         file = frame.f_code.co_filename
-        origin = _origins.get(file)
-        if origin is None:
-            origin = _origins[file] = _origin(file)
-        if origin == _USER:
+        rank = _origins.get(file)
+        if rank is None:
+            rank = _origins[file] = origin(file)
+        if rank == _USER:
             return Location(Line(file, frame.f_lineno), library)
-        if origin < library_origin:  # a model's own package says more than the framework's plumbing
-            library, library_origin = Line(file, frame.f_lineno), origin
+        if rank < library_rank:  # a model's own package says more than the framework's plumbing
+            library, library_rank = Line(file, frame.f_lineno), rank
         frame = frame.f_back
-    return Location(library or _NO_FRAME)
+    return joined(None, library)
+
+
+def joined(user: Line | None, library: Line | None) -> Location:
+    return Location(user, library) if user else Location(library or _NO_FRAME)
 
 
 def selves() -> list[object]:

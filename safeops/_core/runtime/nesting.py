@@ -18,6 +18,7 @@ UNGUARDED = 3  # nothing applies
 
 class _Thread(threading.local):
     level = OUTSIDE
+    learning = False  # a training forward pass has begun, and its backward pass has not
     stepping = False  # an optimizer inside another, or a subclass's `super().step()`, is part of the same step
 
 

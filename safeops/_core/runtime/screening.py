@@ -49,6 +49,8 @@ class Call(NamedTuple):
 def apply(call: Call, bounds: Sequence[Bound]) -> StandIns:
     """Raise for bad input, or record it for a checkpoint."""
     mode, reason = call.scope.policy.mode, None
+    if call.scope.policy.settings.native == "on" and call.backend.name in state.keepers:
+        state.keepers[call.backend.name].insist()  # a failure during an import could only warn
     if mode.waits:
         training = state.training.get(call.backend.name) if mode.votes else None
         reason = call.backend.why_not_wait(mode) or (training.why_no_vote() if training else None)
@@ -98,7 +100,7 @@ def _split(backend: Backend, bounds: Sequence[Bound]) -> tuple[list[Bound], dict
         device, shape = backend.device(bound.values), bound.values.shape
         if backend.device_ops is None or device == "cpu" or _is_hopeless(bound):
             now.append(bound)
-        elif 0 not in shape and not (bound.rule.kind == "offset_step" and shape[0] == 1):
+        elif 0 not in shape and not (bound.rule.kind == "offset_step" and len(backend.stored(bound.values)) == 1):
             later.setdefault(device, []).append(bound)
     return backend.suspects(now) if now else now, later
 
@@ -136,9 +138,12 @@ def _leave_on_device(call: Call, device: str, bounds: Sequence[Bound]) -> None:
         if settings.dump and not all(KINDS[bound.rule.kind].warns for bound in bounds):
             copies = ledger.copier.inputs(call.owner, [bound.values for bound in bounds], call.inputs)
             ledger.inputs.update(zip((check.order for check in checks), copies))
-        if (backend, device) not in ledger.records:
-            ledger.records[backend, device] = Record(backend.device_ops, state.sites)
-        ledger.records[backend, device].add(checks, tensors)
+        keeper = state.keepers.get(backend.name)
+        if keeper is None or not keeper.add(ledger, checks, tensors):
+            if (backend, device) not in ledger.records:
+                ledger.records[backend, device] = Record(backend.device_ops, state.sites)
+            ledger.records[backend, device].add(checks, tensors)
+            state.unread.add(ledger)
         state.busy.add(ledger)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, Callable, NamedTuple, Protocol
 
@@ -14,7 +15,8 @@ from safeops._core.evidence.history import History
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.location import Line
-from safeops._core.runtime.sites import Sites
+from safeops._core.runtime.records import Waiting
+from safeops._core.runtime.sites import Fault, Sites
 
 
 class Scope(NamedTuple):
@@ -40,6 +42,21 @@ class Training(Protocol):
     def follow_policy(self) -> None: ...
 
 
+class Keeper(Protocol):
+    """Fault records that are kept outside Python."""
+
+    def insist(self) -> None:
+        """Raise a ConfigError if it has failed."""
+
+    def add(self, ledger: Ledger, checks: Sequence[Waiting], tensors: Sequence[Any]) -> bool:
+        """As `Record.add`. False if the portable record must take these."""
+
+    def devices(self, ledger: Ledger) -> list[str]: ...
+
+    def faults(self, ledger: Ledger, device: str) -> list[Fault]:
+        """Wait for the ledger's checks on one of its devices, and empty that record."""
+
+
 class State:
     def __init__(self) -> None:
         # What is installed, which is never undone.
@@ -47,6 +64,7 @@ class State:
         """By (framework, op): None if its guard is installed, else why it is not."""
         self.backends: list[Backend] = []
         self.training: dict[str, Training] = {}
+        self.keepers: dict[str, Keeper] = {}
         self.sources: list[Callable[[], SafeOpsError | None]] = []
         """More places for each checkpoint to look, such as a counter that a compiled graph bumps."""
         self.on_new_policy: list[Callable[[Policy], None]] = []
@@ -69,6 +87,8 @@ class State:
         """What `skip` recorded; the next optimizer step reads it."""
         self.busy: set[Ledger] = set()
         """The ledgers that hold anything."""
+        self.unread: set[Ledger] = set()
+        """Those of them with a portable record, which the native gate cannot look into."""
         self.stand_ins: dict[int, Any] = {}
         """Those of the forward pass, for its gradient to use again."""
         self.switch_off()
@@ -77,7 +97,7 @@ class State:
         """A forked child answers only for its own faults and events."""
         for ledger in {self.deferred, self.votes, *self.busy}:
             Ledger.__init__(ledger)  # another thread may have held its lock
-        self.history, self.busy = History(), set()
+        self.history, self.busy, self.unread = History(), set(), set()
 
     def switch_off(self) -> None:
         # What is in force.

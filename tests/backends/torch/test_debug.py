@@ -26,12 +26,14 @@ def line_here():
 @pytest.fixture
 def vendor(simulate, monkeypatch):
     """Give the simulated device a vendor's own arithmetic: `vendor(kernel, function of its arguments)`."""
-    from safeops.testing._torch.host_call import Op
+    from safeops.testing._torch.host_call import Overload
 
     simulate()
-    own, kernels = Op.call, {}
+    own, kernels = Overload.call, {}
     monkeypatch.setattr(
-        Op, "call", lambda op, named: kernels[op.kernel](*named.values()) if op.kernel in kernels else own(op, named)
+        Overload,
+        "call",
+        lambda op, named: kernels[op.kernel](*named.values()) if op.kernel in kernels else own(op, named),
     )
     return kernels.__setitem__
 

@@ -55,6 +55,8 @@ class Kernels:
         self.out_of_reach: Mapping[str, str] = {}
         self._libraries: dict[str, Any] = {}  # a library's kernels last only as long as it does
         self._guarded: set[str] = set()
+        self.ungated: list[tuple[Any, str, Guard]] = []
+        """The op, key and guard of each kernel that checks, until the native gate is put in front of it."""
         # A kernel is never removed, so all that it will need is tried before the first one is added.
         op, keys = overloads("one_hot")[0], KeySet(Key.AutogradCPU)
         internals.require_kernels(op)
@@ -116,6 +118,8 @@ class Kernels:
             return run(BACKEND, guard, devices, launch, args, kwargs) if devices else launch(*args, **kwargs)
 
         library.impl(op, hidden_from_compiler(kernel), key, with_keyset=True)
+        if guard.checks is not None:
+            self.ungated.append((op, key, guard))
 
     def _add_to_factory(self, library: Any, op: Any, guard: Guard) -> None:
         """An op such as `arange` has a `BackendSelect` kernel of its own, which reads the `device` argument."""

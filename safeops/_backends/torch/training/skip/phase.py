@@ -15,6 +15,7 @@ import torch
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
+from safeops._core.runtime import nesting
 
 
 class _Model:
@@ -52,6 +53,7 @@ def note_call(module: torch.nn.Module, gradients: bool) -> None:
     phase.learning = phase.learning or model.learning
     if model.always_trains and gradients and not module.training:
         phase.evaluated = model
+    nesting.thread.learning = phase.learning and why_no_vote() is None
 
 
 def note_backward() -> None:
@@ -59,17 +61,18 @@ def note_backward() -> None:
         if model.called:
             model.always_trains = model.training and model.always_trains is not False
         model.called = model.learning = False
-    phase.learning, phase.evaluated = False, None
+    phase.learning, phase.evaluated, nesting.thread.learning = False, None, False
 
 
 def forget() -> None:
     models.clear()
-    phase.learning, phase.evaluated = False, None
+    phase.learning, phase.evaluated, nesting.thread.learning = False, None, False
 
 
 def loading(original: Callable[..., Any], iterator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Wraps a DataLoader's `__next__`."""
     outer, _thread.loading = _thread.loading, True
+    nesting.thread.learning = False
     try:
         return original(*args, **kwargs)
     finally:

@@ -1,0 +1,69 @@
+"""Decide whether to use the native checks. Nothing here starts CUDA, so an import does not spoil a later fork."""
+
+from __future__ import annotations
+
+import glob
+import os
+import sys
+import sysconfig
+
+import torch
+
+from safeops._backends.torch.intercept import dispatcher, mechanism
+from safeops._backends.torch.native import building, gates
+from safeops._backends.torch.native.cache import Cache
+from safeops._backends.torch.native.keeper import KEEPER
+from safeops._backends.torch.native.library import NativeError
+from safeops._core import catalog
+from safeops._core.runtime.state import state
+
+_STATUS = ("torch", catalog.NATIVE)
+
+
+def prepare(setting: str) -> None:
+    """Make the native checks ready if `setting` asks for them. With `on`, a failure is a ConfigError."""
+    state.keepers["torch"] = KEEPER
+    try:
+        if KEEPER.library is None and (setting == "on" or KEEPER.failure is None):
+            state.status[_STATUS] = "SAFEOPS_NATIVE is off" if setting == "off" else _start(setting)
+        if KEEPER.library is not None:
+            gates.cover()
+    except (NativeError, OSError) as error:
+        reason = str(error) if isinstance(error, NativeError) else f"its cache cannot be used ({error})"
+        state.status[_STATUS] = KEEPER.failure = reason
+        if setting == "on":
+            KEEPER.insist()
+        KEEPER.give_up("torch", reason)
+
+
+def _start(setting: str) -> str | None:
+    """Returns why they are not wanted, or None once they are loaded."""
+    wanted, unfit = setting == "on" or _has_gpu(), _why_unfit()
+    if unfit is not None:
+        if wanted:
+            raise NativeError(unfit)
+        return unfit
+    cache = Cache()
+    if not wanted and not cache.libraries():
+        return "they are not built, and there is no CUDA GPU; `safeops build` builds them"
+    gates.load(cache.sound_library() or building.build(cache, retry=setting == "on"))
+    return None
+
+
+def _has_gpu() -> bool:
+    """Told from the drivers' device files: NVIDIA's, WSL's and ROCm's."""
+    if not (torch.version.cuda or torch.version.hip) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return any(map(glob.glob, ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd")))
+
+
+def _why_unfit() -> str | None:
+    if sys.platform != "linux":
+        return "the native checks are for Linux only"
+    if torch.version.hip:
+        return "the native checks do not support ROCm"
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return "the native checks need a Python with a GIL"
+    if type(mechanism.chosen()) is not dispatcher.Kernels or not hasattr(torch.library, "get_kernel"):
+        return f"the native checks need torch 2.9 or later, not {torch.__version__}"
+    return None

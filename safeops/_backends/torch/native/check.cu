@@ -1,0 +1,144 @@
+// The CUDA kernel. One launch tests a call's bounds, writes their stand-ins, and leaves the first fault in host memory.
+//
+// Every rule is a range of signed integers. Floats are tested by their bits: those that are not negative are in the
+// order of their values, with NaN above infinity. The host includes this file too, for the structures.
+#pragma once
+
+typedef long long i64;
+enum { DIMS = 6, BOUNDS = 6, THREADS = 512 };
+
+// What the host needs in order to word a fault; `Facts` in _core/runtime/sites.py. The kernel only copies it.
+struct Facts {
+  i64 order, site, low, high, dims, repeats, size[DIMS];
+};
+
+struct Bound {
+  const void* values;
+  void* stand_ins;  // dense and row-major, or null if none are wanted
+  i64 count;
+  i64 low, high, ignore;  // a value fits if its bits under `keep` are in [low, high), or if it is `ignore`
+  i64 keep, stand_in;
+  int width, type;  // an element's size in bytes, and a letter that tells the host how to read it
+  int dims, dense;
+  int rising;  // the values are offsets, which start at 0 and never fall; one bad value replaces them all
+  int period;  // above 1, only the first of each row of this many values is tested
+  i64 size[DIMS], stride[DIMS];
+  Facts facts;
+};
+
+struct Fault {
+  i64 ready, count, offset, value, largest, consecutive, type;
+  Facts facts;
+};
+
+struct Launch {
+  int* claimed;           // on the device; the host zeroes it once it has read the fault
+  volatile Fault* fault;  // null for a gradient, which needs only the stand-ins
+  i64 bounds;
+  Bound bound[BOUNDS];
+};
+
+#if defined(__CUDACC__) || defined(__CUDACC_RTC__)
+
+__device__ __forceinline__ i64 load(const Bound& bound, i64 position) {
+  i64 at = position;
+  if (!bound.dense) {
+    at = 0;
+    for (int dim = bound.dims - 1; dim > 0; dim--) {
+      at += position % bound.size[dim] * bound.stride[dim];
+      position /= bound.size[dim];
+    }
+    at += position * bound.stride[0];
+  }
+  if (bound.width == 8) return ((const i64*)bound.values)[at];
+  if (bound.width == 4) return ((const int*)bound.values)[at];
+  if (bound.width == 2) return ((const short*)bound.values)[at];
+  return ((const unsigned char*)bound.values)[at];
+}
+
+__device__ __forceinline__ void store(const Bound& bound, i64 position, i64 value) {
+  if (bound.width == 8) ((i64*)bound.stand_ins)[position] = value;
+  else if (bound.width == 4) ((int*)bound.stand_ins)[position] = value;
+  else if (bound.width == 2) ((short*)bound.stand_ins)[position] = value;
+  else ((unsigned char*)bound.stand_ins)[position] = value;
+}
+
+__device__ __forceinline__ bool fits(const Bound& bound, i64 position, i64 value) {
+  if (bound.period > 1 && position % bound.period) return true;
+  if (bound.rising && (position ? value < load(bound, position - 1) : value != 0)) return false;
+  const i64 kept = value & bound.keep;
+  return (kept >= bound.low && kept < bound.high) || value == bound.ignore;
+}
+
+__device__ __forceinline__ void write_fault(volatile Fault* fault, const Bound& bound, i64 count, i64 first, i64 largest) {
+  const i64 value = load(bound, first);
+  const bool has_next = first + 1 < bound.count;
+  const bool is_step = bound.rising && first;  // the host counts the steps between offsets
+  fault->count = count;
+  fault->offset = bound.period > 1 ? first / bound.period : first - is_step;
+  fault->value = is_step ? value - load(bound, first - 1) : value;
+  fault->largest = is_step ? fault->value : largest;
+  fault->consecutive = has_next && load(bound, first + 1) - value == 1 && !fits(bound, first + 1, value + 1);
+  fault->type = bound.type;
+  for (unsigned word = 0; word < sizeof(Facts) / sizeof(i64); word++)
+    ((volatile i64*)&fault->facts)[word] = ((const i64*)&bound.facts)[word];
+  __threadfence_system();
+  fault->ready = 1;
+}
+
+// The grid has a row of blocks for each bound.
+extern "C" __global__ void __launch_bounds__(THREADS) check(const Launch launch) {
+  const Bound& own = launch.bound[blockIdx.y];
+  if (own.rising && blockIdx.x) return;  // a single block, so that it can replace them all
+  const i64 start = (i64)blockIdx.x * THREADS + threadIdx.x;
+  const i64 step = own.rising ? THREADS : (i64)gridDim.x * THREADS;
+  bool bad = false;
+  for (i64 position = start; position < own.count; position += step) {
+    i64 value = load(own, position);
+    if (!fits(own, position, value)) {
+      bad = true;
+      value = own.stand_in;
+    }
+    if (own.stand_ins) store(own, position, value);
+  }
+  if (!__syncthreads_or(bad)) return;
+  if (own.rising && own.stand_ins)
+    for (i64 position = start; position < own.count; position += step) store(own, position, own.stand_in);
+  if (!launch.fault) return;
+
+  // Only after a fault. One block wins the record and looks at everything again, so that the answer does not depend
+  // on which block ran first.
+  __shared__ int won;
+  __shared__ unsigned long long count, first;
+  __shared__ i64 largest;
+  const i64 least = -0x7fffffffffffffffLL - 1;
+  if (threadIdx.x == 0) {
+    won = atomicCAS(launch.claimed, 0, 1) == 0;
+    count = 0;
+    first = ~0ull;
+    largest = least;
+  }
+  __syncthreads();
+  if (!won) return;
+  for (int number = 0; number < launch.bounds; number++) {
+    const Bound& bound = launch.bound[number];
+    unsigned long long found = 0, earliest = ~0ull;
+    i64 most = least;
+    for (i64 position = threadIdx.x; position < bound.count; position += THREADS) {
+      const i64 value = load(bound, position);
+      if (fits(bound, position, value)) continue;
+      if (!found++) earliest = position;
+      if (value > most) most = value;
+    }
+    if (found) {
+      atomicAdd(&count, found);
+      atomicMin(&first, earliest);
+      atomicMax(&largest, most);
+    }
+    if (!__syncthreads_or(found != 0)) continue;
+    if (threadIdx.x == 0) write_fault(launch.fault, bound, count, first, largest);
+    return;
+  }
+}
+
+#endif

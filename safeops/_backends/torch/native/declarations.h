@@ -1,0 +1,139 @@
+// Apply an op's declared checks to its arguments. This is `Check.bounds` of _core/checks/declarations.py, in C++.
+// Whatever it cannot settle, such as a malformed call, is left to Python.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include "bounds.h"
+
+namespace safeops {
+
+enum Measure { FIXED, ALONG, ELEMENTS, CLASSES, NUMBER, SUBSCRIPT };
+constexpr i64 NONE = -1;
+
+// Arguments are named by their position, or are NONE.
+struct Check {
+  i64 argument, measure, of, dim, dim_at, ignore_at, rows_at, negative, offsets, replaces;
+  Range range;  // its ends count only if the measure is FIXED
+};
+
+// A bound, with what is needed to put its stand-in among the arguments and to name its rule.
+struct AppliedCheck {
+  Bound bound;
+  const Check* check;
+  at::Tensor tensor;
+  i64 slot, dim;  // in a list of indices, and of the indexed tensor
+  Range range;
+};
+using AppliedChecks = c10::SmallVector<AppliedCheck, 4>;
+
+inline char letter_of(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kLong: return 'q';
+    case at::kInt: return 'i';
+    case at::kByte: return 'B';
+    case at::kDouble: return 'd';
+    case at::kFloat: return 'f';
+    case at::kHalf: return 'e';
+    case at::kBFloat16: return 'g';
+    default: return 0;
+  }
+}
+
+inline bool is_integer(const at::Tensor& tensor) { return letter_of(tensor) && !tensor.is_floating_point(); }
+
+inline bool add(AppliedChecks& found, const Check& check, const at::Tensor& tensor, const Range& range, i64 slot, i64 dim,
+                const at::TensorBase* seen_as = nullptr) {
+  if (!tensor.numel()) return true;
+  const at::TensorBase& shown = seen_as ? *seen_as : tensor;
+  if (shown.dim() > DIMS || !letter_of(tensor) || range.high <= 0) return false;
+  View view{shown.const_data_ptr(), letter_of(tensor), shown.dim()};
+  std::copy(shown.sizes().begin(), shown.sizes().end(), view.size);
+  std::copy(shown.strides().begin(), shown.strides().end(), view.stride);
+  found.push_back({make_bound(view, range), &check, tensor, slot, dim, range});
+  return true;
+}
+
+inline bool add_subscript(AppliedChecks& found, const Check& check, const at::Tensor& indexed, const c10::IValue& list) {
+  if (!indexed.numel()) return true;
+  const size_t before = found.size();
+  i64 slot = 0, dim = 0;
+  for (const c10::IValue& item : list.toListRef()) {
+    const at::Tensor* index = item.isTensor() && item.toTensor().defined() ? &item.toTensor() : nullptr;
+    const bool is_mask = index && (index->scalar_type() == at::kBool || index->scalar_type() == at::kByte);
+    if (index && !is_mask && is_integer(*index)) {
+      if (!index->numel()) {  // it broadcasts the others away
+        found.erase(found.begin() + before, found.end());
+        return true;
+      }
+      if (dim >= indexed.dim()) return false;
+      const double size = indexed.size(dim);
+      if (!add(found, check, *index, {-size, size}, slot, dim)) return false;
+    }
+    dim += is_mask ? index->dim() : 1;
+    slot++;
+  }
+  return true;
+}
+
+inline bool add_offsets(AppliedChecks& found, const Check& check, const at::Tensor& offsets, double ids) {
+  if (offsets.dim() != 1) return false;
+  for (Part part : {WHOLE, FIRST_OFFSET, OFFSET_STEPS}) {
+    Range range{0, part == FIRST_OFFSET ? 1 : ids + 1};
+    range.part = part;
+    if (!add(found, check, offsets, range, NONE, NONE)) return false;
+  }
+  return true;
+}
+
+// The table that `flat` is a view of, if it has `rows` rows.
+inline const at::TensorBase* unflattened(const at::Tensor& flat, i64 rows) {
+  if (!flat.is_view() || !flat.is_contiguous()) return nullptr;
+  const at::TensorBase& table = flat._base();
+  const bool fits = table.dim() == 2 && table.size(0) == rows && table.numel() == flat.numel();
+  return fits && table.is_contiguous() && table.dtype() == flat.dtype() ? &table : nullptr;
+}
+
+inline bool declare(AppliedChecks& found, const Check& check, const c10::IValue* arguments) {
+  const c10::IValue &given = arguments[check.argument], &other = arguments[std::max<i64>(check.of, 0)];
+  if (check.measure == SUBSCRIPT) return given.isList() && add_subscript(found, check, other.toTensor(), given);
+  const at::Tensor& values = given.toTensor();
+  Range range = check.range;
+  if (check.measure == FIXED) return values.is_floating_point() && add(found, check, values, range, NONE, NONE);
+  if (range.first_column ? values.dim() != 2 || !values.is_floating_point() : !is_integer(values))
+    return !range.first_column;
+
+  i64 dim = NONE;
+  if (check.measure == NUMBER) {
+    if (!other.isInt()) return false;
+    range.high = other.toInt() == -1 ? INFINITY : double(other.toInt());
+  } else {
+    const at::Tensor& sized = other.toTensor();
+    const i64 dims = std::max<i64>(sized.dim(), 1);
+    if (check.measure == ELEMENTS) {
+      range.high = sized.numel();
+    } else if (check.measure == CLASSES) {
+      if (!sized.dim()) return false;
+      range.high = sized.size(sized.dim() > 1);
+    } else {
+      dim = check.dim_at == NONE ? check.dim : arguments[check.dim_at].toInt();
+      if (dim < -dims || dim >= dims) return false;
+      dim = (dim + dims) % dims;
+      range.high = sized.dim() ? sized.size(dim) : 1;
+      if (range.high && !sized.numel()) return true;  // nothing is read from an empty slice
+    }
+  }
+  if (check.offsets) return add_offsets(found, check, values, range.high);
+  range.low = check.negative ? -range.high : 0;
+  if (check.ignore_at != NONE) {
+    if (!arguments[check.ignore_at].isInt()) return false;
+    range.ignores = true;
+    range.ignore = arguments[check.ignore_at].toInt();
+  }
+  const bool may_be_flat = check.rows_at != NONE && !values.is_cpu();
+  const auto* table = may_be_flat ? unflattened(values, arguments[check.rows_at].toTensor().numel()) : nullptr;
+  return add(found, check, values, range, NONE, dim, table);
+}
+
+}  // namespace safeops

@@ -1,0 +1,217 @@
+// One GPU: launching the kernel, and the fault records that it writes to. Nothing here knows torch or Python.
+//
+// CUDA refuses waits, queries and allocations while a stream is captured, so callers ask `Stream::capturing` first.
+#pragma once
+
+#include <cstring>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "bounds.h"
+
+namespace safeops {
+
+// libcuda's functions, in the order of ENTRY_POINTS in cuda.py, and torch's for the current stream.
+struct Driver {
+  int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
+  int (*wait_for_stream)(void*);
+  int (*is_capturing)(void*, int*);
+  int (*get_context)(void**);
+  int (*set_context)(void*);
+  int (*wait_for_context)();
+  int (*new_event)(void**, unsigned);
+  int (*record_event)(void*, void*);
+  int (*query_event)(void*);
+  int (*wait_for_event)(void*);
+  int (*allocate)(void**, size_t);
+  int (*allocate_on_host)(void**, size_t, unsigned);
+  int (*fill)(void*, unsigned, size_t);
+  int (*current_stream)(int, void**);
+};
+
+struct DriverError {
+  int code;
+};
+
+inline void ok(int code) {
+  if (code) throw DriverError{code};
+}
+
+// The first fault and the first suspect of one owner. It lives in the driver's memory, since a tensor made during
+// a capture's warm-up could land in the graph's own pool.
+struct Record {
+  int* claimed;
+  Fault* faults;
+  struct Mark {
+    void *stream, *event;
+  };
+  std::vector<Mark> marks;  // an event behind the last check on each stream
+  size_t marked = 0;        // how many of those are in use
+  bool settled = true;      // they have all been seen to pass
+
+  bool has_fault(bool suspect) const { return static_cast<volatile Fault*>(faults)[suspect].ready; }
+};
+
+class Device {
+ public:
+  Device(const Driver& driver, int index, void* context, void* kernel)
+      : driver(driver), index_(index), context_(context), kernel_(kernel) {}
+
+  // Makes the device's context current for as long as it lives, and knows the stream that torch is using.
+  class Stream {
+   public:
+    explicit Stream(Device& device) : driver_(device.driver) {
+      ok(driver_.get_context(&before_));  // autograd's thread may have none yet, and then keeps ours
+      if (before_ == device.context_) before_ = nullptr;
+      else ok(driver_.set_context(device.context_));
+      capturing = driver_.current_stream(device.index_, &handle) || driver_.is_capturing(handle, &status_) || status_;
+    }
+    ~Stream() {
+      if (before_) driver_.set_context(before_);
+    }
+    Stream(const Stream&) = delete;
+
+    void* handle = nullptr;
+    bool capturing;
+
+   private:
+    const Driver& driver_;
+    void* before_ = nullptr;
+    int status_ = 0;
+  };
+
+  // Only write the stand-ins.
+  void disarm(const Stream& stream, const Bound* bounds, size_t count) { launch(stream, bounds, count, nullptr, false); }
+
+  // Wait for the answer. `fault` is not ready if the bounds hold.
+  void check_now(const Stream& stream, const Bound* bounds, size_t count, Fault& fault) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    Record* record = spare_record();
+    lock.unlock();
+    launch(stream, bounds, count, record, false);
+    ok(driver.wait_for_stream(stream.handle));
+    fault = record->faults[0];
+    recycle(record);
+  }
+
+  // Leave the answer in the owner's record. True if that record is new.
+  bool check_later(const Stream& stream, const Bound* bounds, size_t count, i64 owner, bool suspect) {
+    std::lock_guard<std::mutex> lock(mutex_);  // so that no checkpoint comes between a launch and its event
+    const bool is_new = !open_.count(owner);
+    if (is_new) open_.emplace(owner, spare_record());
+    Record& record = *open_[owner];
+    launch(stream, bounds, count, &record, suspect);
+    size_t at = 0;
+    while (at < record.marked && record.marks[at].stream != stream.handle) at++;
+    if (at == record.marks.size()) {
+      void* event;
+      ok(driver.new_event(&event, WITHOUT_TIMING));
+      record.marks.push_back({nullptr, event});
+    }
+    record.marked = std::max(record.marked, at + 1);
+    record.marks[at].stream = stream.handle;
+    record.settled = false;
+    ok(driver.record_event(record.marks[at].event, stream.handle));
+    return is_new;
+  }
+
+  bool has_record(i64 owner) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    return open_.count(owner);
+  }
+
+  // A checkpoint: wait for the owner's checks, and not for the work queued since. Returns its record, or null.
+  // The record counts as unfinished until it is given to `recycle`.
+  Record* collect(i64 owner) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    auto found = open_.extract(owner);
+    if (!found) return nullptr;
+    Record* record = found.mapped();
+    collected_.push_back(record);
+    lock.unlock();
+    for (size_t at = 0; at < record->marked; at++) ok(driver.wait_for_event(record->marks[at].event));
+    return record;
+  }
+
+  void recycle(Record* record) {
+    if (record->has_fault(false) || record->has_fault(true)) zero(record->claimed, record->faults, 2);
+    record->marked = 0;
+    record->settled = true;
+    std::lock_guard<std::mutex> lock(mutex_);
+    collected_.erase(std::remove(collected_.begin(), collected_.end(), record), collected_.end());
+    spare_.push_back(record);
+  }
+
+  // Whether every check that waits has finished and found nothing. This never waits.
+  bool is_clean() {
+    std::lock_guard<std::mutex> lock(mutex_);
+    for (auto& [owner, record] : open_) {
+      for (size_t at = 0; !record->settled && at < record->marked; at++)
+        if (driver.query_event(record->marks[at].event)) return false;
+      record->settled = true;
+      if (record->has_fault(false)) return false;
+    }
+    return collected_.empty();
+  }
+
+  // Portable and mapped: one address serves the host and every device.
+  void* host_memory(size_t bytes) {
+    void* memory;
+    ok(driver.allocate_on_host(&memory, bytes, 3));
+    return memory;
+  }
+
+  const Driver driver;
+
+ private:
+  static constexpr unsigned WITHOUT_TIMING = 2;
+  static constexpr i64 MOST_BLOCKS = 1024;
+  static constexpr size_t RECORDS_AT_A_TIME = 64;
+
+  void launch(const Stream& stream, const Bound* bounds, size_t count, Record* record, bool suspect) {
+    for (size_t start = 0; start < count; start += BOUNDS) {
+      Launch call;
+      call.claimed = record ? record->claimed + suspect : nullptr;
+      call.fault = record ? record->faults + suspect : nullptr;
+      call.bounds = std::min<size_t>(count - start, BOUNDS);
+      i64 longest = 0;
+      for (i64 number = 0; number < call.bounds; number++) {
+        call.bound[number] = bounds[start + number];
+        longest = std::max(longest, call.bound[number].count);
+      }
+      void* parameters[] = {&call};
+      const unsigned blocks = std::min((longest + THREADS - 1) / THREADS, MOST_BLOCKS);
+      ok(driver.launch(kernel_, blocks, call.bounds, 1, THREADS, 1, 1, 0, stream.handle, parameters, nullptr));
+    }
+  }
+
+  void zero(int* claimed, Fault* faults, size_t count) {
+    std::memset(faults, 0, count * sizeof(Fault));
+    ok(driver.fill(claimed, 0, count));
+    ok(driver.wait_for_context());
+  }
+
+  Record* spare_record() {
+    if (spare_.empty()) {
+      const size_t count = 2 * RECORDS_AT_A_TIME;
+      void* claimed;
+      ok(driver.allocate(&claimed, count * sizeof(int)));
+      Fault* faults = static_cast<Fault*>(host_memory(count * sizeof(Fault)));
+      zero(static_cast<int*>(claimed), faults, count);
+      for (size_t at = 0; at < count; at += 2) spare_.push_back(new Record{static_cast<int*>(claimed) + at, faults + at});
+    }
+    Record* record = spare_.back();
+    spare_.pop_back();
+    return record;
+  }
+
+  const int index_;
+  void *const context_, *const kernel_;
+  std::mutex mutex_;
+  std::map<i64, Record*> open_;
+  std::vector<Record*> collected_, spare_;  // records are never freed: the driver may be gone by exit
+};
+
+}  // namespace safeops

@@ -1,0 +1,240 @@
+// The gate: a dispatcher kernel in front of each Python one. It settles a clean call, and hands any other on.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+
+#include <optional>
+
+#include "context.h"
+#include "device.h"
+
+namespace safeops {
+
+// This thread is in an op that the gate has dealt with. It is `nesting.CHECKED`, kept where no GIL is needed.
+inline thread_local bool inside = false;
+
+class Inside {
+ public:
+  explicit Inside(bool hides) : before_(std::exchange(inside, inside || hides)) {}
+  ~Inside() { inside = before_; }
+
+ private:
+  bool before_;
+};
+
+// Lets Python know that the thread is inside an op.
+class PythonLevel {
+ public:
+  PythonLevel() {
+    if (!inside) return;
+    Gil gil;
+    raised_ = links->thread[NAME(level)].integer() == OUTSIDE;
+    if (raised_) set(CHECKED);
+  }
+  ~PythonLevel() {
+    if (!raised_) return;
+    Gil gil;
+    set(OUTSIDE);
+  }
+
+ private:
+  static void set(Level level) {
+    PyObject_SetAttr(links->thread.get(), NAME(level), Object::own(PyLong_FromLongLong(level)).get());
+  }
+  bool raised_ = false;
+};
+
+// A ledger, kept alive while the gate works without the GIL.
+class Owner {
+ public:
+  explicit Owner(Object ledger) : number(ledger[NAME(number)].integer()), ledger_(std::move(ledger)) { note(); }
+  ~Owner() {
+    Gil gil;
+    if (is_new) note();  // a checkpoint on another thread may have emptied it before the launch
+    ledger_ = {};
+  }
+
+  const i64 number;
+  bool is_new = false;
+
+ private:
+  void note() { PySet_Add(links->state[NAME(busy)].get(), ledger_.get()); }
+  Object ledger_;
+};
+
+// Whether the tensors are dense and hold values, as `is_plain` in dispatcher.py has it.
+inline bool is_plain(c10::DispatchKeySet keys) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet plain({Key::Dense, Key::BackendSelect, Key::ADInplaceOrView, Key::AutogradFunctionality});
+  return (keys - plain).highestFunctionalityKey() == Key::Undefined && !keys.has_backend(c10::BackendComponent::MetaBit);
+}
+
+template <typename Visit>
+void each_tensor(c10::ArrayRef<c10::IValue> values, const Visit& visit) {
+  for (const c10::IValue& value : values) {
+    if (value.isList()) each_tensor(value.toListRef(), visit);
+    else if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+  }
+}
+
+inline Placement placement_of(c10::ArrayRef<c10::IValue> arguments) {
+  Placement found;
+  each_tensor(arguments, [&](const at::Tensor& tensor) {
+    if (tensor.is_cpu()) found.on_host = true;
+    else if (found.device.is_cpu()) found.device = tensor.device();
+    else found.on_several |= found.device != tensor.device();
+  });
+  return found;
+}
+
+inline bool shows(i64 sign, c10::ArrayRef<c10::IValue> arguments, const Placement& placement) {
+  if (sign == MIXED_DEVICES) return !placement.device.is_cpu() && arguments[0].toTensor().is_cpu();
+  bool shown = false;
+  if (sign != NO_SIGN)
+    each_tensor(arguments, [&](const at::Tensor& tensor) {
+      const auto type = tensor.scalar_type();
+      if (sign == HALF_PRECISION) shown |= type == at::kHalf || type == at::kBFloat16;
+      else shown |= type == at::kInt && tensor.is_cpu() && !tensor.is_contiguous();
+    });
+  return shown;
+}
+
+// Make room for a check's stand-in, and put it in the place of its argument.
+inline void substitute(AppliedCheck& applied, c10::IValue* arguments) {
+  const Check& check = *applied.check;
+  Bound& bound = applied.bound;
+  if (!check.replaces || (check.offsets && !bound.rising)) return;
+  const at::Tensor& given = applied.tensor;
+  const bool repeats = bound.facts.repeats;
+  const c10::IntArrayRef stored(reinterpret_cast<const int64_t*>(bound.size), bound.dims);
+  at::Tensor stand_in = at::empty(repeats ? stored : given.sizes(), given.options());
+  bound.stand_ins = stand_in.mutable_data_ptr();
+  if (repeats) stand_in = stand_in.expand(given.sizes());
+  c10::IValue& argument = arguments[check.argument];
+  if (applied.slot == NONE) {
+    argument = std::move(stand_in);
+  } else {
+    auto list = argument.toList().copy();  // the caller's own may be saved for backward
+    list.set(applied.slot, std::move(stand_in));
+    argument = std::move(list);
+  }
+}
+
+class Gate : public c10::OperatorKernel {
+ public:
+  Gate(_object* guard, c10::SafeKernelFunction python, bool above_autograd)
+      : guard_(guard), python_(std::move(python)), above_autograd_(above_autograd) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    if (!Py_IsInitialized()) return launch(op, keys, stack);
+    if (is_plain(keys)) {
+      const size_t start = stack->size() - op.schema().arguments().size();
+      const c10::SmallVector<c10::IValue, 8> given(stack->begin() + start, stack->end());
+      if (settle(op, keys, stack, stack->data() + start, given)) return;
+      stack->resize(start);
+      stack->insert(stack->end(), given.begin(), given.end());
+    }
+    PythonLevel level;
+    python_.callBoxed(op, keys, stack);
+  }
+
+ private:
+  // False if the call is Python's. Nothing has then been written.
+  bool settle(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack, c10::IValue* arguments,
+              c10::ArrayRef<c10::IValue> given) {
+    const Route* route = nullptr;
+    try {
+      if (!screen(route, arguments, given)) return false;
+    } catch (const PythonError&) {
+      return false;
+    } catch (const DriverError&) {  // the device has failed, and torch has the words for that
+      return false;
+    }
+    Inside level(route && route->hides_inner_ops);
+    try {
+      launch(op, keys, stack);
+    } catch (const std::exception& error) {
+      if (!route || !(route->action == TRY || (route->guarded && route->device && is_missing_kernel(error)))) throw;
+      return false;
+    }
+    return true;
+  }
+
+  // True if the op may now be launched, perhaps on stand-ins.
+  bool screen(const Route*& route, c10::IValue* arguments, c10::ArrayRef<c10::IValue> given) {
+    const Placement placement = placement_of(given);
+    if (placement.on_several) return false;
+    AppliedChecks applied;
+    std::optional<Owner> owner;
+    bool in_doubt = false;
+    {
+      Gil gil;
+      const Context context(guard_, placement, inside);
+      route = context.route;
+      if (!route) return true;
+      if (route->action == TO_PYTHON || shows(route->sign, given, placement)) return false;
+      if (route->action == PASS || route->action == TRY) return true;
+      if (route->action == DISARM) {
+        in_doubt = context.is_in_doubt();
+        if (!in_doubt && !(route->device && context.anything_waits())) return true;
+      }
+      if (route->count == NONE) return false;
+      for (i64 number = 0; number < route->count; number++)
+        if (!declare(applied, route->checks[number], arguments)) return false;
+      if (route->device && (route->action == DEFER || route->action == VOTE) && !applied.empty()) {
+        if (route->action == VOTE && !context.step_surely_follows()) return false;
+        context.describe(applied);
+        owner.emplace(context.ledger());
+      }
+    }
+    bool on_device = false;
+    for (const AppliedCheck& each : applied) {
+      if (!each.tensor.is_cpu()) on_device = true;
+      else if (!holds_on_host(each.bound)) return false;
+    }
+    if (!on_device) return true;
+
+    Device& device = *static_cast<Device*>(route->device);
+    const Device::Stream stream(device);
+    if (stream.capturing || (route->action == DISARM && !in_doubt && device.is_clean())) return true;
+    c10::SmallVector<Bound, BOUNDS> bounds;
+    for (AppliedCheck& each : applied) {
+      if (each.tensor.is_cpu()) continue;
+      if (route->action != CHECK) substitute(each, arguments);
+      bounds.push_back(each.bound);
+    }
+    if (owner) {
+      owner->is_new = device.check_later(stream, bounds.data(), bounds.size(), owner->number, route->warns);
+    } else if (route->action == DISARM) {
+      device.disarm(stream, bounds.data(), bounds.size());
+    } else {
+      Fault fault;
+      device.check_now(stream, bounds.data(), bounds.size(), fault);
+      return !fault.ready;
+    }
+    return true;
+  }
+
+  // What torch would have run, as `_below_backend_select` and `_below_autograd` in dispatcher.py have it.
+  void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) const {
+    using Key = c10::DispatchKey;
+    auto after = [&](Key key) { return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key); };
+    if (!above_autograd_) return op.redispatchBoxed(after(Key::BackendSelect), stack);
+    if (!op.hasKernelForDispatchKey(c10::toRuntimePerBackendFunctionalityKey(Key::Dense, keys.highestBackendKey())))
+      return op.callBoxedForDispatchKey(Key::CompositeImplicitAutograd, *stack);
+    if (op.hasKernelForDispatchKey(Key::Autograd)) return op.callBoxedForDispatchKey(Key::Autograd, *stack);
+    op.redispatchBoxed(after(Key::AutogradOther), stack);
+  }
+
+  static bool is_missing_kernel(const std::exception& error) {
+    if (dynamic_cast<const c10::NotImplementedError*>(&error)) return true;
+    return std::string_view(error.what()).rfind("NotImplementedError", 0) == 0;  // from a kernel written in Python
+  }
+
+  _object* const guard_;
+  const c10::SafeKernelFunction python_;
+  const bool above_autograd_;
+};
+
+}  // namespace safeops

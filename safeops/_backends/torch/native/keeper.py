@@ -1,0 +1,138 @@
+"""The devices that have the native kernel, and Python's side of their fault records."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.native import cuda
+from safeops._backends.torch.native.library import CFacts, CFault, CRange, CView, Library, NativeError
+from safeops._core import catalog
+from safeops._core.checks.rules import KINDS, Number
+from safeops._core.errors import ConfigError, DeviceFaultError
+from safeops._core.evidence import console
+from safeops._core.runtime.ledger import Ledger
+from safeops._core.runtime.records import Waiting
+from safeops._core.runtime.sites import MOST_DIMS, Fault
+from safeops._core.runtime.state import state
+
+_LETTERS = {
+    torch.int64: "q",
+    torch.int32: "i",
+    torch.uint8: "B",
+    torch.float64: "d",
+    torch.float32: "f",
+    torch.float16: "e",
+    torch.bfloat16: "g",
+}
+
+
+class NativeKeeper:
+    def __init__(self) -> None:
+        self.library: Library | None = None
+        self.vendors = {"cuda": cuda.NVIDIA}
+        self.failure: str | None = None
+        """Why the library, or the kernel on some device, is not in use although it was wanted."""
+        self._devices: dict[str, int | None] = {}  # None if the kernel failed there
+        self._lock = threading.RLock()
+
+    def insist(self) -> None:
+        if self.failure is not None:
+            raise ConfigError(f"native (SAFEOPS_NATIVE) is on, but {self.failure}. Set it to auto to go on without.")
+
+    def give_up(self, what: str, reason: str) -> None:
+        self.failure = reason
+        console.notice(("native", what), f"safeops: {what} uses the slower, portable checks, because {reason}.")
+
+    def is_settled(self, device: str) -> bool:
+        """Whether `address` has its final answer. No module can be loaded while a graph is captured."""
+        kind = catalog.device_type(device)
+        return device in self._devices or kind not in self.vendors or BACKEND.may_sync(kind)
+
+    def address(self, device: str) -> int | None:
+        """That of the library's object for a device such as `cuda:1`, or None if the kernel cannot be used there."""
+        if device not in self._devices:
+            kind, _, index = device.partition(":")
+            if self.library is None or kind not in self.vendors or not self.is_settled(device):
+                return None
+            with self._lock:
+                if device not in self._devices:
+                    self._devices[device] = self._load(self.library, self.vendors[kind], int(index), device)
+        return self._devices[device]
+
+    def _load(self, library: Library, vendor: cuda.Vendor, index: int, device: str) -> int | None:
+        try:
+            return cuda.load(library, vendor, index)
+        except NativeError as error:
+            self.give_up(device, str(error))
+            return None
+
+    def add(self, ledger: Ledger, checks: Sequence[Waiting], tensors: Sequence[Any]) -> bool:
+        first = checks[0]
+        address = None if first.settings.native == "off" else self.address(first.site.device)
+        if address is None or self.library is None or not all(map(_fits_the_kernel, checks, tensors)):
+            return False
+        for warns in {KINDS[check.rule.kind].warns for check in checks}:
+            chosen = [pair for pair in zip(checks, tensors) if KINDS[pair[0].rule.kind].warns == warns]
+            count = len(chosen)
+            views = (CView * count)(*(_view(tensor) for _, tensor in chosen))
+            ranges = (CRange * count)(*(CRange.of(check.rule) for check, _ in chosen))
+            facts = (CFacts * count)(*(CFacts(*check.facts(state.sites)) for check, _ in chosen))
+            code = self.library.check_later(address, ledger.number, warns, count, views, ranges, facts)
+            _raise_for(code, first.site.device)
+        return True
+
+    def devices(self, ledger: Ledger) -> list[str]:
+        library, loaded = self.library, list(self._devices.items())
+        return [name for name, address in loaded if library and address and library.has_record(address, ledger.number)]
+
+    def faults(self, ledger: Ledger, device: str) -> list[Fault]:
+        assert self.library is not None
+        address, record, found = self._devices[device], ctypes.c_void_p(), (CFault * 2)()
+        _raise_for(self.library.collect(address, ledger.number, ctypes.byref(record), found), device)
+        if found[0].ready:
+            state.tainted = True  # before the record goes, so that a gradient on another thread sees one or the other
+        if record:
+            _raise_for(self.library.recycle(address, record), device)
+        return [_fault(fault) for fault in found if fault.ready]
+
+
+def _fits_the_kernel(check: Waiting, tensor: Any) -> bool:
+    rule = check.rule
+    if tensor.dtype not in _LETTERS or tensor.dim() > MOST_DIMS or tensor.is_neg() or KINDS[rule.kind].whole:
+        return False
+    return not rule.ignore or (len(rule.ignore) == 1 and isinstance(rule.ignore[0], int))
+
+
+def _view(tensor: Any) -> CView:
+    return CView(tensor.data_ptr(), ord(_LETTERS[tensor.dtype]), tensor.dim(), tuple(tensor.shape), tensor.stride())
+
+
+def _number(letter: str, bits: int) -> Number:
+    if letter in "qiB":
+        return bits
+    data = struct.pack("<q", bits << 16 if letter == "g" else bits)  # a bfloat16 is the upper half of a float32
+    value: float = struct.unpack_from("<f" if letter == "g" else f"<{letter}", data)[0]
+    return value
+
+
+def _fault(found: CFault) -> Fault:
+    letter = chr(found.type)
+    value, largest = _number(letter, found.value), _number(letter, found.largest)
+    consecutive = bool(found.consecutive) and isinstance(value, int)
+    return state.sites.fault(list(found.facts), found.count, found.offset, value, largest, consecutive)
+
+
+def _raise_for(code: int, device: str) -> None:
+    if code:
+        BACKEND.synchronize(catalog.device_type(device))  # a device that has died raises torch's own error here
+        raise DeviceFaultError(f"the native checks on {device} failed with CUDA error {code}; set SAFEOPS_NATIVE=off")
+
+
+KEEPER = NativeKeeper()

@@ -1,0 +1,98 @@
+// The library's entry points, which library.py calls. None lets an exception out.
+#include <torch/library.h>
+
+#include "gate.h"
+#include "proof.h"
+
+using namespace safeops;
+#define ENTRY extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+// torch warns of any replaced kernel, but this one is our own.
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+// The driver's error code, or 0.
+template <typename Work>
+int status_of(const Work& work) {
+  try {
+    work();
+    return 0;
+  } catch (const DriverError& error) {
+    return error.code;
+  }
+}
+
+}  // namespace
+
+// The next two need the GIL.
+
+ENTRY void safeops_link(_object* given, const char* stricter_gradient) {
+  const Object all = Object::share(given);
+  links = new Links{all[NAME(state)], all[NAME(thread)], all[NAME(innermost)], all[NAME(route)], all[NAME(site)],
+                    all[NAME(files)], all[NAME(file_kind)], stricter_gradient};
+}
+
+// Put a gate in front of the Python kernel that the op has for `key`. Returns what went wrong, or null.
+ENTRY const char* safeops_add_gate(const char* name, const char* overload, const char* key_name, _object* guard) {
+  static std::string problem;
+  try {
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+    const c10::DispatchKey key = c10::parseDispatchKey(key_name);
+    auto gate = std::make_unique<Gate>(Object::share(guard).release(), op.getComputedKernelForDispatchKey(key),
+                                       key != c10::DispatchKey::BackendSelect);
+    const std::string space(*op.operator_name().getNamespace());
+    auto* library = new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);  // its kernels last as it does
+    Silence silence;
+    c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+    library->impl(c10::toString(op.operator_name()).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(gate)));
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (problem = error.what()).c_str();
+  }
+}
+
+ENTRY const char* safeops_device_type(int type) {
+  static std::string name;
+  return (name = c10::DeviceTypeName(c10::DeviceType(type), true)).c_str();
+}
+
+// The rest are called without it, since they may wait.
+
+ENTRY Device* safeops_new_device(const Driver* driver, int index, void* context, void* kernel) {
+  return new Device(*driver, index, context, kernel);
+}
+
+ENTRY int safeops_prove(Device* device, const char** wrong) {
+  return status_of([&] { *wrong = prove(*device); });
+}
+
+// For bounds that Python has worked out. It has made sure that no graph is being captured.
+ENTRY int safeops_check_later(Device* device, i64 owner, bool suspect, i64 count, const View* views, const Range* ranges,
+                              const Facts* facts) {
+  std::vector<Bound> bounds;
+  for (i64 number = 0; number < count; number++) {
+    bounds.push_back(make_bound(views[number], ranges[number]));
+    bounds.back().facts = facts[number];
+  }
+  return status_of([&] { device->check_later(Device::Stream(*device), bounds.data(), count, owner, suspect); });
+}
+
+ENTRY bool safeops_has_record(Device* device, i64 owner) { return device->has_record(owner); }
+
+// Copies out the owner's first fault and first suspect. `record` must then go to `safeops_recycle`, unless it is null.
+ENTRY int safeops_collect(Device* device, i64 owner, Record** record, Fault* faults) {
+  return status_of([&] {
+    const Device::Stream stream(*device);
+    if ((*record = device->collect(owner))) std::copy_n((*record)->faults, 2, faults);
+  });
+}
+
+ENTRY int safeops_recycle(Device* device, Record* record) {
+  return status_of([&] {
+    const Device::Stream stream(*device);
+    device->recycle(record);
+  });
+}

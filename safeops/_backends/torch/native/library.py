@@ -1,0 +1,108 @@
+"""The built library, through ctypes. Each structure here mirrors the one of its name in the C++."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_longlong, c_void_p, py_object
+from pathlib import Path
+from typing import Any
+
+from safeops._core.checks.rules import KINDS, Rule
+from safeops._core.runtime.sites import MOST_DIMS
+
+NONE = -1
+MOST_CHECKS = 2
+PARTS = ("offset", "first_offset", "offset_step")
+"""The kind of rule for each `Part` of a check on offsets."""
+CFacts = c_longlong * (6 + MOST_DIMS)
+
+
+class NativeError(Exception):
+    """The native checks cannot be used. The message completes "because ..."."""
+
+
+class Action(enum.IntEnum):
+    TO_PYTHON = 0
+    PASS = 1
+    TRY = 2  # the CPU's kernel refuses bad input by itself, and Python then explains
+    CHECK = 3
+    DEFER = 4
+    VOTE = 5
+    DISARM = 6
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class CView(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_longlong, "type dims"), *_fields(c_longlong * MOST_DIMS, "size stride"))
+
+
+class CRange(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_double, "low high stand_in"),
+        *_fields(c_longlong, "low_is_open high_is_closed ignores ignore part first_column"),
+    )
+
+    @classmethod
+    def of(cls, rule: Rule) -> CRange:
+        kind = KINDS[rule.kind]
+        ends = (kind.brackets[0] == "(", kind.brackets[1] == "]")
+        ignore = (True, int(rule.ignore[0])) if rule.ignore else (False, 0)
+        part = PARTS.index(rule.kind) if rule.kind in PARTS else 0
+        return cls(rule.low, rule.high, kind.harmless or 0, *ends, *ignore, part)
+
+
+class CCheck(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_longlong, "argument measure of dim dim_at ignore_at rows_at negative offsets replaces"),
+        ("range", CRange),
+    )
+
+
+class CRoute(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_longlong, "action guarded hides_inner_ops sign warns"),
+        ("device", c_void_p),
+        ("count", c_longlong),
+        ("checks", CCheck * MOST_CHECKS),
+    )
+
+
+class CFault(ctypes.Structure):
+    _fields_ = (*_fields(c_longlong, "ready count offset value largest consecutive type"), ("facts", CFacts))
+
+
+_WITH_GIL: dict[str, tuple[Any, ...]] = {
+    "link": (None, py_object, c_char_p),
+    "add_gate": (c_char_p, c_char_p, c_char_p, c_char_p, py_object),
+    "device_type": (c_char_p, c_int),
+}
+_WITHOUT_GIL: dict[str, tuple[Any, ...]] = {
+    "new_device": (c_void_p, c_void_p, c_int, c_void_p, c_void_p),
+    "prove": (c_int, c_void_p, POINTER(c_char_p)),
+    "check_later": (c_int, c_void_p, c_longlong, c_bool, c_longlong, POINTER(CView), POINTER(CRange), POINTER(CFacts)),
+    "has_record": (c_bool, c_void_p, c_longlong),
+    "collect": (c_int, c_void_p, c_longlong, POINTER(c_void_p), POINTER(CFault)),
+    "recycle": (c_int, c_void_p, c_void_p),
+}
+
+
+class Library:
+    """`library.prove` is the entry point `safeops_prove`, and so on."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            for loader, entries in ((ctypes.PyDLL, _WITH_GIL), (ctypes.CDLL, _WITHOUT_GIL)):
+                loaded = loader(str(path))
+                for name, (result, *parameters) in entries.items():
+                    vars(self)[name] = entry = loaded[f"safeops_{name}"]
+                    entry.restype, entry.argtypes = result, parameters
+        except (OSError, AttributeError) as error:
+            raise NativeError(f"the library does not load ({error})") from None
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)  # tells a type checker that there are attributes which it cannot see

@@ -1,0 +1,206 @@
+// A stand-in for libcuda with two devices, declared by NVIDIA's own header and following its documented rules.
+//
+// The simulated device runs each op at once, so a launch does too, to keep its place in the stream. What the host can
+// see of it is queued: its writes to host memory, and the events behind it, arrive only once the host has waited.
+#include <cuda.h>
+
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "blocks.h"
+
+struct CUstream_st {
+  CUcontext context;
+  std::deque<std::function<void()>> queue;
+  bool capturing = false;
+
+  void run_one() {
+    queue.front()();
+    queue.pop_front();
+  }
+};
+struct CUfunc_st {
+  CUcontext context;
+};
+struct CUctx_st {
+  CUstream_st legacy{this};
+  CUfunc_st kernel{this};
+  std::vector<CUstream> streams{&legacy};
+};
+struct CUevent_st {
+  CUcontext context;
+  CUstream stream = nullptr;
+  long recorded = 0, passed = 0;
+};
+
+// For the tests to read and set.
+struct Panel {
+  long launches, refusals;
+  long spoil;               // the kernel finds nothing
+  int (*on_wait)();         // the simulated device's sync; not 0 if that has faulted
+} panel;
+
+static std::recursive_mutex mutex;
+static CUctx_st contexts[2];
+static int captures;
+static thread_local CUcontext current;
+static thread_local CUstream current_streams[2];
+
+#define LOCK std::lock_guard<std::recursive_mutex> lock(mutex)
+#define REQUIRE(condition, error) \
+  if (!(condition)) return panel.refusals++, error
+#define IN_CONTEXT \
+  LOCK;            \
+  REQUIRE(current, CUDA_ERROR_INVALID_CONTEXT)
+#define OUTSIDE_CAPTURE REQUIRE(!captures, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+
+static CUstream resolved(CUstream stream) { return stream ? stream : &current->legacy; }
+
+static void drain(CUstream stream) {
+  while (!stream->queue.empty()) stream->run_one();
+}
+
+// The callback takes the GIL, so the lock is not held meanwhile.
+template <typename Work>
+static CUresult wait(const Work& work) {
+  {
+    IN_CONTEXT;
+    OUTSIDE_CAPTURE;
+    work();
+  }
+  return panel.on_wait && panel.on_wait() ? CUDA_ERROR_ASSERT : CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  REQUIRE(ordinal == 0 || ordinal == 1, CUDA_ERROR_INVALID_DEVICE);
+  return *device = ordinal, CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  const bool major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+  REQUIRE(major || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, CUDA_ERROR_INVALID_VALUE);
+  return *value = major ? 9 : 0, CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return *context = &contexts[device], CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext* context) { return *context = current, CUDA_SUCCESS; }
+CUresult cuCtxSetCurrent(CUcontext context) { return current = context, CUDA_SUCCESS; }
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  IN_CONTEXT;
+  OUTSIDE_CAPTURE;
+  REQUIRE(!std::memcmp(image, "\177ELF", 4), CUDA_ERROR_INVALID_IMAGE);
+  return *module = reinterpret_cast<CUmodule>(current), CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  REQUIRE(!std::strcmp(name, "check"), CUDA_ERROR_NOT_FOUND);
+  return *function = &reinterpret_cast<CUcontext>(module)->kernel, CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned) {
+  IN_CONTEXT;
+  OUTSIDE_CAPTURE;
+  return *memory = std::memset(std::malloc(bytes), 0x5a, bytes), CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* memory, size_t bytes) { return cuMemHostAlloc(reinterpret_cast<void**>(memory), bytes, 0); }
+
+CUresult cuMemsetD32(CUdeviceptr memory, unsigned value, size_t count) {
+  IN_CONTEXT;
+  OUTSIDE_CAPTURE;
+  return std::fill_n(reinterpret_cast<unsigned*>(memory), count, value), CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned columns, unsigned rows, unsigned layers, unsigned threads, unsigned,
+                        unsigned, unsigned, CUstream stream, void** parameters, void**) {
+  static_assert(sizeof(Launch) <= 4096, "the limit on a kernel's parameters");
+  IN_CONTEXT;
+  stream = resolved(stream);
+  REQUIRE(function->context == current && stream->context == current, CUDA_ERROR_INVALID_HANDLE);
+  REQUIRE(columns && rows && layers == 1 && threads == THREADS, CUDA_ERROR_INVALID_VALUE);
+  panel.launches++;
+  if (stream->capturing || panel.spoil) return CUDA_SUCCESS;
+  Launch launch = *static_cast<Launch*>(parameters[0]);
+  Fault written{};
+  Fault* host = const_cast<Fault*>(launch.fault);
+  launch.fault = host ? &written : nullptr;
+  REQUIRE(blocks::run(launch, columns, rows), CUDA_ERROR_LAUNCH_FAILED);
+  if (written.ready) stream->queue.push_back([=] { *host = written; });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  IN_CONTEXT;
+  return *status = resolved(stream)->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) { return wait([&] { drain(resolved(stream)); }); }
+CUresult cuCtxSynchronize() { return wait([] { std::for_each(current->streams.begin(), current->streams.end(), drain); }); }
+
+CUresult cuEventCreate(CUevent* event, unsigned) {
+  IN_CONTEXT;
+  return *event = new CUevent_st{current}, CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  IN_CONTEXT;
+  stream = resolved(stream);
+  REQUIRE(event->context == stream->context, CUDA_ERROR_INVALID_HANDLE);
+  event->stream = stream;
+  stream->queue.push_back([event, number = ++event->recorded] { event->passed = std::max(event->passed, number); });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) {
+  LOCK;
+  OUTSIDE_CAPTURE;
+  return event->passed < event->recorded ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  return wait([&] {
+    while (event->passed < event->recorded) event->stream->run_one();
+  });
+}
+
+extern "C" {
+
+// torch's part.
+int aoti_torch_get_current_cuda_stream(int device, void** stream) { return *stream = current_streams[device], 0; }
+
+// The tests' part. The streams are those of the calling thread.
+
+void use_new_stream(int device) {
+  LOCK;
+  contexts[device].streams.push_back(current_streams[device] = new CUstream_st{&contexts[device]});
+}
+
+void use_default_stream(int device) { current_streams[device] = nullptr; }
+
+static CUstream own_stream() { return current_streams[0] ? current_streams[0] : &contexts[0].legacy; }
+
+void set_capturing(bool on) {
+  LOCK;
+  captures += on - own_stream()->capturing;
+  own_stream()->capturing = on;
+}
+
+void queue_other_work() {
+  LOCK;
+  own_stream()->queue.push_back([] {});
+}
+
+bool has_work() {
+  LOCK;
+  return !own_stream()->queue.empty();
+}
+
+void finish() {
+  LOCK;
+  drain(own_stream());
+}
+}

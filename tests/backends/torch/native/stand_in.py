@@ -1,0 +1,80 @@
+"""The stand-in driver, behind which the real gate and the real kernel source run on the simulated device."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+import torch
+
+import safeops
+from safeops._backends.torch.native import cache, cuda
+from safeops._backends.torch.native.keeper import KEEPER
+
+HERE = Path(__file__).parent
+_WAIT = ctypes.CFUNCTYPE(ctypes.c_int)
+
+
+class Panel(ctypes.Structure):
+    _fields_ = (*((name, ctypes.c_long) for name in ("launches", "refusals", "spoil")), ("on_wait", _WAIT))
+
+
+def build():
+    sources = (HERE / "driver.cpp", HERE / "blocks.h", cache.SOURCES / "check.cu")
+    key = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
+    library = Path(os.environ["XDG_CACHE_HOME"], f"stand-in-driver-{key}.so")
+    if not library.exists():
+        header = next((Path(torch.__file__).parent.parent / "nvidia").rglob("cuda.h"))
+        library.parent.mkdir(parents=True, exist_ok=True)
+        draft = f"{library}.{os.getpid()}"
+        # Fortified jumps refuse to change stacks.
+        options = [
+            "-std=c++17",
+            "-O2",
+            "-U_FORTIFY_SOURCE",
+            "-shared",
+            "-fPIC",
+            f"-I{header.parent}",
+            f"-I{cache.SOURCES}",
+        ]
+        subprocess.run(["c++", *options, sources[0], "-o", draft], check=True)
+        os.replace(draft, library)
+    return str(library)
+
+
+@functools.cache
+def attach():
+    """Make the simulated device a GPU for the native checks. Returns the driver, with its `panel`."""
+    path, simulator = build(), safeops.testing.simulate()
+    driver = ctypes.CDLL(path)
+    driver.has_work.restype = ctypes.c_bool
+    driver.panel = Panel.in_dll(driver, "panel")
+    sync, capturing = simulator._sync, simulator._capturing
+
+    def on_wait():
+        try:
+            sync()
+        except RuntimeError:
+            return 1
+        return 0
+
+    def sync_both():
+        sync()
+        driver.finish()
+
+    @contextlib.contextmanager
+    def capturing_both():
+        with capturing():
+            driver.set_capturing(True)
+            try:
+                yield
+            finally:
+                driver.set_capturing(False)
+
+    driver.panel.on_wait = _WAIT(on_wait)
+    simulator._sync, simulator._capturing = sync_both, capturing_both
+    KEEPER.vendors["npu"] = cuda.Vendor(path, path)
+    return driver
