@@ -98,6 +98,10 @@ class Backend(abc.ABC):
         """Wait for a device of this type, and raise the framework's error if it has faulted."""
         raise NotImplementedError
 
+    def device_names(self, device: str) -> Iterable[str]:
+        """What the framework calls each device of this type. Asked only once such a device is in use."""
+        return ()
+
     def may_sync(self, device: str) -> bool:
         """False while a graph is captured on a device of this type."""
         return True

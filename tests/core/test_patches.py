@@ -39,6 +39,8 @@ def test_the_stored_sample_of_format_1_opens_whole():
         ("numpy>=1", "python_version >= '3'"),
         ("error code:507018",),
         ("https://example.org/report",),
+        (),
+        None,
     )
     assert patch.unmet is None
 
@@ -70,6 +72,10 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encode):
         ({"devices": None}, "'devices': missing"),
         ({"device": '["cuda"]'}, "unknown key 'device'. Did you mean 'devices'"),
         ({"requires": '["torch >> 2"]'}, "'requires'.*PEP 508"),
+        ({"chips": '"Ascend*"'}, "'chips'.*Allowed: a list of patterns"),
+        ({"chips": '["A*"]', "ops": '["schedule"]', "remedy": '"hold"'}, "'chips'.*hold takes no chips"),
+        ({"when": '"ai-cpu"'}, "'when'.*gather on cuda.*Allowed: .ai-cpu., for torch's index_put on npu"),
+        ({"when": '"jit"', "ops": '["index_put"]', "devices": '["npu"]'}, "'when': got 'jit'"),
         ({"format": "2"}, "'format'.*newer safeops"),
         ({"format": "true"}, "'format'"),
         ({"summary": "oops"}, "not valid TOML.*line 1"),
@@ -126,6 +132,15 @@ def test_a_patch_applies_only_where_its_requirements_hold(tmp_path, monkeypatch,
 def test_a_patch_reaches_only_its_framework_op_and_device():
     assert remedy("index_put", "npu") == "rewrite"
     assert {remedy("index_put", "cuda"), remedy("gather", "npu"), remedy("index_put", "npu", "mindspore")} == {None}
+
+
+@pytest.mark.parametrize(
+    ("found", "applies"),
+    [(["NVIDIA H200"], True), (["Tesla T4"], False), (["Tesla T4", "nvidia h100"], True), ([], True)],
+)
+def test_a_patch_with_chips_reaches_those_and_any_that_is_unknown(tmp_path, found, applies):
+    policy = Policy(Settings(**parse_options({"patches": write(tmp_path, chips='["NVIDIA H?00"]')})))
+    assert (policy.remedy("torch", ["gather"], "cuda", lambda: found) is not None) == applies
 
 
 def test_settings_beat_patches_and_a_users_patch_beats_a_built_in_one(tmp_path):

@@ -29,6 +29,8 @@ STRICTER_GRADIENT = "IndexFillBackward1"
 
 _INTEGERS = frozenset({torch.int64, torch.int32, torch.uint8})
 _ACCELERATORS = ("cuda", "npu", "xpu", "mlu")
+# Older MPS says so in plain errors: github.com/pytorch/pytorch issues 94515, 91565 and 86319.
+_MPS_LACKS_INT64 = re.compile(r"(?=.*MPS).*(int64|Long dtype)")
 _NO_DISPATCH = getattr(torch.Tensor, "__torch_dispatch__", None)  # torch 1.11 has none
 
 
@@ -84,7 +86,9 @@ class TorchBackend(Backend):
     def suspects(self, bounds: Sequence[Bound]) -> list[Bound]:
         try:
             return reading.suspects(bounds)
-        except NotImplementedError:  # the device lacks a kernel that the check is made of
+        except (RuntimeError, TypeError) as error:  # the device may lack a kernel that the check is made of
+            if not isinstance(error, NotImplementedError) and not _MPS_LACKS_INT64.search(str(error)):
+                raise
             return super().suspects(bounds)
 
     def harmless(self, bound: Bound, source: Any, value: Number) -> Any:
@@ -96,6 +100,10 @@ class TorchBackend(Backend):
     def synchronize(self, device: str) -> None:
         if device != "cpu":
             getattr(torch, device).synchronize()
+
+    def device_names(self, device: str) -> Iterable[str]:
+        module = getattr(torch, device)
+        return map(module.get_device_name, range(module.device_count()))
 
     def may_sync(self, device: str) -> bool:
         capturing = getattr(getattr(torch, device, None), "is_current_stream_capturing", None)

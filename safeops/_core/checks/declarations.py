@@ -79,6 +79,8 @@ class Check(NamedTuple):
     """The values are this column of a table of floats."""
     rows: str | None = None
     """The framework may have flattened a table with a row for each element of this, and users know the table."""
+    any_start: bool = False
+    """For offsets: the first need not be 0."""
 
     def bounds(self, tensors: Tensors, given: Mapping[str, Any]) -> list[Bound]:
         kind, argument, size = self.kind, self.argument, self.size
@@ -103,7 +105,8 @@ class Check(NamedTuple):
         else:
             end = inf if int(other) == -1 else int(other)
         if kind == "offset":
-            return rules.offsets(values, argument, end)
+            found = rules.offsets(values, argument, end)
+            return [bound for bound in found if bound.rule.kind != "first_offset"] if self.any_start else found
         if self.column is not None:
             return [Bound(Rule(kind, argument, 0, end, column=self.column), values[:, self.column], source, rules.ROW)]
         if self.rows is not None:

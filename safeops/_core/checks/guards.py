@@ -9,6 +9,7 @@ from typing import Any, Callable, NamedTuple
 
 from safeops._core.catalog import names_of
 from safeops._core.checks.declarations import Checks, Tensors
+from safeops._core.checks.ranges import DeviceRange, Rules
 from safeops._core.checks.rules import Bound
 
 Launch = Callable[..., Any]
@@ -36,13 +37,22 @@ class Adaptation(NamedTuple):
     apply: Callable[..., Adapted | None]
 
 
+class Trial(NamedTuple):
+    """Known answers for the kernels that a rewrite would run for one call."""
+
+    subject: str  # such as "on npu:0, adding torch.float16"; calls with the same subject share a verdict
+    run: Callable[[], str | None]  # gives the first mistake, in words
+
+
 @dataclass(frozen=True, eq=False)
 class Guard:
     """Each callable here takes the op's own arguments."""
 
     op: str
-    checks: Checks | Callable[..., Sequence[Bound]] | None = None
+    checks: Rules | None = None
     """A function is for the few rules that do not fit a declaration."""
+    ranges: tuple[DeviceRange, ...] = ()
+    """The devices on which `checks` differ. A call's plan applies them."""
     cpu_checks: bool = False
     """The CPU kernel refuses all that `checks` would, before it writes: run it, and explain a failure."""
     writes: bool = False
@@ -54,6 +64,10 @@ class Guard:
     adapt: Adaptation | None = None
     rewrite: Launch | None = None
     """The `rewrite` remedy. It returns NotImplemented for a malformed call, which the framework then refuses."""
+    trial: Callable[..., Trial] | None = None
+    """What the rewrite must pass before its first use."""
+    may_use_ai_cpu: Callable[..., bool] | None = None
+    """False for a call that an Ascend is known to run on its AI Core, which a patch may then leave alone."""
     host: Launch | None = None
     """Our own host kernel, which the `cpu` remedy prefers to the framework's."""
     kernel: str | None = None

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MAX_BYTES = 64 * 1024
+AI_CPU = "ai-cpu"
 _REMEDIES = ("rewrite", "cpu", "hold")
 _REQUIRED = {
     "summary": "one line of text",
@@ -29,6 +30,8 @@ _REQUIRED = {
 _KEYS = {
     **_REQUIRED,
     "requires": 'a list of PEP 508 requirements and markers, such as ["torch<2"]',
+    "chips": 'a list of patterns for the device\'s name, such as ["Ascend310P*"]',
+    "when": f'"{AI_CPU}", for torch\'s index_put on npu',
     "symptoms": "a list of texts that a log shows",
     "sources": "a list of links",
     "format": f"the number {FORMAT}",
@@ -47,6 +50,8 @@ class Patch:
     requires: tuple[str, ...]
     symptoms: tuple[str, ...]
     sources: tuple[str, ...]
+    chips: tuple[str, ...] = ()
+    when: str | None = None
 
     @functools.cached_property
     def unmet(self) -> str | None:
@@ -98,17 +103,25 @@ def read(path: Path, trusted: bool = False) -> Patch:
     for requirement in () if trusted else table.texts("requires"):
         if _requirement(requirement) is None:
             raise table.wrong("requires", f"cannot read {requirement!r}")
+    devices = tuple(map(catalog.device_type, table.texts("devices")))
+    when = table.text("when") if "when" in table.values else None
+    if when is not None and (when, framework, {*ops}, {*devices}) != (AI_CPU, "torch", {"index_put"}, {"npu"}):
+        raise table.wrong("when", f"got {when!r} for {framework}'s {', '.join(ops)} on {', '.join(devices)}")
+    if remedy == "hold" and table.texts("chips"):
+        raise ConfigError(f"{table.source('chips')}: a schedule ends alike on every chip, so hold takes no chips.")
     return Patch(
         name="-".join(path.stem.lower().split()),
         path=path,
         summary=table.text("summary"),
         framework=framework,
         ops=ops,
-        devices=tuple(map(catalog.device_type, table.texts("devices"))),
+        devices=devices,
         remedy=remedy,
         requires=table.texts("requires"),
         symptoms=table.texts("symptoms"),
         sources=table.texts("sources"),
+        chips=table.texts("chips"),
+        when=when,
     )
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Callable, NamedTuple
 
 from safeops._core import catalog
-from safeops._core.policy import patches
+from safeops._core.policy import chips, patches
 from safeops._core.runtime.modes import MODES
 from safeops._core.settings import Settings
 
@@ -15,6 +15,7 @@ class Remedy(NamedTuple):
     kind: str  # "rewrite", "cpu" or "hold"
     cause: str  # who asked, worded to follow "because of"
     undo: str  # the setting that turns it off
+    when: str | None = None  # the patch's condition on each call
 
 
 class Policy:
@@ -39,16 +40,22 @@ class Policy:
     def disables(self, names: Collection[str]) -> bool:
         return not self.mode.guards or not self.settings.disable.isdisjoint(names)
 
-    def remedy(self, framework: str, names: Collection[str], device: str) -> Remedy | None:
-        """The remedy for an op that goes by any of `names`. Settings beat patches, and earlier patches later ones."""
+    def remedy(
+        self, framework: str, names: Collection[str], device: str, find_chips: Callable[[], Sequence[str]] = tuple
+    ) -> Remedy | None:
+        """The remedy for an op that goes by any of `names`. Settings beat patches, and earlier patches later ones.
+
+        `find_chips` is called only if a patch names chips. One that cannot be identified gets the remedy.
+        """
         if self.disables(names) or not self.guards_device(device):
             return None
         if not self.settings.fallback.isdisjoint(names):
             return Remedy("cpu", "the fallback setting", "SAFEOPS_FALLBACK")
         for patch in self.patches:
             fits = patch.framework == framework and device in patch.devices
-            if fits and any(op in names for op in patch.ops) and self.why_skipped(patch) is None:
-                return Remedy(patch.remedy, f"the patch {patch.name}", f"SAFEOPS_DISABLE={patch.name}")
+            applies = fits and any(op in names for op in patch.ops) and self.why_skipped(patch) is None
+            if applies and (not patch.chips or chips.may_match(find_chips(), patch.chips)):
+                return Remedy(patch.remedy, f"the patch {patch.name}", f"SAFEOPS_DISABLE={patch.name}", patch.when)
         return None
 
     def why_skipped(self, patch: patches.Patch) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,8 +11,9 @@ from safeops._core.catalog import names_of
 from safeops._core.checks.guards import Guard, Launch
 from safeops._core.debug import watching
 from safeops._core.evidence import console, events
+from safeops._core.policy import chips
 from safeops._core.policy.policy import Policy, Remedy
-from safeops._core.runtime import location, nesting, screening
+from safeops._core.runtime import hardware, location, nesting, proofs, screening
 from safeops._core.runtime.nesting import CHECKED, REWRITING, UNGUARDED, thread
 from safeops._core.runtime.state import Scope, innermost, state
 
@@ -57,7 +59,7 @@ def plan_for(policy: Policy, backend: Backend, guard: Guard, devices: Devices, o
 class Plan:
     """What the policies in force say about one op on one set of devices, worked out once.
 
-    `origin` is as `Backend.backward_origin` gives it.
+    `origin` is as `Backend.backward_origin` gives it. `guard.checks` are those of the device that runs the op.
     """
 
     def __init__(self, policy: Policy, backend: Backend, guard: Guard, devices: Devices, origin: str | None) -> None:
@@ -65,16 +67,27 @@ class Plan:
         self.gradient = origin is not None
         self.disabled = policy.disables(guard.names)
         self.remedy = None if self.disabled else self._find_remedy(policy)
+        self.guard = self._as_on("cpu" if self.remedy and self.remedy.kind == "cpu" else self.device)
         self.guarded = not self.disabled and (self.remedy is not None or any(map(policy.guards_device, devices)))
         # A scope's backward pass runs on other threads, and perhaps after the scope has ended.
         sources = (policy, *state.lingering) if self.gradient else (policy,)
         self.debugged = self.device != "cpu" and any(source.mode.watches for source in sources)
 
+    def _as_on(self, device: str) -> Guard:
+        guard = self.guard
+        for exception in guard.ranges:
+            if exception.device == device and (
+                not exception.chips or chips.all_match(hardware.chips_of(self.backend, device), exception.chips)
+            ):
+                guard = dataclasses.replace(guard, checks=exception.change(guard.checks), ranges=())
+        return guard
+
     def _find_remedy(self, policy: Policy) -> Remedy | None:
+        find_chips = functools.partial(hardware.chips_of, self.backend, self.device)
         for source in (policy, *state.lingering):
-            remedy = source.remedy(self.backend.name, self.guard.names, self.device)
+            remedy = source.remedy(self.backend.name, self.guard.names, self.device, find_chips)
             if remedy is None and self.origin:  # an op's name covers the kernels that its gradient runs
-                inherited = source.remedy(self.backend.name, names_of(self.origin), self.device)
+                inherited = source.remedy(self.backend.name, names_of(self.origin), self.device, find_chips)
                 remedy = inherited if inherited and inherited.kind == "cpu" else None
             if remedy is not None:
                 already_there = remedy.kind == "cpu" and self.device == "cpu" and self.guard.host is None
@@ -168,17 +181,24 @@ class Plan:
         )
 
     def remedied(self, remedy: Remedy, launch: Launch, args: _Args, kwargs: _Keywords) -> Any:
-        if remedy.kind == "rewrite" and self.guard.rewrite is not None:
+        backend, guard = self.backend, self.guard
+        if remedy.when and guard.may_use_ai_cpu and not guard.may_use_ai_cpu(*args, **kwargs):
             with nesting.at_level(REWRITING):
-                result = self.guard.rewrite(*args, **kwargs)
-                if result is NotImplemented:
+                return launch(*args, **kwargs)
+        cause, setting = remedy.cause, remedy.undo
+        if remedy.kind == "rewrite" and guard.rewrite is not None:
+            with nesting.at_level(REWRITING):
+                sound = not guard.trial or proofs.verdict(backend, guard.op, self.device, guard.trial(*args, **kwargs))
+                result = guard.rewrite(*args, **kwargs) if sound else NotImplemented
+                if result is NotImplemented and sound is not False:
                     return launch(*args, **kwargs)
-            kind, what = "rewrite", f"built from sound ops on {self.device}"
-        else:
-            with nesting.unguarded():
-                result = self.backend.on_host(self.guard, launch, args, kwargs)
-            kind, what = "fallback", "runs on the host"
-        self._record(kind, f"{what}, because of {remedy.cause}", remedy.undo, asked=True)
+            if sound:
+                self._record("rewrite", f"built from sound ops on {self.device}, because of {cause}", setting, True)
+                return result
+            cause, setting = f"a failed trial of the rewrite that {cause} asks for", f"SAFEOPS_FALLBACK={guard.op}"
+        with nesting.unguarded():
+            result = backend.on_host(guard, launch, args, kwargs)
+        self._record("fallback", f"runs on the host, because of {cause}", setting, asked=True)
         return result
 
     def _record(self, kind: str, what: str, setting: str, asked: bool) -> None:

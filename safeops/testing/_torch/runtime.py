@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend  # torch 2.10 and later
 
+from safeops._core.policy import chips
 from safeops.testing._simulator import Simulator
 from safeops.testing._torch import backward
 
@@ -54,7 +55,7 @@ class DeviceModule(types.ModuleType):
         pass
 
     def get_device_name(self, device: Any = None) -> str:
-        return "safeops simulated device"
+        return chips.SIMULATED
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16]
