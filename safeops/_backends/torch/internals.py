@@ -36,8 +36,6 @@ base_of = operator.attrgetter("_base")
 flattened = _find("_utils._flatten_dense_tensors")
 is_transformed = _find("_C._functorch.is_functorch_wrapped_tensor", lambda tensor: False)  # since 1.13
 is_functional = _find("_is_functional_tensor", lambda tensor: False)  # since 1.13
-# Since 1.13. Later releases warn of `storage`.
-share_memory = _find("_C._is_alias_of", lambda a, b: a.storage().data_ptr() == b.storage().data_ptr())
 
 
 def buffers_of(module: Module) -> Any:

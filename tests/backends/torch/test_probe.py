@@ -193,7 +193,7 @@ def test_a_dtype_that_the_device_lacks_is_no_defect(probe, vendor):
 
 
 def test_a_rewrite_that_rests_on_a_broken_kernel_gives_way_to_the_cpu(probe):
-    output = probe(ops="index_put", wrong=["index_put", "index_copy"]).stdout
+    output = probe(ops="index_put", wrong=["index_put", "put"]).stdout
     assert "cpu works (SAFEOPS_FALLBACK=index_put)" in output
 
 

@@ -1,12 +1,14 @@
 """index_put through the rewrite and through the host equals the CPU's, in values and gradients."""
 
 import random
+import types
+import warnings
 
 import pytest
 import torch
 
 import safeops
-from tests.backends.torch.calls import with_gradients
+from tests.backends.torch.calls import data, with_gradients
 
 LAYOUTS = {
     "dense": lambda t: t,
@@ -86,6 +88,7 @@ def test_random_writes_equal_the_cpus(request, device, remedy, batch):
     expected = {seed: put(case, "cpu") for seed, case in cases.items()}
     safeops.enable(**remedy)
     torch.testing.assert_close({seed: put(case, device) for seed, case in cases.items()}, expected)
+    assert len({event.kind for event in safeops.events()}) <= 1  # no trial failed
 
 
 def test_the_rewrite_never_launches_index_put_and_adds_one_sync_at_most(simulate):
@@ -95,13 +98,13 @@ def test_the_rewrite_never_launches_index_put_and_adds_one_sync_at_most(simulate
         target, values = target.to("npu"), values.to("npu")
         key = tuple(part.to("npu") if torch.is_tensor(part) else part for part in key)
         syncs = []
-        for mode in ("off", "raise"):
+        for mode in ("off", "raise", "raise"):  # the first rewrite of each dtype waits for its trial as well
             simulator.reset()
             with safeops.guard(mode=mode):
                 target[key] = values
             syncs.append(simulator.syncs)
-        assert syncs[1] <= syncs[0] + 1, seed
-        assert not [kernel for kernel in simulator._launches if "index_put" in kernel], seed
+        assert syncs[2] <= syncs[0] + 1, seed
+        assert not [kernel for kernel in simulator._launches if "index_put" in kernel or "index_copy" in kernel], seed
 
 
 def test_a_masked_write_keeps_infinities_elsewhere(device, remedy):
@@ -132,3 +135,101 @@ def test_a_malformed_write_raises_what_torch_raises(device, remedy, key, values)
         torch.zeros(3, 3)[key("cpu")] = values("cpu")
     with pytest.raises(stock.type), safeops.guard(**remedy):
         torch.zeros(3, 3, device=device)[key(device)] = values(device)
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("masks", [1, 2])
+@pytest.mark.parametrize("values", [[3.0], [3.0, 4.0]])
+def test_a_uint8_mask_warns_as_often_as_in_torch(device, remedy, accumulate, masks, values):
+    def outcome(place):
+        table, mask = torch.ones(3, 3, 2, device=place), torch.tensor([1, 0, 1], dtype=torch.uint8, device=place)
+        source = torch.tensor(values, device=place).expand(2, 2)[: len(values)]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            table.index_put_((mask,) * masks, source if masks == 2 else source[:, None], accumulate)
+        return table.tolist(), [str(warning.message)[:40] for warning in caught]
+
+    expected = outcome("cpu")
+    assert len(expected[1]) == masks
+    with safeops.guard(**remedy):
+        assert outcome(device) == expected
+
+
+def test_the_rewrite_stays_on_the_device_when_algorithms_must_be_deterministic(simulate):
+    table, rows = torch.zeros(3, 2, device="npu"), torch.tensor([2, 0], device="npu")
+    torch.use_deterministic_algorithms(True)
+    try:
+        with safeops.guard():
+            table[rows] = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device="npu")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (table.tolist(), [event.kind for event in safeops.events()]) == ([[3, 4], [0, 0], [1, 2]], ["rewrite"])
+
+
+@pytest.fixture
+def torch_npu_1_11(monkeypatch):
+    """Host tensors with two quirks of torch_npu's branch v1.11.0-5.0.rc1, as its source has them."""
+
+    def index_copy_(tensor, dim, index, source):  # IndexCopyKernelNpu.cpp
+        for step, place in enumerate(index.tolist()):
+            if tensor.dim() > 1:
+                tensor.select(dim, place).copy_(source.select(dim, step))
+            else:
+                tensor[step] = source[place]
+        return tensor
+
+    def storage(tensor):  # utils/tensor_methods.py
+        return types.SimpleNamespace(size=tensor.numel)
+
+    def install():
+        monkeypatch.setattr(torch.Tensor, "index_copy_", index_copy_)
+        monkeypatch.setattr(torch.Tensor, "storage", storage)
+
+    return install
+
+
+@pytest.fixture
+def host_rewrite(tmp_path):
+    patch = tmp_path / "host.toml"
+    patch.write_text('summary = "x"\nframework = "torch"\nops = ["index_put"]\ndevices = ["cpu"]\nremedy = "rewrite"')
+    return patch
+
+
+def ota_loss():
+    """The two writes of YOLOv7's OTA loss. The first has strided indices, and names one cell twice."""
+    matches = torch.tensor([[0, 1, 2, 3], [1, 0, 4, 4], [0, 1, 2, 3], [1, 2, 0, 1]])
+    logits, overlap = data("cpu", 4, 5), data("cpu", 4)
+    objectness, targets = torch.zeros(2, 3, 5, 5), torch.full_like(logits, 0.05)
+    objectness[tuple(matches.unbind(1))] = overlap
+    targets[range(4), matches[:, 2]] = 0.95
+    loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, targets) + objectness.square().sum()
+    return [objectness.detach(), targets, *with_gradients(loss, [logits, overlap])]
+
+
+def test_yolov7s_writes_are_right_with_the_quirks_of_torch_npu_for_torch_1_11(torch_npu_1_11, host_rewrite):
+    expected = [tensor.tolist() for tensor in ota_loss()]
+    safeops.enable(patches=host_rewrite)
+    torch_npu_1_11()
+    assert torch.zeros(3).index_copy_(0, torch.tensor([1, 2, 0]), torch.arange(3.0)).tolist() == [1, 2, 0]  # not 2 0 1
+    assert not hasattr(torch.zeros(1).storage(), "data_ptr")
+    assert [tensor.tolist() for tensor in ota_loss()] == expected
+    assert {event.kind for event in safeops.events()} == {"rewrite"}
+
+
+def test_a_write_arrives_where_as_strided_gives_a_copy(host_rewrite, monkeypatch):
+    """As torch_npu's does for a five-dimensional layout that is given another number of dimensions."""
+    view = torch.Tensor.as_strided
+    monkeypatch.setattr(torch.Tensor, "as_strided", lambda t, *args: view(t.clone() if t.dim() == 5 else t, *args))
+    table = torch.zeros(2, 1, 1, 1, 2)
+    table.as_strided((4,), (1,)).fill_(9)
+    with safeops.guard(patches=host_rewrite):
+        table[torch.tensor([1])] = torch.tensor([3.0, 4.0])
+    assert table.flatten().tolist() == [0, 0, 3, 4]
+
+
+def test_a_wrong_put_fails_the_trial_in_any_release(host_rewrite, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "put_", lambda tensor, *_: tensor)
+    expected = ota_loss()
+    with safeops.guard(patches=host_rewrite):
+        torch.testing.assert_close(ota_loss(), expected)
+    assert "fallback" in {event.kind for event in safeops.events()}

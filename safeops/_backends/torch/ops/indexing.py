@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from safeops._backends.torch.adapter import MASK_TYPES
-from safeops._backends.torch.remedies import index_put
-from safeops._core.checks import rules
+from safeops._backends.torch.remedies import ascend, index_put, known_answers
+from safeops._core.checks import ranges, rules
 from safeops._core.checks.declarations import Check, Checks, along, elements, subscript
-from safeops._core.checks.guards import Adaptation, Adapted, Guard, Sign
+from safeops._core.checks.guards import Adaptation, Adapted, Guard, Launch, Sign
+from safeops._core.checks.ranges import DeviceRange
 from safeops._core.checks.rules import Bound
 
 
@@ -56,14 +57,32 @@ _ALONG_DIM = Checks("self dim index", Check("index", "index", along("self", "dim
 _ALONG_DIM_OR_FROM_END = Checks("self dim index", Check("index", "index", along("self", "dim"), negative=True))
 _FLAT = Checks("self index", Check("index", "index", elements("self"), negative=True))
 _TO_HOST = Adaptation(Sign.MIXED_DEVICES, _follow_host_tensor)
+_WIDEN = Adaptation(Sign.STRIDED_INT32, _widen_expanded)
+# Its gradient is a `scatter_add`, for which Ascend promises no such thing.
+_GATHER_FROM_END = DeviceRange(
+    "npu",
+    ranges.changed("index", negative=lambda tensor: not (tensor.requires_grad and torch.is_grad_enabled())),
+    "index/gather_elements_v2/docs/aclnnGather.md in github.com/hicann/ops-nn",
+    chips=("Ascend*",),
+)
+
+
+def _index_put(rewrite: Launch) -> Guard:
+    return Guard(
+        "index_put",
+        _SUBSCRIPT,
+        adapt=_TO_HOST,
+        rewrite=rewrite,
+        trial=known_answers.trial,
+        may_use_ai_cpu=ascend.may_use_ai_cpu,
+    )
+
 
 GUARDS = {
-    "index_put_ _index_put_impl_": Guard("index_put", _SUBSCRIPT, adapt=_TO_HOST, rewrite=index_put.index_put_),
-    "index_put _index_put_impl _unsafe_index_put": Guard(
-        "index_put", _SUBSCRIPT, adapt=_TO_HOST, rewrite=index_put.index_put
-    ),
+    "index_put_ _index_put_impl_": _index_put(index_put.index_put_),
+    "index_put _index_put_impl _unsafe_index_put": _index_put(index_put.index_put),
     "index": Guard("index", _SUBSCRIPT, cpu_checks=True, adapt=_TO_HOST),
-    "gather": Guard("gather", _ALONG_DIM, cpu_checks=True, adapt=Adaptation(Sign.STRIDED_INT32, _widen_expanded)),
+    "gather": Guard("gather", _ALONG_DIM, ranges=(_GATHER_FROM_END,), cpu_checks=True, adapt=_WIDEN),
     "_gather_sparse_backward": Guard("gather", _ALONG_DIM, backward=True),
     "scatter scatter_": Guard("scatter", _ALONG_DIM),
     "scatter_add scatter_add_": Guard("scatter_add", _ALONG_DIM),
