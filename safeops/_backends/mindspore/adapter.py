@@ -38,6 +38,11 @@ def device_types() -> tuple[str]:
     return _device_types[target]
 
 
+def records_gradient() -> bool:
+    """Whether this eager call is part of a function that is being differentiated."""
+    return bool(internals.eager_executor().grad_flag())
+
+
 def cannot(op: str, what: str, instead: str) -> None:
     """Warn that something which the user asked for does not reach compiled code."""
     line = location.locate().user
@@ -83,6 +88,9 @@ class MindSporeBackend(Backend):
 
     def synchronize(self, device: str) -> None:
         internals.eager_executor().sync()
+
+    def device_names(self, device: str) -> Iterable[str]:
+        return [ms.hal.get_device_name(ms.get_context("device_id"))]  # since 2.3; a process uses one device
 
     def is_tracing(self) -> bool:
         # Only the decorators ask, and they then step aside, which must not be silent.

@@ -102,6 +102,11 @@ class PaddleBackend(Backend):
             current = paddle.get_device()
             paddle.device.synchronize(current if current.startswith(f"{device}:") else device)
 
+    def device_names(self, device: str) -> Iterable[str]:
+        if device == "cuda":
+            return map(paddle.device.cuda.get_device_name, range(paddle.device.cuda.device_count()))
+        return [paddle.device.get_device_name(device)]  # recent releases only
+
     def may_sync(self, device: str) -> bool:
         return device == "cpu" or not _is_capturing()
 

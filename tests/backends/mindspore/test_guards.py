@@ -6,6 +6,12 @@ import pytest
 from mindspore import nn, ops
 
 import safeops
+from safeops._backends.mindspore import internals
+from safeops._backends.mindspore.adapter import BACKEND
+from safeops._backends.mindspore.ops import indexing
+from safeops._core.policy.policy import Policy
+from safeops._core.runtime import pipeline
+from safeops._core.settings import Settings
 from tests.backends.mindspore import calls
 from tests.backends.mindspore.calls import CLASSIC, DEVICE_ONLY, ON_CPU, assigned, floats, ints, table
 from tests.process import output_of, run_script
@@ -16,6 +22,8 @@ EVERY = {**ON_CPU, **DEVICE_ONLY}
 @pytest.mark.parametrize("name", EVERY)
 def test_an_index_past_the_end_is_named(name):
     op, position, call = EVERY[name][:3]
+    if name == "elements":  # it drops such a write by design, but its gradient cannot
+        call = ms.grad(call)
     with pytest.raises(safeops.BadIndexError) as caught, safeops.guard():
         call(table(), 3)
     error = caught.value
@@ -51,6 +59,57 @@ def test_gather_counts_from_the_end_only_on_the_cpu(called_ascend):
     with pytest.raises(safeops.BadIndexError, match=r"outside \[0, 3\)") as caught, safeops.guard():
         ops.gather(table(), ints([-1]), 0)
     assert caught.value.device == "npu:0"
+
+
+@pytest.mark.current
+@pytest.mark.parametrize("target", ["Ascend", "GPU"])
+@pytest.mark.parametrize(
+    "name", ["mint.index_select", "t.index_select", "ops.scatter", "mint.scatter(value)", "t.scatter_", "elements"]
+)
+def test_an_accelerator_refuses_the_negative_indices_that_the_docstrings_call_illegal(monkeypatch, target, name):
+    monkeypatch.setattr(internals, "device_target", lambda: target)
+    with pytest.raises(safeops.BadIndexError, match=r"-1 at .* outside \[0, "), safeops.guard():
+        EVERY[name][2](table(), -1)
+
+
+def test_an_op_that_is_sent_to_the_host_has_the_hosts_range(called_ascend):
+    with safeops.guard(fallback="gather"):
+        assert ops.gather(table(), ints([-1]), 0).asnumpy().tolist() == [[6, 7, 8]]
+
+
+@pytest.mark.parametrize("name", [name for name in ("ops.gather_elements", "mint.gather") if name in EVERY])
+def test_on_ascend_only_a_gather_without_a_gradient_counts_from_the_end(called_ascend, name):
+    call = EVERY[name][2]
+    safeops.enable()
+    np.testing.assert_array_equal(call(table(), -1).asnumpy(), call(table(), 2).asnumpy())
+    with pytest.raises(safeops.BadIndexError, match=r"outside \[0, 3\)"):
+        ms.grad(call)(table(), -1)
+
+
+@pytest.mark.current
+def test_a_write_that_is_dropped_by_design_is_valid_unless_a_gradient_or_an_ascend_needs_it(monkeypatch):
+    def scattered(updates):
+        return ops.tensor_scatter_elements(table(), calls.columns(3), updates, 1)
+
+    expected = scattered(calls.block()).asnumpy()
+    with pytest.raises((RuntimeError, ValueError), match="GatherD"):
+        ms.grad(scattered)(calls.block()).asnumpy()
+    safeops.enable()
+    np.testing.assert_array_equal(scattered(calls.block()).asnumpy(), expected)
+    with pytest.raises(safeops.BadIndexError):
+        ms.grad(scattered)(calls.block())
+    monkeypatch.setattr(internals, "device_target", lambda: "Ascend")
+    with pytest.raises(safeops.BadIndexError):
+        scattered(calls.block())
+
+
+def test_only_a_gpu_drops_the_coordinates_of_tensor_scatter_add_that_are_too_large():
+    def broken(device, k):
+        plan = pipeline.plan_for(Policy(Settings()), BACKEND, indexing.PRIMITIVES["TensorScatterAdd"], (device,))
+        return bool(BACKEND.suspects(plan.guard.bounds(BACKEND, (None, table(), calls.points(k)), {})))
+
+    assert [broken(device, 3) for device in ("cuda", "npu", "cpu")] == [False, True, True]
+    assert broken("cuda", -1)
 
 
 def test_unguarded_these_give_a_wrong_answer_and_no_error(tmp_path):

@@ -8,6 +8,7 @@ from paddle import to_tensor as T
 
 import safeops
 from tests.backends.paddle.calls import AUTOCASTS, CALLS, described, like, on_cpu, outcome, table
+from tests.process import output_of, run_script
 
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 NAN, INF = float("nan"), float("inf")
@@ -63,6 +64,26 @@ def test_minus_one_stays_valid_without_a_gradient_where_paddle_wraps_it(name):
     wraps = result(-1) == result(2)
     with safeops.guard():
         assert result(-1) == (result(2) if wraps else None)
+
+
+@pytest.mark.current
+def test_on_ascend_three_ops_do_not_count_from_the_end_unless_they_run_on_the_host(tmp_path):
+    source = """
+        from safeops.testing import _paddle
+        _paddle.simulate("npu")
+        import paddle, safeops
+        paddle.set_device("npu")
+        x, last = paddle.to_tensor([5.0, 6.0, 7.0]), paddle.to_tensor([-1])
+        for op, index in {"gather": last, "gather_nd": last.reshape([1, 1]), "index_select": last}.items():
+            for fallback in (None, op):
+                try:
+                    with safeops.guard(fallback=fallback):
+                        print("got", getattr(paddle, op)(x, index).tolist())
+                except safeops.BadIndexError as error:
+                    print("got", error.valid)
+    """
+    lines = output_of(run_script(tmp_path, source)).splitlines()
+    assert [line for line in lines if line.startswith("got")] == ["got (0, 3)", "got [7.0]"] * 3
 
 
 @pytest.mark.parametrize("name", [name for name, call in CALLS.items() if call.in_place])

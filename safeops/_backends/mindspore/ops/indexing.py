@@ -9,10 +9,12 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from safeops._backends.mindspore.adapter import INTEGERS, device_types
+from safeops._backends.mindspore.adapter import INTEGERS
 from safeops._backends.mindspore.intercept import eager
+from safeops._backends.mindspore.ops import devices
 from safeops._core.checks import rules
 from safeops._core.checks.guards import Guard, Launch
+from safeops._core.checks.ranges import DeviceRange
 from safeops._core.checks.rules import Bound
 from safeops._core.runtime.installation import attempt
 
@@ -45,8 +47,7 @@ def _coordinates(indices: Any, shape: Sequence[int]) -> list[Bound]:
 
 
 def _gather(_: Any, input_params: Any, input_indices: Any, axis: Any) -> list[Bound]:
-    # The CPU kernel counts from the end. Elsewhere the documented range starts at 0, and -1 has faulted on Ascend.
-    return along(input_params, axis, input_indices, "input_indices", negative=device_types() == ("cpu",))
+    return along(input_params, axis, input_indices, "input_indices", negative=True)
 
 
 def _gather_d(_: Any, x: Any, dim: Any, index: Any) -> list[Bound]:
@@ -124,8 +125,8 @@ def _in_place(function: Launch) -> Launch:
     return lambda input, *args, **kwargs: input.copy_(function(input, *args, **kwargs))
 
 
-def _mint(op: str, host: Launch, bounds: Bounds = _by_dim) -> Guard:
-    return Guard(op, bounds, host=lambda _, *args, **kwargs: host(*args, **kwargs))
+def _mint(op: str, host: Launch, bounds: Bounds = _by_dim, ranges: tuple[DeviceRange, ...] = ()) -> Guard:
+    return Guard(op, bounds, ranges, host=lambda _, *args, **kwargs: host(*args, **kwargs))
 
 
 def _each(prefixes: str, suffixes: str) -> str:
@@ -136,24 +137,26 @@ _rows = _by_axis(negative=False)
 _REDUCTIONS = "Sub Mul Div Max Min"
 
 PRIMITIVES = {
-    "Gather SparseGatherV2": Guard("gather", _gather),
-    "GatherD": Guard("gather", _gather_d),
+    "Gather SparseGatherV2": Guard("gather", _gather, devices.GATHER),
+    "GatherD": Guard("gather", _gather_d, devices.GATHER_ELEMENTS),
     "GatherNd": Guard("gather_nd", _by_coordinates),
-    "Scatter ScatterValue": Guard("scatter", _by_dim),
-    "TensorScatterElements": Guard("scatter", _by_axis(negative=True)),
+    "Scatter ScatterValue": Guard("scatter", _by_dim, devices.SCATTER),
+    "TensorScatterElements": Guard("scatter", _by_axis(negative=True), devices.SCATTER_ELEMENTS),
     "ScatterAddWithAxis": Guard("scatter_add", _by_axis(negative=True)),
     "ScatterNd": Guard("scatter", _into_shape),
     "ScatterUpdate": Guard("scatter", _rows),
     "ScatterAdd": Guard("scatter_add", _rows),
     _each("Scatter", _REDUCTIONS): Guard("scatter_reduce", _rows),
     _each("TensorScatter ScatterNd", "Update"): Guard("scatter", _by_coordinates),
-    _each("TensorScatter ScatterNd", "Add"): Guard("scatter_add", _by_coordinates),
-    _each("TensorScatter ScatterNd", _REDUCTIONS): Guard("scatter_reduce", _by_coordinates),
+    "ScatterNdAdd": Guard("scatter_add", _by_coordinates),
+    _each("ScatterNd", _REDUCTIONS): Guard("scatter_reduce", _by_coordinates),
+    "TensorScatterAdd": Guard("scatter_add", _by_coordinates, devices.TENSOR_SCATTER),
+    _each("TensorScatter", _REDUCTIONS): Guard("scatter_reduce", _by_coordinates, devices.TENSOR_SCATTER),
     "IndexAdd InplaceIndexAdd": Guard("index_add", _rows),
     "IndexFill": Guard("index_fill", _by_dim),
     "NonZero": Guard("nonzero"),
     "MaskedSelect": Guard("masked_select"),
-    "IndexSelect": _mint("index_select", _select),
+    "IndexSelect": _mint("index_select", _select, ranges=devices.INDEX_SELECT),
     "Take": _mint("take", _take, _flat),
     "ScatterAddExt": _mint("scatter_add", _scatter_add),
     "InplaceScatterAdd": _mint("scatter_add", _in_place(_scatter_add)),
@@ -167,17 +170,17 @@ def _has_dim_and_index(tensor: Any, dim: Any = None, index: Any = None, *_: Any,
     return isinstance(dim, int) and isinstance(index, Tensor)
 
 
-def _method(op: str, host: Launch, bounds: Bounds = _by_dim) -> Guard:
-    return Guard(op, lambda *args, **kwargs: bounds(None, *args, **kwargs), host=host)
+def _method(op: str, host: Launch, bounds: Bounds = _by_dim, ranges: tuple[DeviceRange, ...] = ()) -> Guard:
+    return Guard(op, lambda *args, **kwargs: bounds(None, *args, **kwargs), ranges, host=host)
 
 
 # Recent releases write these in C++, where the form that takes a `dim` launches with no Python primitive.
 METHODS = {
-    "gather": _method("gather", ops.gather_elements),
-    "scatter": _method("scatter", _scatter),
-    "scatter_": _method("scatter", _in_place(_scatter)),
+    "gather": _method("gather", ops.gather_elements, ranges=devices.GATHER_ELEMENTS),
+    "scatter": _method("scatter", _scatter, ranges=devices.SCATTER),
+    "scatter_": _method("scatter", _in_place(_scatter), ranges=devices.SCATTER),
     "scatter_add": _method("scatter_add", _scatter_add),
-    "index_select": _method("index_select", _select),
+    "index_select": _method("index_select", _select, ranges=devices.INDEX_SELECT),
     "index_add": _method("index_add", _index_add),
     "index_copy_": _method("index_copy", _in_place(_index_copy)),
     "index_fill_": _method("index_fill", _in_place(_index_fill)),

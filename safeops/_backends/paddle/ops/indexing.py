@@ -11,9 +11,10 @@ from paddle import Tensor
 
 from safeops._backends.paddle.ops import negatives, subscripts
 from safeops._backends.paddle.tensors import INDEX_TYPES
-from safeops._core.checks import rules
+from safeops._core.checks import ranges, rules
 from safeops._core.checks.declarations import Check, Checks, along
 from safeops._core.checks.guards import Guard
+from safeops._core.checks.ranges import DeviceRange
 from safeops._core.checks.rules import Bound
 
 
@@ -41,12 +42,20 @@ def _both_forms(name: str, guard: Guard) -> dict[str, Guard]:
     return {name: guard, f"{name}_": dataclasses.replace(guard, writes=True)}
 
 
+def _on_ascend(kernel: str) -> tuple[DeviceRange, ...]:
+    """These kernels hand the index as it is to one of Ascend's that does not count from the end."""
+    source = f"backends/npu/kernels/{kernel}_kernel.cc in github.com/PaddlePaddle/PaddleCustomDevice"
+    return (DeviceRange("npu", ranges.from_start, source),)
+
+
 GUARDS = {
-    "gather": Guard("gather", _along("gather", "x index axis", axis=0)),
+    "gather": Guard("gather", _along("gather", "x index axis", axis=0), _on_ascend("gather")),
     "take_along_axis": Guard("gather", _along("take_along_axis", "x indices axis")),
     "index_sample": Guard("gather", _along("index_sample", "x index", 1)),
-    "gather_nd": Guard("gather_nd", _coordinates("gather_nd"), cpu_checks=True),
-    "index_select": Guard("index_select", _along("index_select", "x index dim", "dim", dim=0)),
+    "gather_nd": Guard("gather_nd", _coordinates("gather_nd"), _on_ascend("gather_nd"), cpu_checks=True),
+    "index_select": Guard(
+        "index_select", _along("index_select", "x index dim", "dim", dim=0), _on_ascend("index_select")
+    ),
     **_both_forms("scatter", Guard("scatter", _along("scatter", "x index", 0))),
     **_both_forms("put_along_axis", Guard("scatter", _along("put_along_axis", "x indices values axis"))),
     "scatter_nd_add": Guard("scatter_add", _coordinates("scatter_nd_add")),
