@@ -15,6 +15,7 @@ from safeops._core.evidence import refusals as _refusals
 from safeops._core.runtime import ending as _ending
 from safeops._core.runtime import location as _location
 from safeops._core.runtime.state import state as _state
+from safeops._nms import shortcut as _shortcut
 
 __all__ = ["batched_nms", "nms"]
 
@@ -29,12 +30,14 @@ def nms(boxes: _typing.Any, scores: _typing.Any, iou_threshold: float) -> _typin
     Returns the int64 indices of the kept boxes by descending score, as the same kind of tensor as `boxes` and
     on its device. A list gives a NumPy array.
     """
-    return _suppress("nms", boxes, scores, None, iou_threshold)
+    kept = _shortcut.keep(boxes, scores, _shortcut.ONE_CLASS, iou_threshold)
+    return _suppress("nms", boxes, scores, None, iou_threshold) if kept is None else kept
 
 
 def batched_nms(boxes: _typing.Any, scores: _typing.Any, idxs: _typing.Any, iou_threshold: float) -> _typing.Any:
     """Like `nms`, but a box suppresses only those of its own class. `idxs` holds N whole-number class ids."""
-    return _suppress("batched_nms", boxes, scores, idxs, iou_threshold)
+    kept = _shortcut.keep(boxes, scores, idxs, iou_threshold)
+    return _suppress("batched_nms", boxes, scores, idxs, iou_threshold) if kept is None else kept
 
 
 def _suppress(op: str, boxes: _typing.Any, scores: _typing.Any, idxs: _typing.Any, iou_threshold: float) -> _typing.Any:

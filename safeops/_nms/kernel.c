@@ -20,7 +20,7 @@
 
 const char nms_simd[] = SIMD_NAME;
 
-enum { AREA = 4, COLUMNS = 5, MAX_LANES = 4 };
+enum { AREA = 4, COLUMNS = 5, MAX_LANES = 4, MAX_DIGIT_BITS = 10 };
 
 typedef struct {
     uint64_t key;
@@ -58,22 +58,35 @@ static inline uint64_t key_of(double score) {
     return isnan(score) ? 0 : bits & sign ? bits : sign - bits;
 }
 
+/* The fewest passes that cover the varying bits, with digits no wider than those passes need. Each value of
+ * a digit costs about what an entry does, so wide digits pay only for many entries. */
+static int digit_bits(uint64_t varying, int32_t count) {
+    int widest = count < 1 << (MAX_DIGIT_BITS - 1) ? 8 : MAX_DIGIT_BITS, span = 0;
+    while (!(varying & 1)) varying >>= 1;
+    for (; varying; varying >>= 1) span++;
+    int passes = (span + widest - 1) / widest;
+    return (span + passes - 1) / passes;
+}
+
 /* A stable radix sort. It skips the bits that all keys share: half of a float's, and most of a class id's. */
 static void sort_entries(Work *work, int32_t count) {
     uint64_t varying = 0;
     for (int32_t i = 0; i < count; i++) varying |= work->entries[i].key ^ work->entries[0].key;
-    for (int shift = 0; shift < 64; shift += 8) {
-        while (shift < 64 && !(varying >> shift & 1)) shift++;
-        if (shift == 64) break;
+    if (!varying) return;
+    const int bits = digit_bits(varying, count);
+    const uint64_t mask = ((uint64_t)1 << bits) - 1;
+    for (int shift = 0; shift < 64 && varying >> shift; shift += bits) {
+        while (!(varying >> shift & 1)) shift++;
         Entry *from = work->entries, *to = work->spare;
-        int32_t next[256] = {0};
-        for (int32_t i = 0; i < count; i++) next[from[i].key >> shift & 255]++;
-        for (int32_t digit = 0, total = 0; digit < 256; digit++) {
+        int32_t next[1 << MAX_DIGIT_BITS];
+        memset(next, 0, sizeof *next << bits);
+        for (int32_t i = 0; i < count; i++) next[from[i].key >> shift & mask]++;
+        for (int32_t digit = 0, total = 0; digit < 1 << bits; digit++) {
             int32_t size = next[digit];
             next[digit] = total;
             total += size;
         }
-        for (int32_t i = 0; i < count; i++) to[next[from[i].key >> shift & 255]++] = from[i];
+        for (int32_t i = 0; i < count; i++) to[next[from[i].key >> shift & mask]++] = from[i];
         work->entries = to, work->spare = from;
     }
 }
@@ -86,11 +99,13 @@ static float round_down(double threshold) {
 
 static void suppress_by_class(Work *work, int is_double, const int64_t *classes, int32_t count,
                               double threshold) {
-    for (int32_t i = 0; i < count; i++)
-        work->entries[i].key = classes ? (uint64_t)classes[work->entries[i].index] : 0;
-    sort_entries(work, count);
+    if (classes) {
+        for (int32_t i = 0; i < count; i++) work->entries[i].key = (uint64_t)classes[work->entries[i].index];
+        sort_entries(work, count);
+    }
     const Entry *entries = work->entries;
     for (int32_t start = 0, stop = 0; start < count; start = stop) {
+        if (!classes) stop = count;
         while (stop < count && entries[stop].key == entries[start].key) stop++;
         if (is_double)
             suppress_double(work, entries + start, stop - start, threshold);

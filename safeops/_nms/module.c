@@ -8,28 +8,46 @@
 
 #include "kernel.h"
 
-static PyObject *keep(PyObject *module, PyObject *arguments) {
+typedef struct {
     PyObject *boxes, *scores, *classes;
     double threshold;
-    (void)module;
-    if (!PyArg_ParseTuple(arguments, "SSdS", &boxes, &scores, &threshold, &classes)) return NULL;
+    Py_ssize_t count;
+    int is_double; /* said of the boxes */
+} Call;
 
-    Py_ssize_t size = PyBytes_Size(scores), count = size / 8;
-    int is_double = PyBytes_Size(boxes) / 4 == size, has_classes = PyBytes_Size(classes) > 0;
-    if (!(is_double || PyBytes_Size(boxes) / 2 == size) || (has_classes && PyBytes_Size(classes) != size))
-        return PyErr_Format(PyExc_ValueError, "boxes, scores and classes differ in length");
-    if (count > NMS_MAX_BOXES) return PyErr_Format(PyExc_ValueError, "%zd boxes are too many", count);
-    if (threshold < 0) return PyErr_Format(PyExc_ValueError, "the kernel takes no negative threshold");
+static int holds(Py_ssize_t bytes, Py_ssize_t count, Py_ssize_t size) {
+    return bytes % size == 0 && bytes / size == count;
+}
 
-    PyObject *kept = PyByteArray_FromStringAndSize(NULL, size);
+/* Returns 0, with an exception set, for arguments that the kernel cannot take. */
+static int parse(PyObject *arguments, Py_ssize_t score_size, Call *call) {
+    if (!PyArg_ParseTuple(arguments, "SSdS", &call->boxes, &call->scores, &call->threshold, &call->classes))
+        return 0;
+    Py_ssize_t count = call->count = PyBytes_Size(call->scores) / score_size;
+    Py_ssize_t box_bytes = PyBytes_Size(call->boxes), class_bytes = PyBytes_Size(call->classes);
+    call->is_double = holds(box_bytes, count, 4 * sizeof(double));
+    if (!(call->is_double || holds(box_bytes, count, 4 * sizeof(float))) ||
+        (class_bytes && !holds(class_bytes, count, sizeof(int64_t))))
+        PyErr_Format(PyExc_ValueError, "boxes, scores and classes differ in length");
+    else if (count > NMS_MAX_BOXES)
+        PyErr_Format(PyExc_ValueError, "%zd boxes are too many", count);
+    else if (call->threshold < 0)
+        PyErr_Format(PyExc_ValueError, "the kernel takes no negative threshold");
+    else
+        return 1;
+    return 0;
+}
+
+static PyObject *run(const Call *call, const void *scores) {
+    PyObject *kept = PyByteArray_FromStringAndSize(NULL, call->count * 8);
     if (!kept) return NULL;
-    const void *box_data = PyBytes_AsString(boxes), *score_data = PyBytes_AsString(scores);
-    const void *class_data = has_classes ? PyBytes_AsString(classes) : NULL;
+    const void *boxes = PyBytes_AsString(call->boxes);
+    const void *classes = PyBytes_Size(call->classes) ? PyBytes_AsString(call->classes) : NULL;
     void *kept_data = PyByteArray_AsString(kept);
 
     PyThreadState *thread = PyEval_SaveThread();
     int32_t kept_count =
-        nms_keep(box_data, is_double, score_data, class_data, (int32_t)count, threshold, kept_data);
+        nms_keep(boxes, call->is_double, scores, classes, (int32_t)call->count, call->threshold, kept_data);
     PyEval_RestoreThread(thread);
 
     if (kept_count < 0)
@@ -40,8 +58,40 @@ static PyObject *keep(PyObject *module, PyObject *arguments) {
     return NULL;
 }
 
+static PyObject *keep(PyObject *module, PyObject *arguments) {
+    Call call;
+    (void)module;
+    return parse(arguments, sizeof(double), &call) ? run(&call, PyBytes_AsString(call.scores)) : NULL;
+}
+
+/* It has no early exit, so that the compiler can use vectors. */
+static int holds_nan(const float *values, Py_ssize_t count) {
+    int found = 0;
+    for (Py_ssize_t i = 0; i < count; i++) found |= values[i] != values[i];
+    return found;
+}
+
+static PyObject *keep_floats(PyObject *module, PyObject *arguments) {
+    Call call;
+    (void)module;
+    if (!parse(arguments, sizeof(float), &call)) return NULL;
+    if (call.is_double && call.count) return PyErr_Format(PyExc_ValueError, "the boxes must be float32");
+    const void *boxes = PyBytes_AsString(call.boxes), *score_data = PyBytes_AsString(call.scores);
+    const float *scores = score_data;
+    /* Py_RETURN_NONE from Python 3.12's headers takes no reference, which an older Python needs. */
+    if (holds_nan(boxes, 4 * call.count) || holds_nan(scores, call.count)) return Py_BuildValue("");
+
+    double *widened = PyMem_Malloc((size_t)call.count * sizeof(double));
+    if (!widened) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < call.count; i++) widened[i] = scores[i];
+    PyObject *kept = run(&call, widened);
+    PyMem_Free(widened);
+    return kept;
+}
+
 static PyMethodDef methods[] = {
     {"keep", keep, METH_VARARGS, "keep(boxes, scores, threshold, classes): see _kernel.pyi."},
+    {"keep_floats", keep_floats, METH_VARARGS, "keep, for float32 input with no NaN: see _kernel.pyi."},
     {NULL, NULL, 0, NULL},
 };
 

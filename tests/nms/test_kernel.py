@@ -62,6 +62,21 @@ def test_arrays_of_different_lengths_are_refused(box_bytes, score_bytes, class_b
         _kernel.keep(bytes(box_bytes), bytes(score_bytes), 0.5, bytes(class_bytes))
 
 
+@pytest.mark.parametrize(("box_bytes", "score_bytes", "class_bytes"), [(16, 8, 0), (32, 4, 0), (16, 0, 0), (32, 8, 8)])
+def test_float32_arrays_of_different_lengths_are_refused(box_bytes, score_bytes, class_bytes):
+    with pytest.raises(ValueError, match=r"differ in length|must be float32"):
+        _kernel.keep_floats(bytes(box_bytes), bytes(score_bytes), 0.5, bytes(class_bytes))
+
+
+@pytest.mark.parametrize("count", [511, 512])
+def test_keys_of_any_width_are_sorted_with_either_size_of_digit(count):
+    rng, boxes = np.random.default_rng(0), np.zeros((count, 4), np.float32).tobytes()
+    for bits in range(1, 63):
+        scores = rng.integers(0, 2**bits, count).view(np.float64) * rng.choice([1, (-1) ** bits], count)
+        kept = np.frombuffer(_kernel.keep(boxes, scores.tobytes(), 0.5, b""), np.int64)
+        assert kept.tolist() == np.argsort(-scores, kind="stable").tolist(), bits
+
+
 def test_other_threads_run_while_the_kernel_does():
     boxes = np.tile(np.float32([0, 0, 1, 1]), 200_000).tobytes()
     scores, calls = np.random.default_rng(0).random(200_000).tobytes(), []
