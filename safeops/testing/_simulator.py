@@ -5,11 +5,30 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _FAULT = """\
 ACL stream synchronize failed, error code:507018
 E39999: Inner Error!
 E39999  Aicpu kernel execute failed, device_id=0, errorCode=0x2a, fault op_name={}"""
+
+
+class Work(NamedTuple):
+    """One launch as a real device would see it: a kernel that computes, or a copy in any direction."""
+
+    kernel: str
+    reads: object  # the type of its first tensor, if it takes one
+    writes: object  # the type of its largest result, or None if the host gets a number
+    size: int  # the elements of that result
+
+
+@dataclass
+class Recording:
+    work: list[Work] = field(default_factory=list)
+    """It leaves out allocations, views, and ops that only call others, all of which `_launches` may count."""
+    seconds: float = 0.0
+    """The time spent standing in for the device, which a real one would not take from the host."""
 
 
 class Simulator:
@@ -23,6 +42,7 @@ class Simulator:
         self._defects: dict[str, str] = {}  # kernel -> "missing", "faulting" or "wrong"
         self._launches: Counter[str] = Counter()
         self._in_capture = False
+        self._recording: Recording | None = None
         self.reset()
 
     def __repr__(self) -> str:
@@ -43,6 +63,15 @@ class Simulator:
             yield
         finally:
             self._in_capture = outer
+
+    @contextlib.contextmanager
+    def _record(self) -> Iterator[Recording]:
+        """What the device does inside the block."""
+        outer, self._recording = self._recording, Recording()
+        try:
+            yield self._recording
+        finally:
+            self._recording = outer
 
     def _launch(self, kernel: str) -> str | None:
         """Count a launch and return the kernel's defect, if it has one."""

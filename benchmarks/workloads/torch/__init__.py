@@ -5,10 +5,13 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Callable
+from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo  # an optimizer imports it, which would cost each forked worker seconds
 
+from benchmarks import timing
 from benchmarks.workloads.torch.modes import Counter
 
 
@@ -36,17 +39,48 @@ def synchronizer(device: str) -> Callable[[], object]:
     return (lambda: module.synchronize(device)) if ":" in device else module.synchronize
 
 
-def count_syncs(call: Callable[[], object]) -> int:
-    from safeops import testing
+def _simulator() -> Any:
+    from safeops import testing  # not at the top, since most stock workers must run without safeops
 
-    device = testing.simulate("npu")
+    return testing.simulate("npu")
+
+
+def count_syncs(call: Callable[[], object]) -> int:
+    device = _simulator()
     before = device.syncs
     call()
     return device.syncs - before
 
 
+def count_launches(call: Callable[[], object]) -> int:
+    with _simulator()._record() as recording:
+        call()
+    return len(recording.work)
+
+
+def host_seconds(call: Callable[[], object], calls: int) -> float:
+    """The time of a call on the simulated device, less the time that the host spent doing the device's work."""
+    with _simulator()._record() as recording:
+        seconds = timing.seconds_per_call(call, calls)
+    return seconds - recording.seconds / calls
+
+
+def count_checked(call: Callable[[], object]) -> int:
+    """Forward calls in which the portable path checks values on a device.
+
+    Gradients and checkpoints are left out, so that their cost is charged to these calls. So are calls that need no
+    launch, such as `t[mask]` or an index on the host, which would make the average look better.
+    """
+    from safeops._core.runtime import screening
+
+    with mock.patch.object(screening, "apply", wraps=screening.apply) as apply:
+        call()
+    checked = ([bound.values for bound in each.args[1]] for each in apply.call_args_list)
+    return sum(any(values.numel() and not values.is_cpu for values in tensors) for tensors in checked)
+
+
 def count_selected(call: Callable[[], object]) -> int:
-    """Calls of ops with a `BackendSelect` kernel. Those that safeops adds to stock's count are the guarded calls."""
+    """Calls of ops with a `BackendSelect` kernel. safeops intercepts those that it adds to stock's count."""
     with Counter() as counter:
         call()
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from safeops._core.runtime.nesting import unguarded
+from safeops.testing._simulator import Work
 from safeops.testing._torch import bad_input, defects, memory, placement, recurrent
 from safeops.testing._torch.bad_input import Arguments
 from safeops.testing._torch.host_call import Moved, Overload, describe
@@ -19,6 +21,8 @@ _KEY = "PrivateUse1"
 _NO_CONTEXT = contextlib.nullcontext()
 # torch would build these from other ops, or look for a vendor's `_overrideable` kernel.
 _VENDOR = ("aten::convolution", "aten::convolution_backward", "aten::embedding")
+# The host does these by itself, without the device.
+_BOOKKEEPING = {"aten::empty", "aten::empty_strided", "aten::resize_", "aten::set_", "aten::record_stream"}
 _COMPOSITE_KEYS = (
     "CompositeExplicitAutogradNonFunctional",
     "CompositeExplicitAutograd",
@@ -71,6 +75,21 @@ class DeviceKernels:
         self._libraries[namespace].impl(name, kernel, key)
 
     def _launch(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self._recorded(name, args, functools.partial(self._compute, name, args, kwargs))
+
+    def _recorded(self, name: str, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
+        recording = self.simulator._recording
+        if recording is None:
+            return run()
+        start = time.perf_counter()
+        result = run()
+        work = _work(describe(name), args, result)
+        if work is not None:
+            recording.work.append(work)
+        recording.seconds += time.perf_counter() - start
+        return result
+
+    def _compute(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op = describe(name)
         simulator = self.simulator
         defect = simulator._launch(op.kernel)
@@ -123,6 +142,9 @@ class DeviceKernels:
         return kernel
 
     def _copy(self, source: Any, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+        return self._recorded("aten::_copy_from", (source,), functools.partial(self._transfer, source, target))
+
+    def _transfer(self, source: Any, target: torch.Tensor) -> torch.Tensor:
         self.simulator._launch("aten::_copy_from")
         if target.is_cpu:
             self.simulator._sync()
@@ -135,6 +157,19 @@ class DeviceKernels:
         tensor = self._launch("aten::scalar_tensor", number, **options)
         tensor.untyped_storage()._from_number = True
         return tensor
+
+
+def _work(op: Overload, args: tuple[Any, ...], result: Any) -> Work | None:
+    """What a real device would have run for this call. It runs nothing to fill an empty tensor."""
+    if op.kernel in _BOOKKEEPING or op.overload.is_view:
+        return None
+    reads = next((tensor.dtype for value in args for tensor in placement.tensors(value)), None)
+    largest = max(placement.tensors(result), key=torch.Tensor.numel, default=None)
+    if largest is None:
+        return Work(op.kernel, reads, None, 1)
+    # These find out on the device that their result is empty.
+    ran = largest.numel() or torch.Tag.dynamic_output_shape in op.overload.tags
+    return Work(op.kernel, reads, largest.dtype, largest.numel()) if ran else None
 
 
 def _spoil(tensor: torch.Tensor) -> None:
