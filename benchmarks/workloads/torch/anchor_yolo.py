@@ -92,7 +92,7 @@ class Loss:
 
     def __call__(self, grids: list[Tensor]) -> Tensor:
         candidates = [self.candidates(grid.shape[2]) for grid in grids]
-        by_image = [list(self.assign(grids, candidates, image)) for image in range(IMAGES)]
+        by_image = [list(self.assign(grids, candidates, image)) for image in range(len(grids[0]))]
         total = grids[0].new_zeros(())
         for grid, matches in zip(grids, zip(*by_image)):
             cells = Cells(*map(torch.cat, zip(*(cells for cells, _ in matches))))
@@ -109,12 +109,17 @@ class Loss:
         return total
 
 
-def step(device: str) -> Iterator[Case]:
-    model, images, count = Detector().to(device), torch.rand(IMAGES, 3, SIDE, SIDE).to(device), IMAGES * OBJECTS
-    owners, classes = torch.arange(count)[:, None] % IMAGES, torch.randint(CLASSES, (count, 1))
+def labelled(device: str, images: int, side: int, objects: int) -> tuple[Tensor, Loss]:
+    """A batch with so many objects in each image, and its loss."""
+    pixels, count = torch.rand(images, 3, side, side).to(device), images * objects
+    owners, classes = torch.arange(count)[:, None] % images, torch.randint(CLASSES, (count, 1))
     targets = torch.cat(
         [owners, classes, torch.rand(count, 2) * 0.5 + 0.25, torch.rand(count, 2) ** 2 * 0.45 + 0.04], 1
     )
-    loss = Loss(targets.to(device))
+    return pixels, Loss(targets.to(device))
+
+
+def step(device: str) -> Iterator[Case]:
+    model, (images, loss) = Detector().to(device), labelled(device, IMAGES, SIDE, OBJECTS)
     call = training(torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9), lambda: loss(model(images)))
     yield Case("Anchor-based YOLO", call, lambda: within(loss.targets[:, 1], CLASSES))

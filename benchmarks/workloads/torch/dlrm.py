@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,14 +18,14 @@ def _perceptron(*widths: int) -> nn.Sequential:
 
 
 class Recommender(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, rows: int, width: int, bottom: Sequence[int], top: Sequence[int], sparse: bool) -> None:
         super().__init__()
         self.register_buffer("pairs", torch.tril_indices(TABLES + 1, TABLES + 1, -1))
-        self.tables = nn.ModuleList(nn.EmbeddingBag(ROWS, WIDTH, mode="sum") for _ in range(TABLES))
-        self.bottom = _perceptron(DENSE, 256, 64, WIDTH)
-        self.top = nn.Sequential(_perceptron(WIDTH + self.pairs.shape[1], 512, 256), nn.Linear(256, 1), nn.Sigmoid())
+        self.tables = nn.ModuleList(nn.EmbeddingBag(rows, width, mode="sum", sparse=sparse) for _ in range(TABLES))
+        self.bottom = _perceptron(DENSE, *bottom, width)
+        self.top = nn.Sequential(_perceptron(width + self.pairs.shape[1], *top), nn.Linear(top[-1], 1), nn.Sigmoid())
 
-    def forward(self, dense: Tensor, ids: list[Tensor], offsets: Tensor) -> Tensor:
+    def forward(self, dense: Tensor, ids: Sequence[Tensor], offsets: Tensor) -> Tensor:
         dense = self.bottom(dense)
         features = torch.stack([dense, *(table(each, offsets) for table, each in zip(self.tables, ids))], 1)
         products = features @ features.transpose(1, 2)
@@ -33,7 +33,7 @@ class Recommender(nn.Module):
 
 
 def step(device: str) -> Iterator[Case]:
-    model = Recommender().to(device)
+    model = Recommender(ROWS, WIDTH, bottom=(256, 64), top=(512, 256), sparse=False).to(device)
     dense, clicks = torch.rand(BATCH, DENSE).to(device), torch.rand(BATCH, 1).round().to(device)
     ids = [torch.randint(ROWS, (BATCH * IDS_PER_BAG,)).to(device) for _ in range(TABLES)]
     offsets = torch.arange(0, BATCH * IDS_PER_BAG, IDS_PER_BAG).to(device)
