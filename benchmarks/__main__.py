@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import children, machine, tables
-from benchmarks.groups import FRAMEWORKS, GROUPS, Row, Run
+from benchmarks.groups import FRAMEWORKS, GROUPS, SETS, Row, Run, chosen
 
 CHART = children.ROOT / "docs" / "overhead.svg"
 
@@ -19,10 +19,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--device", default="cpu", help="such as cuda, cuda:1 or npu (default: cpu)")
-    add("--only", nargs="+", choices=GROUPS, metavar="GROUP", help=f"any of: {', '.join(GROUPS)}")
+    names = [*SETS, *GROUPS]
+    add("--only", nargs="+", choices=names, metavar="GROUP", help=f"any of: {', '.join(names)}")
+    add("--portable-only", action="store_true", help="leave out the native path, which needs a C++ compiler")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--quick", action="store_true", help="too few rounds to trust, to see that it all runs")
-    length.add_argument("--longer", type=int, default=1, metavar="N", help="N times the rounds and processes")
+    length.add_argument("--longer", type=int, default=1, metavar="N", help="N times the time, rounds and processes")
     add("--chart", nargs="?", type=Path, const=CHART, metavar="FILE", help="draw it in a partial run too")
     add("--results", type=Path, default=children.ROOT / "benchmarks" / "results", metavar="FOLDER", help="for JSON")
     options = parser.parse_args(arguments)
@@ -45,7 +47,7 @@ def _measure(group: str, run: Run, rows: list[Row]) -> bool:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(arguments)
-    run = Run(options.device, options.quick, options.longer)
+    run = Run(options.device, options.quick, options.longer, options.portable_only)
     try:
         where = machine.describe(run.device, FRAMEWORKS)
     except children.ChildError as error:
@@ -56,10 +58,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.results.mkdir(parents=True, exist_ok=True)
     everything: list[Row] = []
     failed = []
-    for group in dict.fromkeys(options.only or GROUPS):
+    for group in chosen(options.only, run):
         rows: list[Row] = []
         complete = _measure(group, run, rows)
-        record = {"format": 1, "machine": where, **run._asdict(), "complete": complete, "rows": rows}
+        record = {"format": 2, "machine": where, **run._asdict(), "complete": complete, "rows": rows}
         (options.results / f"{group}.json").write_text(json.dumps(record) + "\n", encoding="utf-8")
         everything += rows
         failed += [] if complete else [group]

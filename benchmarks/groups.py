@@ -3,36 +3,58 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from benchmarks import children, timing, workers
+from benchmarks import children, comparisons, timing, variants, workers
 
 Row = dict[str, Any]
 FRAMEWORKS = ("torch", "mindspore", "paddle")
 IDLE_TARGET = 1.01  # for ops that are not guarded, and for SAFEOPS_MODE=off
 SKIP_TARGET = 1.05
+LAUNCH_TARGETS = {"portable": 2.5, "portable defer": 4}  # for each checked call, in a step of lookups and losses
 
 
 class Run(NamedTuple):
     device: str
     quick: bool
     longer: int
+    portable_only: bool = False
 
-    def compare(
-        self,
-        workload: str,
-        names: Sequence[str],
-        seconds: float,
-        crews: int,
-        function: Callable = workers.compare,
-    ) -> list[Row]:
+    @property
+    def on_cuda(self) -> bool:
+        return self.device.partition(":")[0] == "cuda"
+
+    def paths(self, workload: str) -> list[str]:
+        """The native path is torch's, on the CPU and on CUDA."""
+        has_native = workload.startswith("torch") and (self.device == "cpu" or self.on_cuda)
+        return ["native", "portable"] if has_native and not self.portable_only else ["portable"]
+
+    def call(self, function: Callable, workload: str, *arguments: Any, **variables: str) -> Any:
+        """Run one of `comparisons` in the environment of the workload's framework."""
+        options = {"variables": {**workers.FIXED_ALLOCATOR, **variables}, "cores": children.cores_for(self.device)}
+        return children.call(workload.partition(".")[0], function, workload, self.device, *arguments, **options)
+
+    def compare(self, workload: str, names: Sequence[str], seconds: float, crews: int) -> list[Row]:
         """`seconds` is for the rounds alone; every crew of workers also takes time to start."""
         seconds, crews = (seconds / 10, 1) if self.quick else (seconds * self.longer, crews * self.longer)
-        framework = workload.partition(".")[0]
-        arguments = (workload, list(names), self.device, seconds, crews)
-        rows = children.call(framework, function, *arguments, variables=workers.FIXED_ALLOCATOR)
-        return [{**row, "framework": framework, "device": self.device} for row in rows]
+        return self._labelled(workload, self.call(comparisons.fixed, workload, list(names), seconds, crews))
+
+    def resolve(
+        self,
+        workload: str,
+        targets: Mapping[str, float | None],
+        budget: float,
+        rivals: Sequence[str] = (),
+        measure: str = "time",
+        **variables: str,
+    ) -> list[Row]:
+        """Measure until the figures can be judged, for `budget` seconds at most."""
+        arguments = (dict(targets), list(rivals), budget / 100 if self.quick else budget * self.longer, measure)
+        return self._labelled(workload, self.call(comparisons.sequential, workload, *arguments, **variables))
+
+    def _labelled(self, workload: str, rows: list[Row]) -> list[Row]:
+        return [{**row, "framework": workload.partition(".")[0], "device": self.device} for row in rows]
 
     def target(self, ratio: float | None) -> float | None:
         return ratio if self.device == "cpu" else None
@@ -42,54 +64,85 @@ def _rivals(workload: str) -> list[str]:
     return ["assert", "dispatch mode"] if workload.startswith("torch") else ["assert"]
 
 
-def step(workload: str, target: float | None, seconds: float, crews: int, run: Run) -> Iterator[Row]:
-    (row,) = run.compare(workload, ["safeops", *_rivals(workload)], seconds, crews, workers.compare_steps)
-    yield {**row, "table": "steps", "target": run.target(target)}
+def step(workload: str, target: float, budget: float, run: Run) -> Iterator[Row]:
+    """In torch the target is for the native path."""
+    in_torch, intercepted = workload.startswith("torch"), None
+    judged = "native" if in_torch else "portable"
+    targets = {path: run.target(target) if path == judged else None for path in run.paths(workload)}
+    (row,) = run.resolve(workload, targets, budget, _rivals(workload))
+    if in_torch:
+        found = run.call(comparisons.counts, workload, {"stock": ["selected"], "portable": ["selected"]})
+        intercepted = found["portable"]["selected"] - found["stock"]["selected"]
+    yield {**row, "table": "steps", "intercepted_calls": intercepted}
 
 
-def mindspore(run: Run) -> Iterator[Row]:
-    yield from step("mindspore.classifier:step", 1.05, 4, 4, run)
+def gpu_step(workload: str, in_raise: float, in_defer: float, run: Run) -> Iterator[Row]:
+    """The targets are what a prototype of the native path reached on an H100. It had no `skip`."""
+    workload = f"torch.gpu.{workload}"
+    goals = {"native": in_raise, "native defer": in_defer} if run.on_cuda else {}
+    targets = {name: goals.get(name) for name in variants.in_each_mode(run.paths(workload)[0])}
+    (row,) = run.resolve(workload, targets, 300, ["blocking"] if run.on_cuda else [])
+    checked = run.call(comparisons.counts, workload, {"portable": ["checked"]})["portable"]["checked"]
+    yield {**row, "table": "gpu", "checked_calls": checked}
 
 
 def modes(run: Run) -> Iterator[Row]:
     """All but DLRM have BatchNorm, whose statistics `skip` must be able to restore."""
-    for workload, target, seconds, crews in (
-        ("torch.yolo11n:step", SKIP_TARGET, 10, 2),
-        ("torch.dlrm:step", None, 2, 2),
-        ("mindspore.classifier:step", SKIP_TARGET, 3, 2),
-        ("paddle.classifier:step", SKIP_TARGET, 2, 3),
+    for workload, target, budget in (
+        ("torch.yolo11n:step", SKIP_TARGET, 120),
+        ("torch.dlrm:step", None, 30),
+        ("mindspore.classifier:step", SKIP_TARGET, 40),
+        ("paddle.classifier:step", SKIP_TARGET, 30),
     ):
-        (row,) = run.compare(workload, ["defer", "skip"], seconds, crews)
-        yield {**row, "table": "modes", "target": run.target(target)}
+        targets: dict[str, float | None] = {}
+        for path in run.paths(workload):
+            targets.update({f"{path} defer": None, f"{path} skip": run.target(target)})
+        (row,) = run.resolve(workload, targets, budget)
+        yield {**row, "table": "modes"}
 
 
 def ops(framework: str, seconds: float, run: Run) -> Iterator[Row]:
-    for row in run.compare(f"{framework}.ops:guarded", ["safeops", *_rivals(framework)], seconds, 2):
+    for row in run.compare(f"{framework}.ops:guarded", [*run.paths(framework), *_rivals(framework)], seconds, 2):
         yield {**row, "table": "ops"}
 
 
 def idle(run: Run) -> Iterator[Row]:
     target = run.target(IDLE_TARGET)
     for framework in FRAMEWORKS:
-        names = ["safeops", "off", *(["dispatch mode"] if framework == "torch" else [])]
-        for row in run.compare(f"{framework}.ops:unguarded", names, 2, 6):
-            yield {**row, "table": "unguarded", "target": target}
-    for row in run.compare("torch.dlrm:step", ["off"], 2, 4):
-        yield {**row, "table": "off", "target": target}
+        targets = dict.fromkeys([*run.paths(framework), "off"], target)
+        rivals = ["dispatch mode"] if framework == "torch" else []
+        for row in run.resolve(f"{framework}.ops:unguarded", targets, 20, rivals):
+            yield {**row, "table": "unguarded"}
+    for row in run.resolve("torch.dlrm:step", {"off": target}, 20):
+        yield {**row, "table": "off"}
 
 
 def remedies(run: Run) -> Iterator[Row]:
-    for row in run.compare("torch.ops:rewritten", ["safeops", "rewrite"], 2, 2):
+    for row in run.compare("torch.ops:rewritten", ["portable", "rewrite"], 2, 2):
         yield {**row, "table": "rewrite"}
     on_device = run._replace(device=workers.SIMULATED) if run.device == "cpu" else run
     for row in on_device.compare("torch.ops:sent_to_host", ["fallback"], 2, 2):
         yield {**row, "table": "fallback"}
 
 
-def syncs(run: Run) -> Iterator[Row]:
-    models = ("dlrm",) if run.quick else ("yolo11n", "gpt2", "anchor_yolo", "dlrm")
-    for row in children.call("torch", workers.count_syncs, [f"torch.{model}:step" for model in models]):
-        yield {**row, "table": "syncs"}
+def costs(run: Run) -> Iterator[Row]:
+    """Syncs, launches and host time on the simulated device, which takes the portable path."""
+    run, names = run._replace(device=workers.SIMULATED), variants.in_each_mode("portable")
+    checks_only = {"SAFEOPS_DISABLE": "ascend-index-put"}  # that patch's rewrite adds launches that are no check
+    wanted = {name: ["syncs", "launches"] for name in ("stock", *names)}
+    wanted["portable"].append("checked")
+    budgets = {"lookups": 15, "dlrm": 20, **({} if run.quick else {"yolo11n": 50, "gpt2": 30, "anchor_yolo": 60})}
+    for model, budget in budgets.items():
+        workload = f"torch.{model}:step"
+        counts = run.call(comparisons.counts, workload, wanted, **checks_only)
+        (row,) = run.resolve(workload, dict.fromkeys(names), budget, (), "host_time", **checks_only)
+        yield {
+            **row,
+            "table": "costs",
+            "checked_calls": counts["portable"].pop("checked"),
+            "counts": counts,
+            "launch_targets": LAUNCH_TARGETS if model == "lookups" else {},
+        }
 
 
 _IMPORTS = """
@@ -118,21 +171,49 @@ def nms(run: Run) -> Iterator[Row]:
     return ({**row, "implementation": implementation} for row in rows)
 
 
-GROUPS: dict[str, Callable[[Run], Iterator[Row]]] = {
-    "yolo11n": functools.partial(step, "torch.yolo11n:step", 1.02, 16, 3),
-    "gpt2": functools.partial(step, "torch.gpt2:step", 1.02, 10, 4),
-    "anchor-yolo": functools.partial(step, "torch.anchor_yolo:step", 1.03, 17, 3),
-    "generate": functools.partial(step, "torch.gpt2:generate", 1.04, 6, 4),
-    "dlrm": functools.partial(step, "torch.dlrm:step", 1.20, 4, 5),
-    "mindspore": mindspore,
-    "paddle": functools.partial(step, "paddle.classifier:step", 1.05, 3, 5),
+Group = Callable[[Run], Iterator[Row]]
+# Each has its target, and its budget in seconds.
+_TORCH_STEPS: dict[str, Group] = {
+    "yolo11n": functools.partial(step, "torch.yolo11n:step", 1.02, 150),
+    "gpt2": functools.partial(step, "torch.gpt2:step", 1.02, 100),
+    "anchor-yolo": functools.partial(step, "torch.anchor_yolo:step", 1.02, 170),
+    "generate": functools.partial(step, "torch.gpt2:generate", 1.03, 110),
+    "dlrm": functools.partial(step, "torch.dlrm:step", 1.05, 50),
+}
+# Each has its targets for `raise` and `defer`.
+_GPU_STEPS: dict[str, Group] = {
+    "gpu-gpt2": functools.partial(gpu_step, "language:gpt2", 1.03, 1.00),
+    "gpu-resnet50": functools.partial(gpu_step, "vision:resnet50", 1.11, 1.00),
+    "gpu-generate": functools.partial(gpu_step, "language:generate", 1.00, 1.03),
+    "gpu-mixtral": functools.partial(gpu_step, "language:mixtral", 1.11, 1.04),
+    "gpu-yolo11n": functools.partial(gpu_step, "vision:yolo11n", 1.03, 1.03),
+    "gpu-mask-rcnn": functools.partial(gpu_step, "vision:mask_rcnn", 1.05, 1.02),
+    "gpu-anchor-yolo": functools.partial(gpu_step, "vision:anchor_yolo", 1.04, 1.04),
+    "gpu-graph-attention": functools.partial(gpu_step, "sparse:graph_attention", 1.21, 1.11),
+    "gpu-dlrm": functools.partial(gpu_step, "sparse:dlrm", 1.15, 1.20),
+    "gpu-compiled-gpt2": functools.partial(gpu_step, "language:compiled_gpt2", 1.03, 0.97),
+    "gpu-compiled-decoding": functools.partial(gpu_step, "language:compiled_decoding", 1.09, 1.07),
+}
+GROUPS: dict[str, Group] = {
+    **_GPU_STEPS,
+    **_TORCH_STEPS,
+    "mindspore": functools.partial(step, "mindspore.classifier:step", 1.05, 50),
+    "paddle": functools.partial(step, "paddle.classifier:step", 1.05, 30),
     "modes": modes,
     "torch-ops": functools.partial(ops, "torch", 8),
     "mindspore-ops": functools.partial(ops, "mindspore", 5),
     "paddle-ops": functools.partial(ops, "paddle", 4),
     "idle": idle,
     "remedies": remedies,
-    "syncs": syncs,
+    "costs": costs,
     "imports": imports,
     "nms": nms,
 }
+SETS = {"torch-steps": list(_TORCH_STEPS), "gpu": list(_GPU_STEPS)}
+
+
+def chosen(names: Sequence[str] | None, run: Run) -> list[str]:
+    """The groups that some names of groups and sets stand for. With none, all that suit the device."""
+    if not names:
+        return [group for group in GROUPS if run.on_cuda or group not in _GPU_STEPS]
+    return list(dict.fromkeys(group for name in names for group in SETS.get(name, [name])))

@@ -36,7 +36,8 @@ def _accelerator(device: str) -> str:
 
 
 def describe(device: str, frameworks: Iterable[str]) -> str:
-    hardware = f"{_processor()}, {os.cpu_count()} cores, one thread{' pinned to one' if children.CAN_PIN else ''}"
+    pinned = f" pinned to {children.cores_for(device)} of them" if children.CAN_PIN else ""
+    hardware = f"{_processor()}, {os.cpu_count()} cores, one thread{pinned}"
     if device != "cpu":
         hardware = f"{_accelerator(device)} ({device}); {hardware}"
     versions = [

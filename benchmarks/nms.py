@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from safeops import _nms, ops
 
 THRESHOLD = 0.5
 REFERENCE = "safeops on NumPy arrays"
+TARGETS = {(100, 30): 3, (1_000, 30): 8}  # times as fast as torchvision, by boxes and boxes for each object
 
 # Takes boxes and scores, converts them, and returns the call to time, which gives the kept indices.
 Contender = Callable[[np.ndarray, np.ndarray], Callable[[], Any]]
@@ -139,7 +141,8 @@ def race_paddle(settings: list[list[int]]) -> list[dict]:
 
 def measure_speed(quick: bool) -> Iterator[dict]:
     counts = [100, 1_000] if quick else [100, 1_000, 10_000, 30_000]
-    settings = [[n, per_object, 5 if quick or n > 1_000 else 15] for n in counts for per_object in (10, 50)]
+    scenes = sorted({*itertools.product(counts, (10, 50)), *TARGETS})
+    settings = [[count, per_object, 5 if quick or count > 1_000 else 15] for count, per_object in scenes]
     contenders = torch_contenders()
     for setting, in_paddle in zip(settings, children.call("paddle", race_paddle, settings)):
         here = race(contenders, *setting)
@@ -154,6 +157,7 @@ def measure_speed(quick: bool) -> Iterator[dict]:
                 "contender": name,
                 **timing.summarize(result["seconds"], here["safeops"]["seconds"]),
                 "agrees": result["agrees"],
+                "target": TARGETS.get((setting[0], setting[1])) if name == "torchvision" else None,
             }
 
 

@@ -5,25 +5,34 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from benchmarks import resolution
 from benchmarks.groups import Row
 from benchmarks.workers import SIMULATED
 
 Cells = dict[str, object]
 LEGEND = (
-    "A ratio is time over stock: the median of the rounds, then its quartiles. "
-    "The control is a second stock process, so its distance from 1 is noise."
+    "A ratio is time over stock, taken within each round. The control is a second stock process, so its distance "
+    "from 1 is noise. A crew is a fresh process for each variant. Where a table counts crews, a figure is the mean of "
+    f"their medians, with its {resolution.CONFIDENCE:.0%} interval. It is unresolved unless the control's whole "
+    f"interval is within {resolution.TOLERANCE:.0%} of 1, and so is a target that the figure's interval covers. "
+    "Elsewhere a figure is the median of the rounds, with its quartiles."
 )
 HEADINGS = {
-    "safeops": "safeops",
+    "native": "Native",
+    "native defer": "Native `defer`",
+    "native skip": "Native `skip`",
+    "portable": "Portable",
+    "portable defer": "Portable `defer`",
+    "portable skip": "Portable `skip`",
+    "blocking": "`CUDA_LAUNCH_BLOCKING=1`",
     "assert": "`assert`",
     "dispatch mode": "`TorchDispatchMode`",
     "off": "`SAFEOPS_MODE=off`",
-    "defer": "`defer`",
-    "skip": "`skip`",
     "rewrite": "Rewrite",
     "fallback": "Fallback",
     "control": "Control",
 }
+_PATHS = ("native", "portable")
 _NAMES = {"torch": "PyTorch", "mindspore": "MindSpore", "paddle": "Paddle"}
 
 
@@ -35,16 +44,18 @@ def duration(seconds: float) -> str:
 
 def spread(result: Row) -> str:
     digits = 3 if result["ratio"] < 1.5 else 2 if result["ratio"] < 10 else 1
-    return "{ratio:.{0}f} ({low:.{0}f} to {high:.{0}f})".format(digits, **result)
+    interval = "" if result["low"] is None else " ({low:.{0}f} to {high:.{0}f})"
+    return ("{ratio:.{0}f}" + interval).format(digits, **result)
+
+
+def _judged(target: str, outcome: str) -> str:
+    return f"{target}, {f'**{outcome}**' if outcome == resolution.MISSED else outcome}"
 
 
 def verdict(row: Row, *variants: str) -> str | None:
-    """The target, judged on the unrounded medians. A margin that the control's own error covers is no verdict."""
-    if row["target"] is None:
-        return None
-    margin = row["target"] - max(row["variants"][name]["ratio"] for name in variants)
-    noise = ", within noise" if abs(margin) < abs(row["variants"]["control"]["ratio"] - 1) else ""
-    return f"{row['target']:.2f}, {'met' if margin >= 0 else '**missed**'}{noise}"
+    """On the worst of some variants that share a target, or of all that have one."""
+    targets = {name: target for name, target in row["targets"].items() if not variants or name in variants}
+    return _judged(f"{max(targets.values()):.2f}", resolution.judge(row["variants"], targets)) if targets else None
 
 
 def markdown(rows: Iterable[Cells]) -> str:
@@ -61,33 +72,77 @@ def _times(row: Row) -> Cells:
     return {"Stock": duration(results["stock"]["seconds"]), **ratios}
 
 
+def _noise(row: Row) -> Cells:
+    control = row["variants"]["control"]
+    warning = "" if resolution.is_resolved(control) else f", {resolution.UNRESOLVED}"
+    return {"Control": spread(control) + warning, "Crews x rounds": f"{control['crews']} x {row['rounds']}"}
+
+
+def _time_per_call(row: Row, variant: str) -> str | None:
+    """What a variant adds to the step, shared among the checked calls."""
+    if not row["checked_calls"]:
+        return None
+    result, share = row["variants"][variant], row["variants"]["stock"]["seconds"] / row["checked_calls"]
+    added = {key: duration((result[key] - 1) * share) for key in ("ratio", "low", "high") if result[key] is not None}
+    return ("{ratio} ({low} to {high})" if "low" in added else "{ratio}").format(**added)
+
+
+def _mode_of(variant: str) -> str:
+    return f"`{variant.partition(' ')[2] or 'raise'}`"
+
+
+def _guarded_variants(row: Row) -> list[str]:
+    return [name for name in HEADINGS if name in row["variants"] and name.startswith(("native", "portable"))]
+
+
 def _step(row: Row) -> Cells:
-    cells = {"Step": row["name"], "Guarded calls": row["guarded_calls"], "Target": verdict(row, "safeops")}
-    return {**cells, **_times(row), "Rounds": row["rounds"]}
+    cells = {"Step": row["name"], "Intercepted calls": row["intercepted_calls"], "Target": verdict(row)}
+    return {**cells, **_times(row), **_noise(row)}
+
+
+def _gpu_step(row: Row) -> Cells:
+    names = _guarded_variants(row)
+    targets = {f"Target for {_mode_of(name)}": verdict(row, name) for name in names}
+    per_call = {f"{_mode_of(name)} adds to a call": _time_per_call(row, name) for name in names}
+    cells = {"Step": row["name"], "Checked calls": row["checked_calls"] or None}
+    return {**cells, **targets, **_times(row), **_noise(row), **per_call}
 
 
 def _mode(row: Row) -> Cells:
-    return {"Step": row["name"], "Target for `skip`": verdict(row, "skip"), **_times(row), "Rounds": row["rounds"]}
+    targets = {f"Target for {path} `skip`": verdict(row, f"{path} skip") for path in _PATHS}
+    return {"Step": row["name"], **targets, **_times(row), **_noise(row)}
 
 
 def _op(row: Row) -> Cells:
-    guarded = row["variants"].get("safeops") if row["table"] == "ops" else None
-    added = duration(guarded["added"]) if guarded else None
-    return {"Op": f"`{row['name']}`", "Size": f"{row['size']:,}", "safeops adds": added, **_times(row)}
+    guarded = row["variants"] if row["table"] == "ops" else {}
+    added = {f"{HEADINGS[path]} adds": duration(guarded[path]["added"]) for path in _PATHS if path in guarded}
+    return {"Op": f"`{row['name']}`", "Size": f"{row['size']:,}", **added, **_times(row)}
 
 
 def _unguarded(row: Row) -> Cells:
-    cells = {"Framework": _NAMES[row["framework"]], "Call": row["name"], "Target": verdict(row, "safeops", "off")}
-    return {**cells, **_times(row)}
+    cells = {"Framework": _NAMES[row["framework"]], "Call": row["name"], "Target": verdict(row)}
+    return {**cells, **_times(row), **_noise(row)}
 
 
 def _off(row: Row) -> Cells:
-    return {"Step": row["name"], "Target": verdict(row, "off"), **_times(row)}
+    return {"Step": row["name"], "Target": verdict(row), **_times(row), **_noise(row)}
 
 
-def _syncs(row: Row) -> Cells:
-    added = {f"`{'raise' if name == 'safeops' else name}`": f"{count:+}" for name, count in row["added"].items()}
-    return {"Step": row["name"], "Stock": row["stock"], **added}
+def costs(row: Row) -> Iterator[Cells]:
+    stock = row["counts"]["stock"]
+    for name in _guarded_variants(row):
+        added = {kind: count - stock[kind] for kind, count in row["counts"][name].items()}
+        per_call, target = added["launches"] / row["checked_calls"], row["launch_targets"].get(name)
+        yield {
+            "Step": row["name"],
+            "Checked calls": row["checked_calls"],
+            "Mode": _mode_of(name),
+            **{kind.capitalize(): f"{stock[kind]} {count:+}" for kind, count in added.items()},
+            "Launches for each call": f"{per_call:.2f}",
+            "Target": target and _judged(f"{target:g}", resolution.MET if per_call <= target else resolution.MISSED),
+            "Host time for each call": _time_per_call(row, name),
+            **_noise(row),
+        }
 
 
 def _import(row: Row) -> Cells:
@@ -98,12 +153,22 @@ def _import(row: Row) -> Cells:
     }
 
 
+def nms_verdict(row: Row) -> str | None:
+    """There is no control here, so three rounds in four must agree. Speed with other boxes meets nothing."""
+    if row["target"] is None:
+        return None
+    if row["high"] < row["target"] or not row["agrees"]:
+        return _judged(str(row["target"]), resolution.MISSED)
+    return _judged(str(row["target"]), resolution.MET if row["low"] >= row["target"] else resolution.UNRESOLVED)
+
+
 def _nms_speed(rows: Sequence[Row]) -> Iterator[Cells]:
     for boxes, per_object in dict.fromkeys((row["boxes"], row["per_object"]) for row in rows):
         race = {row["contender"]: row for row in rows if (row["boxes"], row["per_object"]) == (boxes, per_object)}
         own = duration(race.pop("safeops")["seconds"])
         others = {name: spread(row) + ("" if row["agrees"] else " †") for name, row in race.items()}
-        yield {"Boxes": f"{boxes:,}", "Per object": per_object, "safeops": own, **others}
+        cells = {"Boxes": f"{boxes:,}", "Per object": per_object, "safeops": own}
+        yield {**cells, "Target for torchvision": nms_verdict(race["torchvision"]), **others}
 
 
 def _nms_scale(row: Row) -> Cells:
@@ -120,23 +185,29 @@ def op_summary(rows: Sequence[Row]) -> Iterator[Cells]:
         for level, row in zip(("small", "medium", "large"), sizes):
             levels.setdefault((framework, level), []).append(row["variants"])
     for (framework, level), ops in levels.items():
-        added = duration(statistics.median(op["safeops"]["added"] for op in ops))
-        cells: Cells = {"Framework": _NAMES[framework], "Size": level, "Ops": len(ops), "safeops adds": added}
+        cells: Cells = {"Framework": _NAMES[framework], "Size": level, "Ops": len(ops)}
+        for path in _PATHS:
+            added = [op[path]["added"] for op in ops if path in op]
+            cells[f"{HEADINGS[path]} adds"] = duration(statistics.median(added)) if added else None
         for name, heading in HEADINGS.items():
             cells[heading] = f"{statistics.median(op[name]['ratio'] for op in ops):.2f}" if name in ops[0] else None
         yield cells
 
 
 _TABLES: dict[str, tuple[str, Callable[[Row], Cells]]] = {
+    "gpu": ("Steps of a GPU's size", _gpu_step),
     "steps": ("Whole steps", _step),
     "modes": ("`defer` and `skip` on clean steps", _mode),
     "unguarded": ("Ops that are not guarded", _unguarded),
     "off": ("Switched off", _off),
-    "rewrite": ("The rewrite, over the native kernel", _op),
-    "fallback": ("The fallback to the host, over the native kernel", _op),
-    "syncs": ("Host syncs added to a step, on the simulated device", _syncs),
+    "rewrite": ("The rewrite, over the stock kernel", _op),
+    "fallback": ("The fallback to the host, over the stock kernel", _op),
     "imports": ("Import time", _import),
     "nms scale": ("Host NMS at scale", _nms_scale),
+}
+_CAVEATS = {
+    ("fallback", SIMULATED): "This ran on the simulated device, whose speed says nothing about hardware.",
+    ("gpu", "cpu"): "On the CPU these steps are far smaller than their names say, and only show that they run.",
 }
 
 
@@ -146,13 +217,20 @@ def _sections(table: str, rows: Sequence[Row]) -> Iterator[tuple[str, str]]:
         for framework in dict.fromkeys(row["framework"] for row in rows):
             own = sorted((row for row in rows if row["framework"] == framework), key=lambda row: row["name"])
             yield f"Guarded ops in {_NAMES[framework]}", markdown(map(_op, own))
+    elif table == "costs":
+        note = (
+            "Syncs and launches are stock's, then what the mode adds. Backward and the checkpoint are charged to the "
+            "forward calls that are checked. Host time leaves out the simulated kernels."
+        )
+        body = markdown(cells for row in rows for cells in costs(row))
+        yield "What the portable checks cost, on the simulated device", f"{body}\n\n{note}"
     elif table == "nms speed":
         note = f"Each time is over that of safeops ({rows[0]['implementation']}). † keeps other boxes."
         yield "Host NMS", f"{markdown(_nms_speed(rows))}\n\n{note}"
     else:
         title, cells = _TABLES[table]
-        simulated = rows[0].get("device") == SIMULATED
-        note = "\n\nThis ran on the simulated device, whose speed says nothing about hardware." if simulated else ""
+        caveat = _CAVEATS.get((table, rows[0].get("device")))
+        note = f"\n\n{caveat}" if caveat else ""
         yield title, markdown(map(cells, rows)) + note
 
 

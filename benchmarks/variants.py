@@ -12,16 +12,35 @@ from pathlib import Path
 
 from benchmarks.workloads import Case
 
+# Each names its path, since the default depends on whether the native one happens to be built.
+_PORTABLE, _NATIVE = {"SAFEOPS_NATIVE": "off"}, {"SAFEOPS_NATIVE": "on"}
 # Those that begin with `import safeops.auto`, and their settings.
 SETTINGS = {
-    "safeops": {},
+    "portable": _PORTABLE,
+    "portable defer": {**_PORTABLE, "SAFEOPS_MODE": "defer"},
+    "portable skip": {**_PORTABLE, "SAFEOPS_MODE": "skip"},
+    "native": _NATIVE,
+    "native defer": {**_NATIVE, "SAFEOPS_MODE": "defer"},
+    "native skip": {**_NATIVE, "SAFEOPS_MODE": "skip"},
     "off": {"SAFEOPS_MODE": "off"},
-    "defer": {"SAFEOPS_MODE": "defer"},
-    "skip": {"SAFEOPS_MODE": "skip"},
-    "rewrite": {},
-    "fallback": {"SAFEOPS_FALLBACK": "index_put,index,gather,embedding,nms"},
+    "rewrite": _PORTABLE,
+    "fallback": {**_PORTABLE, "SAFEOPS_FALLBACK": "index_put,index,gather,embedding,nms"},
 }
+NATIVE_STATUS = "native checks"
 _REWRITE = 'summary = "Benchmark"\nframework = "torch"\nops = ["index_put"]\ndevices = ["{}"]\nremedy = "rewrite"\n'
+
+
+def in_each_mode(path: str) -> list[str]:
+    """The variants for `raise`, `defer` and `skip`."""
+    return [path, f"{path} defer", f"{path} skip"]
+
+
+def before_framework(variant: str) -> None:
+    """Set what a framework reads as it starts."""
+    if variant == "blocking":
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+    # With one cache, a variant could run the graph that another had compiled.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath(f"inductor-{variant.replace(' ', '-')}")
 
 
 @contextlib.contextmanager
@@ -38,14 +57,19 @@ def in_force(variant: str, framework: str, device: str) -> Iterator[None]:
         if variant == "dispatch mode":
             stack.enter_context(importlib.import_module("benchmarks.workloads.torch.modes").Checker())
         yield
-    _verify(variant, framework)
+    verify(variant, framework)
 
 
-def _verify(variant: str, framework: str) -> None:
+def verify(variant: str, framework: str) -> None:
     status = getattr(getattr(sys.modules.get("safeops._core.runtime.state"), "state", None), "status", {})
     guards = {op: problem for (owner, op), problem in status.items() if owner == framework}
+    why_portable = guards.pop(NATIVE_STATUS, "safeops reports no native path")
     if bool(guards) != (variant in SETTINGS and variant != "off") or any(guards.values()):
         raise RuntimeError(f"{variant} ran with the wrong guards: {guards}")
+    if variant.startswith("native") and why_portable is not None:
+        raise RuntimeError(f"{variant} ran on the portable path ({why_portable}); --portable-only leaves it out")
+    if not variant.startswith("native") and why_portable is None:
+        raise RuntimeError(f"{variant} ran on the native path")
     kinds = {event.kind for event in sys.modules["safeops"].events()} if guards else set()
     if kinds & {"fault", "skip"} or (variant in ("rewrite", "fallback") and variant not in kinds):
         raise RuntimeError(f"{variant} ran with the wrong events: {kinds}")
