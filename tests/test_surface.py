@@ -36,7 +36,7 @@ FLAGS = {
     "list": "",
     "build": "",
     "demo": "",
-    "doctor": "--json",
+    "doctor": "--json --python",
     "probe": "--device --import --write",
     "explain": "",
     "replay": "",

@@ -7,7 +7,7 @@ import dataclasses
 import json
 from collections import Counter
 
-from safeops._doctor.installation import examine
+from safeops._doctor.installation import examine, interpreter
 from safeops._doctor.installation.finding import Finding
 from safeops._doctor.text import paragraph
 
@@ -16,11 +16,15 @@ _JSON_FORMAT = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the findings as one JSON object")
+    parser.add_argument(
+        "--python", metavar="PATH", help="check the environment of this interpreter, which need not have safeops"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    python = interpreter.Interpreter() if arguments.python is None else interpreter.find(arguments.python)
     findings = []
-    for finding in examine():
+    for finding in examine(python):
         findings.append(finding)
         if not arguments.json:
             print(_describe(finding), flush=True)

@@ -33,7 +33,7 @@ import json, sys
 if sys.platform != "win32":
     import resource
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and their cores are huge
-sys.path.append(sys.argv.pop(1))  # where safeops is, for a checkout that is not installed
+sys.path.extend(json.loads(sys.argv.pop(1)))
 
 def report(_path=sys.argv.pop(1), **record):
     with open(_path, "a", encoding="utf-8") as file:
@@ -77,17 +77,21 @@ class Outcome:
         return f"was killed by {self.signal}" if self.signal else f"exited with status {self.status}"
 
 
-def run_python(code: str, *arguments: str, timeout: float, variables: Mapping[str, str] | None = None) -> Outcome:
+def run_python(
+    code: str, *arguments: str, timeout: float, variables: Mapping[str, str] | None = None, python: str | None = None
+) -> Outcome:
     """Run `code` in a fresh interpreter, with `arguments` in `sys.argv[1:]`.
 
     The code may call `report(**fields)`. Each call is one of the outcome's `records`, even if the child
-    dies right after it. See `run_program` for the environment.
+    dies right after it. See `run_program` for the environment. `python` is another interpreter than
+    this one, in which the code cannot count on importing safeops.
     """
     with tempfile.TemporaryDirectory(prefix="safeops-") as folder:
         records = Path(folder, "records.jsonl")
         records.touch()
-        home = Path(__file__).resolve().parents[2]
-        command = [sys.executable, "-c", _PRELUDE, str(home), str(records), code, *arguments]
+        # A checkout that is not installed needs this folder. Another Python would find our frameworks in it too.
+        home = [] if python else [str(Path(__file__).resolve().parents[2])]
+        command = [python or sys.executable, "-c", _PRELUDE, json.dumps(home), str(records), code, *arguments]
         outcome = run_program(command, timeout=timeout, variables=variables)
         *whole_lines, _cut_short = records.read_text(encoding="utf-8").split("\n")
     return replace(outcome, records=tuple(map(json.loads, whole_lines)))

@@ -8,6 +8,7 @@ from safeops._cli import doctor, main
 from safeops._doctor import installation
 from safeops._doctor.installation import frameworks, nvidia
 from safeops._doctor.installation.finding import error, note
+from safeops._doctor.installation.interpreter import Interpreter
 from tests.doctor import stand_ins
 from tests.doctor.stand_ins import problems
 from tests.process import output_of, run_python
@@ -40,14 +41,14 @@ def test_a_framework_that_dies_on_import_is_a_finding(tmp_path, monkeypatch):
     # torch's own libraries need libgcc_s, so the real import maps this truncated one.
     stand_ins.truncated_cudnn(tmp_path / "libgcc_s.so.1")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
-    (problem,) = problems(frameworks.check(frameworks.start("torch")))
+    (problem,) = problems(frameworks.check(frameworks.start("torch", "site", Interpreter())))
     assert problem.startswith("error: importing torch was killed by SIGBUS")
 
 
 def test_a_numpy_that_torch_cannot_use_is_a_finding(tmp_path, monkeypatch):
     (tmp_path / "numpy.py").write_text("raise ModuleNotFoundError('no NumPy for this Python', name='numpy')")
     monkeypatch.syspath_prepend(tmp_path)
-    problem, *_ = problems(frameworks.check(frameworks.start("torch")))
+    problem, *_ = problems(frameworks.check(frameworks.start("torch", "site", Interpreter())))
     assert problem.startswith("error: computing with a NumPy array in torch failed with ModuleNotFoundError")
 
 
@@ -64,7 +65,7 @@ def test_a_numpy_that_torch_cannot_use_is_a_finding(tmp_path, monkeypatch):
 )
 def test_torchvision_and_numpy_must_fit_the_framework(tmp_path, versions, fix):
     installed = {name: stand_ins.wheel(tmp_path, name, version) for name, version in versions.items()}
-    found = problems(frameworks.check_versions([], installed))
+    found = problems(frameworks.check_versions([], installed, Interpreter()))
     assert len(found) == (fix is not None)
     assert all(problem.startswith("warning") and fix in problem for problem in found)
 
@@ -75,22 +76,22 @@ def test_a_wheels_own_numpy_requirement_counts(tmp_path):
         "paddlepaddle": stand_ins.wheel(tmp_path, "paddlepaddle", "3.3.1", requires=requires),
         "numpy": stand_ins.wheel(tmp_path, "numpy", "1.19.5"),
     }
-    (problem,) = problems(frameworks.check_versions([], installed))
+    (problem,) = problems(frameworks.check_versions([], installed, Interpreter()))
     assert problem.endswith('pip install "numpy>=1.21"')
 
 
 def test_a_check_that_breaks_does_not_hide_the_others(tmp_path, monkeypatch):
-    monkeypatch.setattr(frameworks, "present", list)
+    monkeypatch.setattr(frameworks, "present", lambda python: {})
     monkeypatch.setattr(nvidia, "check", lambda builds: 1 / 0)
     monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path / "absent"))
-    found = problems(installation.examine())
+    found = problems(installation.examine(Interpreter()))
     assert found[0].startswith("warning: this check stopped early: ZeroDivisionError")
     assert "should hold CANN does not exist" in found[-1]
 
 
 def test_the_json_format_is_version_1_and_text_is_safe_for_a_terminal(monkeypatch, capsys):
     findings = [note("torch", "fine"), error("cudnn", "bad", where="a\x1b[2J\x07b", expected="good", fix="mend")]
-    monkeypatch.setattr(doctor, "examine", lambda: findings)
+    monkeypatch.setattr(doctor, "examine", lambda python: findings)
     assert main(["doctor", "--json"]) == 1
     assert json.loads(capsys.readouterr().out) == {
         "format": 1,

@@ -9,6 +9,7 @@ import pytest
 
 from safeops._doctor.installation import cudnn, elf, libraries, wheels
 from safeops._doctor.installation.frameworks import Build
+from safeops._doctor.installation.interpreter import Interpreter
 from safeops._doctor.installation.libraries import SearchPath
 from tests.doctor import stand_ins
 from tests.doctor.stand_ins import problems
@@ -139,9 +140,9 @@ def test_two_builds_of_one_soname_are_an_error_once_importing_both_fails(tmp_pat
         load = f"import ctypes; ctypes.CDLL({str(tmp_path / name / 'libx.so')!r}); ctypes.CDLL('libdnnl.so.3').{name}"
         (tmp_path / name / "__init__.py").write_text(load)
     monkeypatch.syspath_prepend(tmp_path)
-    (unconfirmed,) = problems(wheels.check(installed, []))
+    (unconfirmed,) = problems(wheels.check(installed, [], Interpreter()))
     assert unconfirmed.startswith("warning: left and right ship different builds of libdnnl.so.3")
-    (confirmed,) = problems(wheels.check(installed, [Build("left"), Build("right")]))
+    (confirmed,) = problems(wheels.check(installed, [Build("left"), Build("right")], Interpreter()))
     assert confirmed.startswith("error") and "undefined symbol: right" in confirmed
 
 
@@ -154,13 +155,13 @@ def test_two_builds_of_one_soname_are_an_error_once_importing_both_fails(tmp_pat
     ],
 )
 def test_wheels_may_vendor_the_same_library(tmp_path, soname, sources, names):
-    assert list(wheels.check(two_wheels(tmp_path, soname, sources, names), [])) == []
+    assert list(wheels.check(two_wheels(tmp_path, soname, sources, names), [], Interpreter())) == []
 
 
 @pytest.mark.parametrize("file", ["libcudart-80664282.so.10.2", "libcudart.d9bbffd7.so.10.2"])
 def test_a_copy_that_was_renamed_with_a_hash_clashes_with_nothing(tmp_path, file):
     installed = two_wheels(tmp_path, "libcudart.so.10.2", ["int left;", "int right;"], file=file)
-    assert list(wheels.check(installed, [])) == []
+    assert list(wheels.check(installed, [], Interpreter())) == []
 
 
 def test_a_wheel_that_overwrote_anothers_library_is_named(tmp_path):
@@ -168,14 +169,14 @@ def test_a_wheel_that_overwrote_anothers_library_is_named(tmp_path):
     installed = {name: stand_ins.wheel(tmp_path, name, "1") for name in ("nccl-cu12", "nccl-cu13")}
     for record in tmp_path.glob("*/RECORD"):
         record.write_text(f"nvidia/libnccl.so.2,sha256={record.parent.name},1\n")
-    (problem,) = problems(wheels.check(installed, []))
+    (problem,) = problems(wheels.check(installed, [], Interpreter()))
     assert "overwrote the other" in problem
 
 
 def test_a_truncated_library_in_a_wheel_says_which_wheel_to_reinstall(tmp_path):
     file = stand_ins.truncated_cudnn(tmp_path / "nvidia" / "libcudnn.so.9")
     installed = {"nvidia-cudnn-cu12": stand_ins.wheel(tmp_path, "nvidia-cudnn-cu12", "9.1", [file])}
-    (problem,) = problems(wheels.check(installed, []))
+    (problem,) = problems(wheels.check(installed, [], Interpreter()))
     assert problem.startswith("error") and problem.endswith("--no-deps nvidia-cudnn-cu12==9.1")
 
 

@@ -5,24 +5,25 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
-from safeops._doctor.installation import ascend, cudnn, frameworks, libraries, nvidia, wheels
+from safeops._doctor.installation import ascend, cudnn, frameworks, interpreter, libraries, nvidia, wheels
 from safeops._doctor.installation.finding import Finding, warning
 
 
-def examine() -> Iterator[Finding]:
-    """Every finding about this machine and this Python environment, as it is made."""
-    installed = wheels.installed()
+def examine(python: interpreter.Interpreter) -> Iterator[Finding]:
+    """Every finding about this machine and the environment of `python`, as it is made."""
+    yield from interpreter.check(python)
+    installed = wheels.installed(python)
     builds: list[frameworks.Build] = []
-    for name in frameworks.present():
-        builds.append(frameworks.start(name))
+    for name, location in frameworks.present(python).items():
+        builds.append(frameworks.start(name, location, python))
         yield from _survive(name, frameworks.check, builds[-1])
-    yield from _survive("versions", frameworks.check_versions, builds, installed)
+    yield from _survive("versions", frameworks.check_versions, builds, installed, python)
     yield from _survive("nvidia", nvidia.check, builds)
     if sys.platform == "linux":
         path = libraries.search_path()
         yield from _survive("libraries", libraries.check, path)
         yield from _survive("cudnn", cudnn.check, builds, path)
-        yield from _survive("wheels", wheels.check, installed, builds)
+        yield from _survive("wheels", wheels.check, installed, builds, python)
     yield from _survive("ascend", ascend.check, installed)
 
 

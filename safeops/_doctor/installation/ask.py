@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import json
-import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from safeops._doctor.child import run_python
+from safeops._doctor.installation.interpreter import Interpreter
 from safeops._doctor.text import printable
 
 # `python -c` searches the current folder, where a checkout named `paddle` would hide the installed one.
-_CODE = """\
-import json, sys
-from safeops._doctor.installation import inside
+_CALL = """
 sys.path[:] = json.loads(sys.argv[1])
-getattr(inside, sys.argv[2])(report, *sys.argv[3:])
+globals()[sys.argv[2]](report, *sys.argv[3:])
 """
 
 
@@ -26,8 +25,11 @@ class Answer:
     crashed: bool  # by a signal or the time limit, rather than an exception
 
 
-def ask(function: str, *arguments: str, timeout: float) -> Answer:
-    outcome = run_python(_CODE, json.dumps(sys.path, default=str), function, *arguments, timeout=timeout)
+def ask(function: str, *arguments: str, timeout: float, python: Interpreter | None = None) -> Answer:
+    python = python or Interpreter()
+    # It travels as source, since the child may be a Python that cannot import safeops.
+    code = Path(__file__).with_name("inside.py").read_text(encoding="utf-8") + _CALL
+    outcome = run_python(code, json.dumps(python.path), function, *arguments, timeout=timeout, python=python.executable)
     facts: dict[str, Any] = {}
     failures = {}
     for record in outcome.records:

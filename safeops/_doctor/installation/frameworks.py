@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from importlib.metadata import Distribution
-from importlib.util import find_spec
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -15,10 +14,12 @@ from packaging.specifiers import SpecifierSet
 
 from safeops._doctor.installation.ask import ask
 from safeops._doctor.installation.finding import Finding, error, note, warning
+from safeops._doctor.installation.interpreter import Interpreter
 from safeops._doctor.installation.versions import Numbers, dotted, numbers, tables
 
 TIME_LIMIT = 180  # seconds; a first import from a network disk takes minutes
 
+_NAMES = ("torch", "mindspore", "paddle")
 _SEE_BELOW = "Repair any library, driver or version named below first."
 # step: what it does, and what to do when it fails
 _STEPS = {
@@ -49,21 +50,20 @@ class Build:
     failures: Mapping[str, str] = field(default_factory=dict)
 
 
-def present() -> list[str]:
-    return [name for name in ("torch", "mindspore", "paddle") if _location(name)]
+def present(python: Interpreter) -> dict[str, str]:
+    """Each installed framework's folder. Only the interpreter itself knows of its editable installs."""
+    answer = ask("locate", *_NAMES, timeout=TIME_LIMIT, python=python)
+    if answer.failures:  # no child lives, so go by the files, and let starting each framework say why
+        specs = filter(None, (PathFinder.find_spec(name, python.path) for name in _NAMES))
+        return {spec.name: str(Path(spec.origin).parent) for spec in specs if spec.origin}
+    return answer.facts
 
 
-def _location(name: str) -> str:
-    """Where the package is. A bare folder of that name, left by an uninstall, is no package."""
-    spec = PathFinder.find_spec(name) or find_spec(name)
-    return str(Path(spec.origin).parent) if spec and spec.origin else ""
-
-
-def start(name: str) -> Build:
-    answer = ask("framework", name, timeout=TIME_LIMIT)
+def start(name: str, location: str, python: Interpreter) -> Build:
+    answer = ask("framework", name, timeout=TIME_LIMIT, python=python)
     facts = {key: value for key, value in answer.facts.items() if key != "step"}
     facts.update(cuda=numbers(facts.get("cuda"))[:2], cudnn=numbers(facts.get("cudnn")))
-    return Build(name, _location(name), failures=answer.failures, **facts)
+    return Build(name, location, failures=answer.failures, **facts)
 
 
 def check(build: Build) -> Iterator[Finding]:
@@ -75,17 +75,20 @@ def check(build: Build) -> Iterator[Finding]:
         yield error(build.name, f"{action} {failure}", where=build.location, expected="no failure", fix=fix)
 
 
-def check_versions(builds: Sequence[Build], installed: Mapping[str, Distribution]) -> Iterator[Finding]:
+def check_versions(
+    builds: Sequence[Build], installed: Mapping[str, Distribution], python: Interpreter
+) -> Iterator[Finding]:
     if not builds:
         yield note("versions", "none of torch, mindspore and paddle is installed in this Python")
     for name in ("torch", "mindspore", "paddlepaddle", "paddlepaddle-gpu"):
         if name in installed and "numpy" in installed:
-            yield from _check_numpy(name, installed[name], installed["numpy"])
+            yield from _check_numpy(name, installed[name], installed["numpy"], python)
     if "torch" in installed and "torchvision" in installed:
         yield from _check_torchvision(installed["torch"], installed["torchvision"])
 
 
-def _check_numpy(name: str, framework: Distribution, numpy: Distribution) -> Iterator[Finding]:
+def _check_numpy(name: str, framework: Distribution, numpy: Distribution, python: Interpreter) -> Iterator[Finding]:
+    markers = {**python.markers, "extra": ""}
     needs = SpecifierSet()
     for row in tables()["numpy"]:
         if row["framework"] == name and dotted(numbers(framework.version)) in SpecifierSet(row["versions"]):
@@ -93,7 +96,7 @@ def _check_numpy(name: str, framework: Distribution, numpy: Distribution) -> Ite
     for line in framework.requires or ():
         with contextlib.suppress(ValueError):  # old wheels have requirements that no longer parse
             wanted = Requirement(line)
-            if wanted.name.lower() == "numpy" and (not wanted.marker or wanted.marker.evaluate({"extra": ""})):
+            if wanted.name.lower() == "numpy" and (not wanted.marker or wanted.marker.evaluate(markers)):
                 needs &= wanted.specifier
     if dotted(numbers(numpy.version)) not in needs:
         yield warning(

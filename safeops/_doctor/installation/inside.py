@@ -1,4 +1,7 @@
-"""The code that runs in doctor's children. It reports each step before taking it, as any may be its last."""
+"""The code that runs in doctor's children. It reports each step before taking it, as any may be its last.
+
+It must run on Python 3.7, with only the standard library.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,8 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Callable
 
 Report = Callable[..., None]
 
@@ -20,6 +24,14 @@ def _step(report: Report, name: str) -> Iterator[None]:
         yield
     except Exception as error:
         report(failed=name, message=f"{type(error).__name__}: {error}")
+
+
+def locate(report: Report, *names: str) -> None:
+    """Where each package is. A bare folder of that name, left by an uninstall, is no package."""
+    for name in names:
+        spec = importlib.util.find_spec(name)
+        if spec and spec.origin and spec.has_location:
+            report(**{name: os.path.dirname(spec.origin)})
 
 
 def framework(report: Report, name: str) -> None:

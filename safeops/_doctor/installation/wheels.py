@@ -20,6 +20,7 @@ from packaging.utils import canonicalize_name
 from safeops._doctor.installation import elf, frameworks, libraries
 from safeops._doctor.installation.ask import ask
 from safeops._doctor.installation.finding import Finding, error, warning
+from safeops._doctor.installation.interpreter import Interpreter
 
 _LIBRARY = re.compile(r"lib[^/]*\.so(\.\d+)*")
 _ACCELERATOR_WHEEL = re.compile(r"torch(vision|-npu)?|mindspore.*|paddle(paddle|-custom).*|nvidia-.*")
@@ -48,10 +49,10 @@ class _Copy:
         return "sha256=" + base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
 
 
-def installed() -> dict[str, Distribution]:
-    """The distributions that Python would import, by normalized name."""
+def installed(python: Interpreter) -> dict[str, Distribution]:
+    """The distributions that `python` would import, by normalized name."""
     found: dict[str, Distribution] = {}
-    for distribution in distributions():
+    for distribution in distributions(path=list(python.path)):
         # An interrupted install leaves metadata that is missing or unreadable, each in its own way.
         with contextlib.suppress(Exception):
             if distribution.version:
@@ -59,7 +60,9 @@ def installed() -> dict[str, Distribution]:
     return found
 
 
-def check(wheels: Mapping[str, Distribution], builds: Sequence[frameworks.Build]) -> Iterator[Finding]:
+def check(
+    wheels: Mapping[str, Distribution], builds: Sequence[frameworks.Build], python: Interpreter
+) -> Iterator[Finding]:
     by_soname = defaultdict(list)
     for name, distribution in wheels.items():
         for copy in _copies(name, distribution):
@@ -80,7 +83,7 @@ def check(wheels: Mapping[str, Distribution], builds: Sequence[frameworks.Build]
                 clashes[first.wheel, second.wheel].setdefault(soname, (first, second))
     importable = {build.name for build in builds if "import" not in build.failures}
     for pairs in clashes.values():
-        yield _clash(pairs, importable)
+        yield _clash(pairs, importable, python)
 
 
 def _copies(name: str, distribution: Distribution) -> Iterator[_Copy]:
@@ -92,7 +95,7 @@ def _copies(name: str, distribution: Distribution) -> Iterator[_Copy]:
             yield _Copy(name, path.partition("/")[0], file, recorded_hash)
 
 
-def _clash(pairs: Mapping[str, tuple[_Copy, _Copy]], importable: set[str]) -> Finding:
+def _clash(pairs: Mapping[str, tuple[_Copy, _Copy]], importable: set[str], python: Interpreter) -> Finding:
     first, second = next(iter(pairs.values()))
     found = f"{first.wheel} and {second.wheel} ship different builds of {', '.join(pairs)}"
     level, fix = warning, "Unless no program uses both, give each an environment of its own."
@@ -103,7 +106,7 @@ def _clash(pairs: Mapping[str, tuple[_Copy, _Copy]], importable: set[str]) -> Fi
         found += "; the first one loaded serves both"
     if first.package != second.package and {first.package, second.package} <= importable:
         for order in itertools.permutations((first.package, second.package)):
-            failures = ask("imports", *order, timeout=frameworks.TIME_LIMIT).failures
+            failures = ask("imports", *order, timeout=frameworks.TIME_LIMIT, python=python).failures
             if failures:
                 level = error
                 found += f". `import {', '.join(order)}` {next(iter(failures.values()))}"
