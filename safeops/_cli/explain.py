@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"safeops: {name} {problem}.", file=sys.stderr)
         return 2
     if diagnosis is None:
-        print("No CUDA or Ascend fault found in this log.")
+        print("No accelerator fault found in this log.")
         print("If the job did fail, include its standard error (2>&1), and try `safeops doctor`.")
         return 0
     for label, text in _rows(diagnosis):
@@ -44,6 +44,10 @@ def run(arguments: argparse.Namespace) -> int:
 def _rows(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
     for fault in diagnosis.faults:
         yield "Fault", f"{fault.name}: {fault.meaning}"
+    if diagnosis.quote:
+        yield "Quote", printable(diagnosis.quote, 600)
+    if diagnosis.numbers:
+        yield "Numbers", diagnosis.numbers
     yield "Op", diagnosis.op or "The log names none."
     if line := diagnosis.line:
         yield "Line", line.place + (" (the traceback has only library code)" if line.in_library else "")
@@ -52,5 +56,7 @@ def _rows(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
     yield "Verdict", diagnosis.verdict
     for patch in diagnosis.patches:
         yield "Patch", patch
+    if diagnosis.python:
+        yield "Python", diagnosis.python
     for number, step in enumerate(diagnosis.steps, 1):
         yield f"{'Next' if number == 1 else '':<6}{number}.", step

@@ -6,30 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from safeops._cli import main
 from safeops._core import catalog
 from safeops._doctor.logs import blame, faults
+from tests.doctor.answers import first_step
 from tests.process import environment, run_script
 
 LOGS = Path(__file__).with_name("logs")
-
-
-@pytest.fixture
-def explain(tmp_path, capsys):
-    """Returns the exit status and the output, on one line."""
-
-    def explain(log):
-        if isinstance(log, str):
-            (tmp_path / "job.log").write_text(log, encoding="utf-8")
-            log = tmp_path / "job.log"
-        status = main(["explain", str(log)])
-        return status, " ".join("".join(capsys.readouterr()).split())
-
-    return explain
-
-
-def first_step(output):
-    return output.partition("Next 1.")[2].partition(" 2. ")[0]
 
 
 def test_index_put_on_ascend_leads_to_its_patch(explain):
@@ -142,7 +124,7 @@ def test_numbers_and_near_misses_in_a_healthy_log_are_not_faults(explain):
         "ops: IndexPut GatherV2 multiclass_nms3 cudnnGetVersion _IteratorLearningRate\n"
     )
     assert status == 0, output
-    assert "No CUDA or Ascend fault" in output
+    assert "No accelerator fault" in output
 
 
 @pytest.mark.parametrize(
@@ -221,7 +203,8 @@ def test_the_tables_name_only_ops_and_faults_that_exist():
     labels = {*faults.KINDS, *(fault.name for fault in faults.faults())}
     assert {fault.kind for fault in faults.faults()} <= set(faults.KINDS)
     assert {label for case in faults.cases() for label in case.faults} <= labels
-    ops = {op for row in (*faults.faults(), *faults.cases()) for op in row.ops}
+    # A check's row may name an op that has no guard, which the advice then allows for.
+    ops = {op for row in (*faults.faults(), *faults.cases()) if row not in faults.input_checks() for op in row.ops}
     assert ops | set(faults.kernel_ops().values()) <= set(catalog.OPS)
 
 

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from safeops._core.policy.patches import Patch
-from safeops._doctor.logs import blame
-from safeops._doctor.logs.faults import KINDS, Cause, Symptom, cases, faults
+from safeops._doctor.installation.interpreter import OLDEST_FOR_SAFEOPS
+from safeops._doctor.installation.versions import dotted
+from safeops._doctor.logs import blame, job, quotes
+from safeops._doctor.logs.faults import KINDS, Cause, Symptom, assert_forms, cases, faults
 from safeops._doctor.logs.scan import Hit, Phrase, first_hits, phrase
+from safeops._doctor.logs.steps import guarded, steps
+from safeops._doctor.logs.verdicts import verdict
 
-_RUN = "Run the job as `safeops run COMMAND`, or put `import safeops.auto` first in it."
-_DOCTOR = "Run `safeops doctor` in the job's environment."
 _REMEDIES = {"rewrite": "rewrites {ops}", "cpu": "runs {ops} on the CPU", "hold": "holds the last rate"}
+# With these the cause is known, so whatever else the log holds is only their consequence.
+_CONCLUSIVE = ("hardware", "refused")
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     faults: Sequence[Symptom]  # the most telling first
+    quote: str | None
+    numbers: str | None
     op: str | None
     line: blame.SourceLine | None
     verdict: str
     patches: Sequence[str]
+    python: str | None  # what to do first, if the job's Python is too old for the steps
     steps: Sequence[str]
 
 
@@ -32,27 +39,50 @@ def diagnose(blocks: Iterable[str], patches: Sequence[Patch]) -> Diagnosis | Non
     found = first_hits(blocks, wanted)
     if not found:
         return None
-    seen = sorted((key for key in found if isinstance(key, Symptom)), key=lambda fault: KINDS.index(fault.kind))
-    telling = [fault for fault in seen if fault.kind != "unknown"] or seen
-    matched = [key for key in found if isinstance(key, Patch)]
-    hits = [found[fault] for fault in seen] + [found[patch] for patch in matched]
-
+    located, assertion = _ranked({key: hit for key, hit in found.items() if isinstance(key, Symptom)})
+    seen = list(located)
     fault = seen[0] if seen else None
-    case = _case(seen, hits)
-    named = blame.op(hits)
+    kind = fault.kind if fault else None
+    matched = [key for key in found if isinstance(key, Patch) and kind not in _CONCLUSIVE]
+    hits = [*located.values(), *(found[patch] for patch in matched)]
+
+    circumstances = job.read(seen, hits)
+    case = _case(seen[:1] if kind in _CONCLUSIVE else seen, hits)
+    named = _named(fault, assertion, hits)
     known = named.safeops_name if named else None
     ops = (case.ops if case else ()) or (fault.ops if fault else ()) or ([known] if known else [])
-    line = blame.line(hits, [item for key in found for item in wanted[key]])
-    if case:
-        verdict, steps = case.verdict, list(case.steps)
-    else:
-        verdict, steps = _verdict(seen, named), _steps(fault, ops, matched)
-    return Diagnosis(telling, _op(named, ops), line, verdict, list(map(_patch, matched)), steps)
+    quote = str(assertion) if assertion else quotes.message(hits[0]) if kind in ("input", "refused") else None
+    line = blame.stated_line(hits[0]) if kind == "refused" else None
+    advice = list(case.steps) if case else steps(fault, ops, circumstances, matched)
+    python = _too_old(circumstances.python, advice)
+    return Diagnosis(
+        faults=[fault for fault in seen if fault.kind != "unknown"] or seen,
+        quote=quote,
+        numbers=quotes.numbers(quote) if quote else None,
+        op=(fault.subject if fault else None) or _op(named, ops, assertion),
+        line=line or blame.line(hits, [item for key in found for item in wanted[key]]),
+        verdict=case.verdict if case else verdict(fault, named, circumstances),
+        patches=list(map(_patch, matched)),
+        python=python,
+        steps=[_from_outside(step) for step in advice] if python else advice,
+    )
+
+
+def _ranked(found: Mapping[Symptom, Hit]) -> tuple[dict[Symptom, Hit], quotes.Assertion | None]:
+    """The faults from the most telling, and the log's first assert if that leads them."""
+    forms = [fault for fault in found if fault in assert_forms()]
+    rest = {fault: hit for fault, hit in found.items() if fault not in forms}
+    assertion = None
+    if forms:
+        assertion = quotes.assertion(found[forms[0]])
+        row = assertion.known_as or forms[0]
+        rest.pop(row, None)
+        rest = {replace(row, device=forms[0].device): found[forms[0]], **rest}  # vendors copy each other's asserts
+    order = sorted(rest, key=lambda fault: KINDS.index(fault.kind))
+    return {fault: rest[fault] for fault in order}, assertion if order and order[0].kind == "input" else None
 
 
 def _case(seen: Sequence[Symptom], hits: Sequence[Hit]) -> Cause | None:
-    if not seen or seen[0].kind == "refused":
-        return None
     labels = {label for fault in seen for label in (fault.name, fault.kind)}
     near = [hit.before + hit.after for hit in hits]
     for case in cases():
@@ -63,16 +93,29 @@ def _case(seen: Sequence[Symptom], hits: Sequence[Hit]) -> Cause | None:
     return None
 
 
-def _op(named: blame.Op | None, ops: Sequence[str]) -> str | None:
+def _named(fault: Symptom | None, assertion: quotes.Assertion | None, hits: Sequence[Hit]) -> blame.Op | None:
+    """The op as the log spells it. A failed check outweighs the name of whichever op met the fault later."""
+    named = blame.op(hits)
+    if fault and (fault.ops or fault.subject):
+        return named if named and named.safeops_name in fault.ops else None
+    if assertion:
+        own = [blame.Op(name, from_device=True) for name in assertion.names]
+        candidates = [*own, *([named] if named and named.from_device else [])]
+        return next((op for op in candidates if op.safeops_name), candidates[0] if candidates else None)
+    return named
+
+
+def _op(named: blame.Op | None, ops: Sequence[str], assertion: quotes.Assertion | None) -> str | None:
     ours = " or ".join(f"`{op}`" for op in ops)
     if not named:
-        return ours or None
+        return f"{ours}, which safeops does not guard" if ops and not guarded(ops) else ours or None
     known = named.safeops_name
-    if known and list(ops) != [known]:
+    if known and known not in ops:
         return f"{named.name} (`{known}`), which safeops guards here as {ours}"
-    if ops:
-        return f"{named.name}, which safeops calls {ours}"
-    return f"{named.name}, which safeops does not guard"
+    if known:
+        return f"`{known}`" if named.name == known else f"{named.name}, which safeops calls `{known}`"
+    # A kernel's name need not be its op's, so it does not show that there is no guard.
+    return f"{named.name}, " + ("a kernel that safeops does not know" if assertion else "which safeops does not guard")
 
 
 def _patch(patch: Patch) -> str:
@@ -84,50 +127,15 @@ def _patch(patch: Patch) -> str:
     )
 
 
-def _verdict(seen: Sequence[Symptom], named: blame.Op | None) -> str:
-    if not seen:
-        return "The log has a patch's symptom, but no error code that safeops knows."
-    fault = seen[0]
-    if fault.kind == "refused":
-        return "Trust the message in the log: safeops made the check at the call itself."
-    if fault.kind == "input":
-        late = " Do not trust the line: the device reports late, to whichever call waits for it next."
-        return "Trust the op: its own kernel refused the input." + (late if any(f.device for f in seen) else "")
-    if fault.kind == "installation":
-        return "Do not blame the code: this is a fault of the installation, met by the first call that needed it."
-    if fault.kind == "resource":
-        return "The line is only where the resource ran out."
-    if fault.kind == "crash":
-        return "A crash says little of its cause. At start-up, suspect a library; later, an index out of bounds."
-    if named and named.from_device:
-        return (
-            "Trust the op: the device named it. Do not trust the line: the device reports late, so the call "
-            "at fault may be an earlier one. The log cannot tell bad input from a bad kernel."
-        )
+def _too_old(python: tuple[int, int] | None, advice: Sequence[str]) -> str | None:
+    if python is None or python >= OLDEST_FOR_SAFEOPS or not any("safeops" in step.lower() for step in advice):
+        return None
     return (
-        "Trust neither an op nor a line in this log: the device reports late, to whichever call waits for it "
-        "next, and every call after that fails too."
+        f"The job ran Python {dotted(python)}, where safeops does not install. To run it under safeops, first "
+        f"install its framework and safeops in an environment with Python {dotted(OLDEST_FOR_SAFEOPS)} or later. "
+        "`safeops doctor --python PATH` checks the old environment as it is; PATH is the job's interpreter."
     )
 
 
-def _steps(fault: Symptom | None, ops: Sequence[str], patches: Sequence[Patch]) -> list[str]:
-    applies = f" That applies {' and '.join(patch.name for patch in patches)}." if patches else ""
-    if fault is None:
-        return [_RUN + applies, "`safeops list` shows whether a patch is active, and if not, why."]
-    if fault.steps:
-        return [*fault.steps, *([_RUN + applies] if patches else [])]
-    checks = " A bad index or label is then refused at its own line, with its value."
-    run = _RUN + applies + checks
-    if fault.kind == "input":
-        return [run]
-    if fault.kind == "installation":
-        return [_DOCTOR]
-    if fault.kind == "crash":
-        return [f"{_DOCTOR} It finds truncated and mismatched libraries.", run]
-    device = f" --device {fault.device}" if fault.device else ""
-    return [
-        run,
-        *([f"If the input is valid and it still fails, set SAFEOPS_FALLBACK={','.join(ops)}."] if ops else []),
-        "If it still fails, set SAFEOPS_MODE=debug, which finds the call at fault.",
-        f"Run `safeops doctor` to check the installation, and `safeops probe{device}` to test the kernels.",
-    ]
+def _from_outside(step: str) -> str:
+    return step.replace(" in the job's environment", "").replace("`safeops doctor`", "`safeops doctor --python PATH`")

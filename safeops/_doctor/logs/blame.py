@@ -12,25 +12,28 @@ from safeops._doctor.logs.scan import Hit, Phrase
 
 # Each pattern comes with whether the device itself wrote that name, or only the host that noticed the fault.
 _OP_PATTERNS = (
+    (re.compile(r"(?:Bad(?:Index|Value|Input)|DeviceFault)Error: (\w{1,100}(?:::\w{1,100})?): "), True),
     (re.compile(r"fault\s*op_name\s*= ?([A-Za-z][\w/.-]{0,500})"), True),
     (re.compile(r"Dump\s*node\s*\(([A-Za-z][\w/.-]{0,500})\)"), True),
     (re.compile(r"fault\s*kernel_name\s*= ?([A-Za-z][\w/.-]{0,500})"), True),
     (re.compile(r"\[operator\s*<\s*(\w{1,100})\s*>\s*error"), False),
-    (re.compile(r"Launch\s*kernel\s*failed(?::|,\s*name:)\s*([A-Za-z][\w/.-]{0,500})"), False),
+    (re.compile(r"Launch\s*kernel\s*failed(?::|,\s*(?:kernel\s*full\s*)?name:)\s*([A-Za-z][\w/.-]{0,500})"), False),
     (re.compile(r"current\s*working\s*operator\s*name\s*is\s*(\w{1,100})"), False),
     (re.compile(r"call\s*(aclnn\w{1,100})\s*failed"), False),
+    (re.compile(r"(aclnn\w{1,100})\s*call\s*failed"), False),
+    (re.compile(r"SyncStream\s*failed\s*for\s*op\s*(\w{1,100})"), False),
     (re.compile(r"For\s*'(\w{1,100})',\s*the\s*'input_indices'"), False),
 )
-_DECORATION = re.compile(r"-op\d+.*|_[0-9a-f]{16,}.*|^(aclnn(Inplace)?|te_)")
-_VARIANT = re.compile(r"(grad|backward|impl|v?\d)+$")
+_DECORATION = re.compile(r"-op\d+.*|_[0-9a-f]{16,}.*|GetWorkspaceSize$|^(aclnn(Inplace)?|te_)")
+_VARIANT = re.compile(r"(grad|backward|impl|forward|kernel|cuda|base|op|v?\dd?)+$")
 
-_CONSOLE_WIDTHS = range(79, 241)
 _TRACEBACK = re.compile(r"Traceback\s*\(most\s*recent\s*call\s*last\)|\(most recent call first\)")
 _FRAME = re.compile(
     r'File\s*"(?P<file>[^"]{1,500})",\s*line\s*(?P<line>\d{1,9})(?:,?\s*in\s+(?P<function><\w+>|\w{1,100}))?'
     r"|File (?P<notebook_file>[^\s\"]{1,500}\.py):(?P<notebook_line>\d{1,9})"
     r"|(?P<cell>Cell In ?\[\d{1,9}\]), line (?P<cell_line>\d{1,9})"
 )
+_OUR_PLACE = re.compile(r"\n(?:\S{1,40}:)? +at ([^\n]{1,500}?:\d{1,9})\b")
 _EXCEPTION = re.compile(r"(?:Error|Exception):\s{0,9}[^\n]{0,600}")
 _LIBRARY = re.compile(
     r"(site|dist)-packages/|/lib(64)?/python\d|/Lib/|^<(frozen|string|decorator)|/safeops/(_|testing/)"
@@ -58,7 +61,7 @@ class SourceLine:
 
 def op(hits: Sequence[Hit]) -> Op | None:
     """The op named nearest to the first of `hits` that has one, a name from the device before any other."""
-    excerpts = list(map(_unwrapped, hits))
+    excerpts = [hit.unwrapped for hit in hits]
     for pattern, from_device in _OP_PATTERNS:
         for text, at in excerpts:
             nearest = min(pattern.finditer(text), key=lambda match: abs(match.start() - at), default=None)
@@ -74,7 +77,7 @@ def line(hits: Sequence[Hit], phrases: Sequence[Phrase]) -> SourceLine | None:
     Crashes and pasted fragments have no such traceback, so the one nearest to the first hit stands in.
     """
     nearest: list[SourceLine] = []
-    for text, at in map(_unwrapped, hits):
+    for text, at in (hit.unwrapped for hit in hits):
         distances = []
         for start, end, lines, message in _tracebacks(text):
             if any(item.pattern.search(message) for item in phrases):
@@ -85,14 +88,11 @@ def line(hits: Sequence[Hit], phrases: Sequence[Phrase]) -> SourceLine | None:
     return _innermost(nearest) if nearest else None
 
 
-def _unwrapped(hit: Hit) -> tuple[str, int]:
-    """The hit's surroundings and its place in them, with the lines that a console broke joined again."""
-    before, text = (re.sub(r"\r+\n?", "\n", part) for part in (hit.before, hit.before + hit.after))
-    widths = list(map(len, text.split("\n")))
-    width = max(widths)
-    if width in _CONSOLE_WIDTHS and widths.count(width) >= 3:
-        before, text = (re.sub(f"(?m)^(.{{{width}}})\n", r"\1", part) for part in (before, text))
-    return text, len(before)
+def stated_line(hit: Hit) -> SourceLine | None:
+    """The line that an error of safeops' gives. A deferred check raises later, so its traceback shows another."""
+    text, at = hit.unwrapped
+    place = _OUR_PLACE.search(text, at, at + 2000)
+    return SourceLine(place[1], "", in_library=False) if place else None
 
 
 def _innermost(lines: Sequence[SourceLine]) -> SourceLine:

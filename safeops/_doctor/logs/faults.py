@@ -1,4 +1,4 @@
-"""The faults and failure patterns in faults.toml."""
+"""The faults and failure patterns in faults.toml and asserts.toml."""
 
 from __future__ import annotations
 
@@ -9,11 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from safeops._core.toml import loads
-from safeops._doctor.logs.scan import Phrase, phrase
+from safeops._doctor.logs.scan import Phrase, template
 
 # From the most telling to the least. The most telling fault in a log decides the advice.
 # A kernel that ran shows that an earlier complaint about the installation was survived.
-KINDS = ("refused", "input", "kernel", "installation", "resource", "crash", "vague", "unknown")
+KINDS = (
+    "hardware",
+    "refused",
+    "input",
+    "kernel",
+    "installation",
+    "resource",
+    "call",
+    "waiting",
+    "crash",
+    "vague",
+    "unknown",
+)
 
 # Digits alone are a step count or a loss, so a code counts only behind words that announce one.
 _CUDA_CODE = r"(?i)cuda\s?error[\s:=(]{0,4}(?:code[\s:=]{0,4})?%d(?!\.?\d|e[-+]\d)"
@@ -32,11 +44,15 @@ class Symptom:
     device: str | None = None
     code: int | None = None
     ops: Sequence[str] = ()  # the ops whose kernel prints this
-    steps: Sequence[str] = ()  # in place of those of its kind
+    verdict: str | None = None  # in place of that of its kind
+    steps: Sequence[str] = ()  # likewise
+    places: Sequence[str] = ()  # how the names of its function or its file begin
+    kernels: Sequence[str] = ()  # torch ops that make the same check on the CPU
+    subject: str | None = None  # what to say in place of the ops
 
     @functools.cached_property
     def phrases(self) -> list[Phrase]:
-        found = [phrase(text) for text in self.texts]
+        found = [template(text) for text in self.texts]
         if self.code and self.device == "cuda":
             found.append(Phrase(_CUDA_CODE % self.code, (b"cudaerror", b"%d" % self.code)))
         elif self.code:
@@ -56,14 +72,40 @@ class Cause:
     ops: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
+class Unreached:
+    """A way of running code that hides its ops from the guards, and how to switch it off."""
+
+    code: str
+    clues: Sequence[str]
+    variable: str | None = None
+    action: str | None = None
+    if_clean: str | None = None  # what it means if the job then passes
+
+
 @functools.cache
 def _tables() -> dict[str, Any]:
-    return loads(Path(__file__).with_name("faults.toml").read_text(encoding="utf-8"))
+    files = (Path(__file__).with_name(name) for name in ("faults.toml", "asserts.toml"))
+    return {name: table for file in files for name, table in loads(file.read_text(encoding="utf-8")).items()}
+
+
+@functools.cache
+def assert_forms() -> list[Symptom]:
+    return [Symptom(kind="input", **row) for row in _tables()["form"]]
+
+
+@functools.cache
+def input_checks() -> list[Symptom]:
+    return [Symptom(kind="input", **row) for row in _tables()["check"]]
 
 
 @functools.cache
 def faults() -> list[Symptom]:
-    return [Symptom(**row) for row in _tables()["fault"]]
+    return [*assert_forms(), *input_checks(), *(Symptom(**row) for row in _tables()["fault"])]
+
+
+def unreached() -> list[Unreached]:
+    return [Unreached(**row) for row in _tables()["unreached"]]
 
 
 def cases() -> list[Cause]:

@@ -20,6 +20,8 @@ _SPACE = b" \t\n\r\f\v"
 _LOWER = bytes(range(256)).lower()
 _DIGITS_TO_SPACES = bytes.maketrans(b"0123456789", b" " * 10)
 _PUNCTUATION = string.punctuation.encode()
+_GAPS = {"{n}": r"[-\d\s]{1,24}", "{...}": r"(?s:.{0,300}?)"}
+_CONSOLE_WIDTHS = range(79, 241)
 
 
 @dataclass(frozen=True)
@@ -38,16 +40,39 @@ class Hit:
     before: str
     after: str  # from the phrase on
 
+    @functools.cached_property
+    def unwrapped(self) -> tuple[str, int]:
+        """The surroundings and the hit's place in them, with the lines that a console broke joined again."""
+        before, text = (re.sub(r"\r+\n?", "\n", part) for part in (self.before, self.before + self.after))
+        widths = list(map(len, text.split("\n")))
+        width = max(widths)
+        if width in _CONSOLE_WIDTHS and widths.count(width) >= 3:
+            before, text = (re.sub(f"(?m)^(.{{{width}}})\n", r"\1", part) for part in (before, text))
+        return text, len(before)
+
 
 def phrase(text: str, any_case: bool = False) -> Phrase:
     """`text`, with any white space."""
-    letters = "".join(text.split())
-    source = r"\s*".join(map(re.escape, letters))
+    source = _spaced(text)
     if any_case:
         source = "(?i)" + source
-    elif letters[:1].isupper():
+    elif text.lstrip()[:1].isupper():
         source = "(?<![A-Z])(?<![A-Z]-)" + source  # a D-Bus error is no Bus error
-    return Phrase(source, (_squash(letters),))
+    return Phrase(source, (_squash("".join(text.split())),))
+
+
+def template(text: str) -> Phrase:
+    """As `phrase`, where `{n}` stands for a number and `{...}` for a few words."""
+    parts = re.split(r"(\{n\}|\{\.\.\.\})", text)
+    literals = {part: phrase(part) for part in parts[::2]}
+    # What comes before a word matters only where the text begins.
+    source = literals[parts[0]].source + "".join(_GAPS.get(part) or _spaced(part) for part in parts[1:])
+    needles = sorted((item.needles[0] for item in literals.values()), key=len, reverse=True)
+    return Phrase(source, tuple(needles))
+
+
+def _spaced(text: str) -> str:
+    return r"\s*".join(map(re.escape, "".join(text.split())))
 
 
 def _squash(text: str) -> bytes:
