@@ -11,7 +11,7 @@ import safeops
 from safeops._doctor.logs.advice import diagnose
 from tests.doctor import crashing_job
 from tests.doctor.answers import CRASHES, first_step, row
-from tests.process import output_of, run_python
+from tests.process import output_of, run_python, run_script
 
 pytestmark = pytest.mark.simulated
 
@@ -42,6 +42,10 @@ ERRORS = {
 NAMES = sorted(log.stem.removeprefix("h200_") for log in CRASHES.glob("h200_*.log"))
 
 
+def variables_of(step):
+    return dict(word.split("=") for word in re.search(r"`([^`]*)safeops run COMMAND`", step)[1].split())
+
+
 @pytest.fixture(scope="module")
 def endings():
     """How each job ends under the command of its first step.
@@ -51,7 +55,7 @@ def endings():
     groups = defaultdict(dict)
     for name in NAMES:
         step = diagnose([(CRASHES / f"h200_{name}.log").read_text()], ()).steps[0]
-        variables = dict(word.split("=") for word in re.search(r"`([^`]*)safeops run COMMAND`", step)[1].split())
+        variables = variables_of(step)
         groups[tuple(variables)][name] = variables
     endings = {}
     for keys, jobs in groups.items():
@@ -71,6 +75,19 @@ def test_the_first_step_leads_to_the_error_at_its_own_line(endings, name):
 @pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith("compiled")])
 def test_without_that_step_the_job_does_not_get_that_error(simulate, name):
     assert not re.search(ERRORS[name], crashing_job.ending(name)["message"])
+
+
+@pytest.mark.slow
+def test_a_real_assert_of_inductors_leads_to_the_exact_error(tmp_path, explain):
+    source = """\
+        import torch
+        lookup = torch.compile(lambda table, ids: torch.nn.functional.embedding(ids, table) * 2, fullgraph=True)
+        lookup(torch.ones(5, 2), torch.tensor([1, 7]))
+    """
+    _, output = explain(run_script(tmp_path, source).stderr)
+    assert "[0, 5)" in row(output, "Numbers")
+    process = run_python("-m", "safeops", "run", "train.py", cwd=tmp_path, **variables_of(first_step(output)))
+    assert "BadIndexError: embedding: id 7 at input[1]" in process.stderr
 
 
 def test_a_deferred_error_of_safeops_is_traced_to_the_line_that_it_names(simulate, explain):

@@ -96,6 +96,11 @@ def test_an_assert_is_no_proof_of_bad_input(explain):
     assert "CUDA" not in output
 
 
+def test_a_printed_value_that_is_in_range_is_doubted(explain):
+    log = (CRASHES / "written_paddle_take_along_axis.log").read_text().replace("received [6]", "received [0]")
+    assert "misprinted or the kernel is at fault" in row(explain(log)[1], "Numbers")
+
+
 def test_a_capture_error_blames_the_call_and_not_the_end_of_the_capture(explain):
     assert "experts.py:14" in row(explain(CRASHES / "written_graph_capture.log")[1], "Line")
 
@@ -158,6 +163,13 @@ def test_an_assert_outweighs_the_op_that_met_the_fault(explain):
         ("RuntimeError: SyncStream failed for op aclnnIndexSelect", "`index_select`", "safeops run"),
         ("RuntimeError: Run task for graph:kernel_graph_1 error", "Ascend", "PYNATIVE_MODE"),
         ("    graph.replay()\nRuntimeError: CUDA error: device-side assert triggered", "710", "in place of the replay"),
+        ("call aclnnMm failed\nAclNN_Parameter_Error(EZ1001): no DT_INT8", "EZ1001: no DT_INT8", "BLOCKING=1"),
+        ("NPU function error: copy, error code is 507001", "error code is 507001", "safeops run"),
+        ("NPU function error: wait, error code is 107027", "capturing", "out of the captured code"),
+        ("SyncStream] Sync default stream failed.", "MindSpore", "safeops run"),
+        ("RuntimeError: Ascend kernel runtime initialization failed.", "cannot start", "doctor"),
+        ("RuntimeError: NCCL error: invalid usage", "NCCL", "NCCL_DEBUG=WARN"),
+        ("job.sh: line 3: 812 Aborted (core dumped) python train.py", "SIGABRT", "PYTHONFAULTHANDLER=1"),
         ("safeops.ConfigError: unknown setting 'mod'", "unknown setting 'mod'", "Correct"),
         ("ERROR: Package 'safeops' requires a different Python: 3.8.18 not in '>=3.9'", "too old", "environment"),
     ],

@@ -17,6 +17,8 @@ from safeops._doctor.logs.verdicts import verdict
 _REMEDIES = {"rewrite": "rewrites {ops}", "cpu": "runs {ops} on the CPU", "hold": "holds the last rate"}
 # With these the cause is known, so whatever else the log holds is only their consequence.
 _CONCLUSIVE = ("hardware", "refused")
+# The words of these say more than the table can.
+_QUOTED = ("refused", "input", "call", "unknown")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def diagnose(blocks: Iterable[str], patches: Sequence[Patch]) -> Diagnosis | Non
     named = _named(fault, assertion, hits)
     known = named.safeops_name if named else None
     ops = (case.ops if case else ()) or (fault.ops if fault else ()) or ([known] if known else [])
-    quote = str(assertion) if assertion else quotes.message(hits[0]) if kind in ("input", "refused") else None
+    quote = str(assertion) if assertion else quotes.message(hits[0]) if kind in _QUOTED else None
     line = blame.stated_line(hits[0]) if kind == "refused" else None
     advice = list(case.steps) if case else steps(fault, ops, circumstances, matched)
     python = _too_old(circumstances.python, advice)

@@ -1,4 +1,4 @@
-"""What a failed check said: its words, the kernel that it is in, and the numbers that it holds."""
+"""What a fault said: its words, the kernel that it is in, and the numbers that it holds."""
 
 from __future__ import annotations
 
@@ -17,6 +17,9 @@ _FUNCTION = re.compile(r"(\w{1,100})(?:<[^()]{0,500}>)?(?:\(|:?\s*$)")
 _NAMELESS = {"operator", "unknown", "auto"}  # a lambda, and a kernel that Triton compiled
 # Where lines were run together, the next one starts at one of these.
 _NEXT_LINE = re.compile(r"\n|Traceback \(most|(?<=failed\.) ?(?=\S*[/\\])")
+
+# CANN gives its reason on a later line, behind a code such as EZ1001. Those that end in 9999 give none.
+_CANN_REASON = re.compile(r"\bE[A-Z0-9](?!9999)\d{4}\)?: ")
 
 _NUMBER = r"-?\d{1,20}"
 # `value` is the offender, and the valid ones run from `low` to just below `end`, or to `last`.
@@ -77,8 +80,10 @@ def assertion(hit: Hit) -> Assertion:
 
 
 def message(hit: Hit) -> str:
-    """The line that holds `hit`."""
+    """The line that holds `hit`, or the one after it in which CANN gives the reason."""
     text, at = hit.unwrapped
+    if reason := _CANN_REASON.search(text, at, at + _REACH):
+        return _rest_of_line(text, reason.start()).replace("): ", ": ", 1)
     return (text[max(0, at - 200) : at].rpartition("\n")[2] + _rest_of_line(text, at)).strip()
 
 
@@ -94,4 +99,9 @@ def numbers(quote: str) -> str | None:
     found = {name: int(number) for name, number in match.groupdict().items() if number}
     end = found["last"] + 1 if "last" in found else found.get("end")
     value = f"The value was {found['value']}." if "value" in found else "The value is not printed."
-    return value if end is None else f"{value} The valid range is [{found.get('low', 0)}, {end})."
+    if end is None:
+        return value
+    low = found.get("low", 0)
+    fits = low <= found.get("value", end) < end
+    doubt = " The value is within it, so it was misprinted or the kernel is at fault." if fits else ""
+    return f"{value} The valid range is [{low}, {end}).{doubt}"
