@@ -170,6 +170,9 @@ def test_an_assert_outweighs_the_op_that_met_the_fault(explain):
         ("RuntimeError: Ascend kernel runtime initialization failed.", "cannot start", "doctor"),
         ("RuntimeError: NCCL error: invalid usage", "NCCL", "NCCL_DEBUG=WARN"),
         ("job.sh: line 3: 812 Aborted (core dumped) python train.py", "SIGABRT", "PYTHONFAULTHANDLER=1"),
+        ("run.sh: line 2: 42 Abort trap: 6 python train.py", "SIGABRT", "PYTHONFAULTHANDLER=1"),
+        ("Process finished with exit code -1073741819 (0xC0000005)", "not its own", "doctor"),
+        ("AssertionError: Torch not compiled with CUDA enabled", "another device", "Install torch"),
         ("safeops.ConfigError: unknown setting 'mod'", "unknown setting 'mod'", "Correct"),
         ("ERROR: Package 'safeops' requires a different Python: 3.8.18 not in '>=3.9'", "too old", "environment"),
     ],
@@ -185,6 +188,12 @@ def test_an_ecc_error_is_the_hardwares_whatever_else_failed(explain, error):
     _, output = explain(f"error code:507018, fault op_name=IndexPut\n{error}")
     assert "a fault of the hardware, and no guard helps" in output
     assert "another device" in first_step(output) and "safeops run" not in output and "Patch" not in output
+
+
+def test_mode_skip_is_not_advised_to_a_job_that_it_could_not_save(explain):
+    refusal = "safeops.BadIndexError: embedding: id 9 is outside [0, 5)\n"
+    assert "SAFEOPS_MODE=skip" in explain(refusal)[1]
+    assert "SAFEOPS_MODE=skip" not in explain(f"{refusal}  11 steps in a row were bad (SAFEOPS_MAX_SKIPS).")[1]
 
 
 def test_a_timeout_gives_way_to_the_fault_that_caused_it(explain):

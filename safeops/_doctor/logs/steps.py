@@ -43,7 +43,7 @@ def steps(fault: Symptom | None, ops: Sequence[str], job: Circumstances, patches
 def _run(job: Circumstances, *variables: str | None) -> str:
     """How to run the job under safeops, with any code that the guards cannot reach switched off."""
     way = job.unreached
-    command = " ".join(filter(None, [way and way.variable, *variables, "safeops run COMMAND"]))
+    command = " ".join(filter(None, [way.variable if way else None, *variables, "safeops run COMMAND"]))
     sentences = [f"No guard reaches {way.code}.", way.action] if way else []
     return " ".join(filter(None, [*sentences, f"Run the job as `{command}`."]))
 
