@@ -90,8 +90,9 @@ def test_a_scope_covers_its_backward_pass_but_not_later_code(simulate, defect):
 
 
 def test_a_rewrite_is_compared_too(simulate):
-    simulate(wrong=["index_copy"])
     safeops.enable(mode="debug")
+    torch.zeros(3, device="npu")[torch.tensor([1], device="npu")] = torch.ones(1, device="npu")
+    simulate(wrong=["put"])  # a defect that its trial did not meet
     with pytest.raises(safeops.DeviceFaultError, match="SAFEOPS_FALLBACK=index_put"):
         torch.zeros(3, device="npu")[torch.tensor([1], device="npu")] = torch.ones(1, device="npu")
 

@@ -59,6 +59,7 @@ def test_a_whole_step_adds_one_sync_and_changes_nothing(simulate):
     simulator = simulate()
     expected, stock = step(), simulator.syncs
     safeops.enable(mode="defer")
+    step()  # a rewrite's first use waits for its trial
     results = step()
     assert simulator.syncs <= stock
     before = simulator.syncs

@@ -146,7 +146,7 @@ def test_yolos_writes_are_checked_and_never_reach_index_put_under_the_rewrite(de
 
     def is_ours(call):
         """A dispatcher kernel runs within the profiler's record of the op, and shows by what it calls."""
-        return any("index_copy" in child.name or is_ours(child) for child in call.cpu_children)
+        return any(child.name == "aten::put_" or is_ours(child) for child in call.cpu_children)
 
     expected, calls = profiled()
     assert calls
