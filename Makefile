@@ -38,7 +38,7 @@ bench: .venvs/torch/bench-ready .venvs/mindspore/ready .venvs/paddle/ready $(KER
 
 # The other torch environments have none of the libraries that the whole suite trains with.
 TORCH_ALONE := tests/core tests/contract $(patsubst %,tests/backends/torch/test_%.py,\
-	checks reports rewrite fallback defer schedule subscripts every_release activation)
+	checks reports rewrite fallback defer schedule subscripts every_release activation owners)
 NOT_CURRENT := -m "not slow and not current"
 test-torch: SELECT = $(ON_DEVICE)
 test-mindspore: SELECT = --framework=mindspore

@@ -9,7 +9,7 @@ from safeops._core import settings
 from safeops._core.evidence import events as _events
 from safeops._core.evidence.history import Event
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, ending, scopes
+from safeops._core.runtime import checkpoints, ending, scopes, workers
 from safeops._core.runtime.state import state
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def disable() -> None:
 
 
 def check() -> None:
-    """Read the deferred checks now, and raise the first fault."""
+    """Read this thread's or task's waiting checks now, and raise the first fault."""
     checkpoints.check()
 
 
@@ -44,6 +44,8 @@ def events() -> list[Event]:
 def _activate(policy: Policy) -> None:
     _backends.activate(policy)
     ending.watch()
+    if policy.mode.waits:
+        workers.watch_pools()
 
 
 state.on_new_policy.append(_activate)

@@ -74,7 +74,7 @@ def fresh_safeops():
     yield
     safeops.disable()
     with contextlib.suppress(RuntimeError):  # the test may have killed its device
-        checkpoints.take(*state.busy)  # the native records are outside Python
+        checkpoints.take(list(state.busy))  # the native records are outside Python
     state.reset()
 
 

@@ -70,7 +70,7 @@ def test_attributes():
 def test_settings_and_their_page():
     names = "mode devices fallback disable schedule patches max_skips report dump native"
     assert public(settings.Options.__annotations__) == public(settings._PARSERS) == names
-    assert tuple(settings.MODES) == ("raise", "defer", "skip", "debug", "off")
+    assert tuple(settings.MODES) == ("raise", "async", "defer", "skip", "debug", "off")
     documented = re.findall(r"^\| `SAFEOPS_(\w+)`", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)
     assert public(documented).lower() == names
 

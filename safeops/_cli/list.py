@@ -17,6 +17,7 @@ from safeops._core.policy.policy import Policy
 from safeops._core.runtime import scopes
 from safeops._core.runtime.state import state
 from safeops._doctor import child
+from safeops._doctor.text import printable
 
 _TIME_LIMIT = 300
 
@@ -102,7 +103,9 @@ def _patch(patch: Patch, policy: Policy, framework: _Framework) -> tuple[str, st
         reason = f"none of its ops is guarded in this {patch.framework}"
     if reason:
         return patch.name, "skipped", reason
-    return patch.name, "active", f"{patch.remedy} for {', '.join(patch.ops)} on {', '.join(patch.devices)}"
+    detail = f"{patch.remedy} for {', '.join(patch.ops)} on {', '.join(patch.devices)}"
+    limits = [*([f"chips {printable(', '.join(patch.chips))}"] if patch.chips else []), *filter(None, [patch.when])]
+    return patch.name, "active", f"{detail} ({'; '.join(limits)})" if limits else detail
 
 
 def _print_table(title: str, rows: Sequence[tuple[str, str, str]]) -> None:

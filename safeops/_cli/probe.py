@@ -124,7 +124,8 @@ def _remedy(framework: str, device: str, defect: Defect) -> str:
         return "none works, so there is no patch. Run `safeops doctor`, then report the case to the vendor."
     built_in = Policy(Settings()).remedy(framework, names_of(defect.op), device)
     if built_in is not None and built_in.kind == defect.remedy:
-        return f"{defect.remedy} works, and safeops already applies it because of {built_in.cause}"
+        limit = ", to the calls that may reach the AI CPU" if built_in.when else ""
+        return f"{defect.remedy} works, and safeops already applies it because of {built_in.cause}{limit}"
     return f"cpu works (SAFEOPS_FALLBACK={defect.op})" if defect.remedy == "cpu" else f"{defect.remedy} works"
 
 

@@ -48,7 +48,8 @@ OPS = (
 )
 
 NATIVE = "native checks"
-"""Their name among the things that are installed."""
+READS = "host reads"
+"""These two are installed like an op's guard, and have a status under these names."""
 
 # Naming a family's head in a setting or a patch file covers its members too.
 FAMILY = {

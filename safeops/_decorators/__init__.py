@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import types
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -63,7 +62,7 @@ class _Guard:
         return nullcontext() if _is_tracing() else scopes.entered(scopes.policy_for(self._options))
 
     def _decorate(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        if wrapping.runs_later(function):
             return self._finish(function, functools.partial(wrapping.within, scope=self._scope), None)
         return self._finish(function, self._guarded, None)
 
@@ -95,7 +94,7 @@ class _SafeLoss(_Guard):
         raise ConfigError("safe_loss needs a function to check. For a `with` block, use safeops.guard().")
 
     def _decorate(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        if wrapping.runs_later(function):
             raise ConfigError("safe_loss needs a function that returns its loss. Use safeops.guard here.")
         spec = LossSpec(function, *self._loss)
         return self._finish(function, functools.partial(self._checked, spec), spec)

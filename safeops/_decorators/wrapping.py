@@ -91,8 +91,14 @@ class _Wrapped:
         return self.__qualname__ if _find(self) is self else (_Wrapped, self._recipe)
 
 
+def runs_later(function: Callable[..., Any]) -> bool:
+    """Whether its body runs after the call has returned."""
+    kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    return any(is_kind(function) for is_kind in kinds)
+
+
 def within(function: Callable[..., Any], scope: Callable[[], AbstractContextManager[Any]]) -> Callable[..., Any]:
-    """`function` inside `scope()`, for a generator or coroutine, whose body runs after the call has returned."""
+    """`function` inside `scope()`, for one that `runs_later`."""
     if inspect.iscoroutinefunction(function):
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
@@ -115,4 +121,18 @@ def within(function: Callable[..., Any], scope: Callable[[], AbstractContextMana
             except BaseException as error:
                 resume, value = body.throw, error
 
-    return generator
+    async def stream(*args: Any, **kwargs: Any) -> Any:
+        body = function(*args, **kwargs)
+        resume, value = body.asend, None
+        while True:
+            with scope():
+                try:
+                    item = await resume(value)
+                except StopAsyncIteration:
+                    return
+            try:
+                resume, value = body.asend, (yield item)
+            except BaseException as error:
+                resume, value = body.athrow, error
+
+    return stream if inspect.isasyncgenfunction(function) else generator

@@ -16,7 +16,7 @@ def train(driver, trainer, *batches):
     return trainer
 
 
-@pytest.mark.parametrize("mode", ["raise", "defer"])
+@pytest.mark.parametrize("mode", ["raise", "async", "defer"])
 @pytest.mark.parametrize(("batch", "op", "value"), [(BAD_LABEL, "cross_entropy", 3), (BAD_ID, "embedding", 10)])
 def test_a_bad_batch_raises_once_and_updates_no_weight(driver, mode, batch, op, value):
     safeops.enable(mode=mode)

@@ -12,7 +12,9 @@ def test_case_and_spaces_are_forgiven_and_empty_means_unset(monkeypatch):
     monkeypatch.setenv("SAFEOPS_DEVICES", "GPU, Ascend ,mlu,cuda:1")
     monkeypatch.setenv("SAFEOPS_FALLBACK", "Index_Put, nms,aten::cumsum_.out,")
     monkeypatch.setenv("SAFEOPS_SCHEDULE", "  ")
+    monkeypatch.setenv("SAFEOPS_NATIVE", " True")
     assert settings.from_environment() == settings.Settings(
+        native="on",
         mode="defer",
         devices=frozenset({"cuda", "npu", "mlu"}),
         fallback=frozenset({"index_put", "nms", "aten::cumsum"}),

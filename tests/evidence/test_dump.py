@@ -29,7 +29,7 @@ def headline(error):
 
 def read_deferred(mode):
     """The pending fault. `skip` keeps it for the optimizer's vote."""
-    return checkpoints.take(state.deferred if mode == "defer" else state.votes)
+    return checkpoints.take(checkpoints.pending(votes=mode == "skip"))
 
 
 @pytest.mark.parametrize("on_device", [False, True])
@@ -182,7 +182,6 @@ def bytes_on(device):
 def test_copies_stay_within_their_allowance_and_a_later_fault_still_replays(folder, device, monkeypatch):
     monkeypatch.setattr(arguments, "_COPY_BYTES", 2 * MIB)
     monkeypatch.setattr("safeops._core.runtime.records._MOST_VALUES", 0)  # the record has an allowance of its own
-    state.deferred.clear()
     table, ids = torch.ones(5, 2, device=device), torch.zeros(2**13, dtype=torch.int64, device=device)
     safeops.enable(mode="defer", dump=folder)
     before = bytes_on(device)

@@ -19,7 +19,9 @@ def install() -> None:
 
 
 def prepare(policy: Policy) -> None:
-    if policy.mode.votes:
-        from safeops._backends.paddle.training import steps
+    from safeops._backends.paddle.training import steps
 
+    if policy.mode.waits:
+        steps.watch_backward()
+    if policy.mode.votes:
         steps.watch()

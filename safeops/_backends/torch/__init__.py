@@ -19,12 +19,14 @@ def install() -> None:
 
 
 def prepare(policy: Policy) -> None:
-    from safeops._backends.torch.intercept import mechanism
+    from safeops._backends.torch.intercept import mechanism, reads
     from safeops._backends.torch.native import activation
     from safeops._backends.torch.ops import indexing
     from safeops._backends.torch.training import hooks
 
     hooks.prepare(policy.mode)
+    if policy.mode.at_reads:
+        reads.install()
     if policy.mode.watches:
         mechanism.install(indexing.ON_DEMAND)
     for name in sorted(policy.remedied_ops("torch")):

@@ -6,6 +6,7 @@ and then costs one mechanism or one patch.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import operator
 from collections.abc import Iterable, Sequence
@@ -83,11 +84,10 @@ def process_groups() -> list[Any]:
     return list(torch.distributed.distributed_c10d._pg_map) if torch.distributed.is_available() else []
 
 
-def describe_group(group: Any) -> tuple[str, Any, frozenset[int]]:
-    """Its backend, its store and its ranks."""
+def describe_group(group: Any) -> tuple[str, frozenset[int]]:
+    """Its backend and its ranks."""
     registry = torch.distributed.distributed_c10d
-    backend, store = registry._pg_map[group][:2]
-    return str(backend), store, frozenset(registry._pg_group_ranks[group])
+    return str(registry._pg_map[group][0]), frozenset(registry._pg_group_ranks[group])
 
 
 def group_devices(group: Any) -> Sequence[torch.device]:
@@ -241,3 +241,31 @@ def call_kernel(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
 def resolved_kernel(op: Any, key: Any) -> Any:
     """The Python dispatcher's choice for a key: a function, or the key of a kernel."""
     return op._dispatch_cache[key] if key in op._dispatch_cache else op._get_dispatch(key)
+
+
+# For the waiting modes.
+
+ON_NEW_DEVICE = "_register_device_module"  # in every release; a vendor's package calls it
+PRINTING = (_find("_tensor_str"), "_str")  # in every release; `repr` and `print` end here
+norms = _find("_foreach_norm", lambda tensors: [tensor.norm() for tensor in tensors])  # since 1.12
+sparse_values = operator.methodcaller("_values")
+
+
+def added_device_type() -> str:
+    return str(_find("_C._get_privateuse1_backend_name", lambda: "npu")())  # since 2.1
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def hook_states(module: Module) -> list[Any]:
+    """The states of a DDP model's communication hooks. Since 2.1."""
+    return [state for _, state in vars(module).get("_comm_hooks", ())]
+
+
+def storage_address(tensor: Tensor) -> int:
+    return int(tensor.data_ptr() - tensor.storage_offset() * tensor.element_size())
+
+
+running_loop = asyncio._get_running_loop  # the standard library's, in every release; it raises nothing outside a loop

@@ -18,6 +18,7 @@ _FIXED = {
     "row_total": "Every entry of this row is zero, as when a mask or a filter removes all choices.",
     "soft_target": "Targets are 0 or 1, or between. Class ids need one_hot first.",
     "box": "NMS runs, but a NaN can keep duplicates or drop good boxes. The model may have diverged.",
+    "gradient": "The loss can be finite where its gradient is not, as with sqrt, norm or log at 0.",
     "loss": "The inputs held no NaN, so look in the loss for an overflow, log(0) or a division by zero.",
 }
 

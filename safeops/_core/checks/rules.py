@@ -42,6 +42,7 @@ KINDS = {
     "row_total": Kind("total", "(]", False, 1, "leaves nothing to draw"),
     "loss_input": Kind("value", "[]", False, None, "is not a number"),
     "loss": Kind("value", "()", False, None, "is not finite"),
+    "gradient": Kind("value", "()", False, None, "is not finite"),
     "soft_target": Kind("value", "[]", False, None, warns=True),
     "box": Kind("value", "[]", False, None, "is not a number", warns=True),
 }
@@ -166,3 +167,7 @@ def loss_input(values: Any, argument: str) -> Bound:
 
 def loss(values: Any, argument: str) -> Bound:
     return Bound(Rule("loss", argument, -inf, inf), values, values)
+
+
+def gradient(values: Any, argument: str) -> Bound:
+    return Bound(Rule("gradient", argument, -inf, inf), values, values)

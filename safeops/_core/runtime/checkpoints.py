@@ -2,41 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from safeops._core import catalog
 from safeops._core.backend import Backend
 from safeops._core.checks.rules import KINDS
 from safeops._core.errors import SafeOpsError
 from safeops._core.evidence import refusals
-from safeops._core.runtime import nesting
-from safeops._core.runtime.ledger import Ledger
+from safeops._core.runtime import iteration, nesting
+from safeops._core.runtime.ledger import Book, Ledger
 from safeops._core.runtime.sites import Fault
-from safeops._core.runtime.state import innermost, state
+from safeops._core.runtime.state import state
+
+_MOST_ORPHANS = 128
 
 
-def first_fault(ledger: Ledger) -> SafeOpsError | None:
-    """Empty the ledger and return its first fault. It syncs only if checks wait, and never in a capture."""
-    if ledger not in state.busy:
-        return None
-    with ledger.lock, nesting.at_level(nesting.CHECKED):
+def settle(ledger: Ledger) -> None:
+    """Read a ledger's checks, and leave only its first fault in it. It never syncs in a capture."""
+    with ledger.lock, nesting.at_level(nesting.REWRITING):
         if not all(backend.may_sync(catalog.device_type(device)) for backend, device in _devices(ledger)):
-            return None
-        held, records, inputs = ledger.held, ledger.records, ledger.inputs
+            return
+        held, records, inputs, closer_looks = ledger.held, ledger.records, ledger.inputs, ledger.closer_looks
         ledger.clear()
         state.busy.discard(ledger)
         state.stand_ins.clear()
         faults = [fault for record in records.values() for fault in record.faults()]
         for keeper in state.keepers.values():
             faults += [fault for device in keeper.devices(ledger) for fault in keeper.faults(ledger, device)]
-        state.tainted |= any(not KINDS[fault.violation.rule.kind].warns for fault in faults)
+        state.tainted |= any(KINDS[fault.violation.rule.kind].harmless is not None for fault in faults)
         state.unread.discard(ledger)
-    errors = [held] if held else []
-    for fault in _firsts(faults):
-        error = refusals.record(fault.site, fault.violation, fault.settings, inputs.get(fault.order))
-        if error is not None:
-            errors.append((fault.order, error))
-    return min(errors, key=lambda entry: entry[0])[1] if errors else None
+        if held:
+            hold(ledger, *held)
+        for suspected in _firsts(faults):
+            fault = closer_looks[suspected.order]() if suspected.order in closer_looks else suspected
+            error = fault and refusals.record(fault.site, fault.violation, fault.settings, inputs.get(fault.order))
+            if error:
+                hold(ledger, suspected.order, error)
+
+
+def hold(ledger: Ledger, order: int, error: SafeOpsError) -> None:
+    with ledger.lock:
+        if ledger.held is None or order < ledger.held[0]:
+            ledger.held = (order, error)
+        state.busy.add(ledger)
+
+
+def first_fault(ledgers: Iterable[Ledger]) -> SafeOpsError | None:
+    """Empty the ledgers, and return the first fault among them."""
+    faults = []
+    for ledger in ledgers:
+        with ledger.lock:
+            settle(ledger)
+            if ledger.held is not None and not any(_devices(ledger)):
+                faults.append(ledger.held)
+                ledger.held = None
+                state.busy.discard(ledger)
+    return min(faults, key=lambda entry: entry[0])[1] if faults else None
+
+
+def pending(*, votes: bool = False, step: bool = False) -> list[Ledger]:
+    """The caller's own ledgers that hold anything: those of `skip`, or those of the other modes.
+
+    A step also answers for threads that have ended after a share of its forward pass.
+    """
+    busy = [ledger for ledger in list(state.busy) if ledger.book.mode.votes == votes]
+    owner = state.owner() if busy else None
+
+    def is_inherited(ledger: Ledger) -> bool:
+        return step and (votes or ledger.feeds_gradients) and ledger.is_orphaned()
+
+    return [ledger for ledger in busy if (owner is not None and ledger.owner() is owner) or is_inherited(ledger)]
+
+
+def _sweep() -> None:
+    """A server's requests may end with no checkpoint. One fault of theirs is kept for exit, and the rest are logged."""
+    orphans = [ledger for ledger in list(state.busy) if ledger.is_orphaned() and not ledger.book.mode.votes]
+    if len(orphans) > _MOST_ORPHANS:
+        orphans.sort(key=lambda ledger: ledger.number)
+        fault = first_fault(orphans[: _MOST_ORPHANS // 2])
+        if fault is not None:
+            orphans[0].feeds_gradients = False
+            hold(orphans[0], 0, fault)
+
+
+def ledger_in(book: Book, owner: Any) -> Ledger:
+    if id(owner) not in book.ledgers and len(state.busy) > _MOST_ORPHANS:
+        _sweep()
+    return book.ledger(owner)
 
 
 def _devices(ledger: Ledger) -> Iterator[tuple[Backend, str]]:
@@ -54,9 +107,9 @@ def _firsts(faults: list[Fault]) -> list[Fault]:
     return list(firsts.values())
 
 
-def take(*ledgers: Ledger) -> SafeOpsError | None:
+def take(ledgers: Iterable[Ledger] = ()) -> SafeOpsError | None:
     """Empty the ledgers and the other sources, and return the first fault."""
-    faults = [*map(first_fault, ledgers), *(source() for source in state.sources)]
+    faults = [first_fault(ledgers), *(source() for source in state.sources)]
     return next((fault for fault in faults if fault is not None), None)
 
 
@@ -66,11 +119,18 @@ def refuse(fault: SafeOpsError | None, cause: BaseException | None = None) -> No
         for training in state.training.values():
             training.discard_gradients()
         if cause is None:
-            raise fault
-        raise fault from cause
+            raise iteration.unswallowed(fault)
+        raise iteration.unswallowed(fault) from cause
 
 
-def check() -> None:
+def check(*, step: bool = False) -> None:
     """What `skip` recorded is left for the optimizer's vote."""
-    scope = innermost.get()
-    refuse(take(state.deferred, *([scope.ledger] if scope else [])))
+    refuse(take(pending(step=step)))
+    for training in state.training.values():
+        training.trust_gradients()
+
+
+def before_read() -> None:
+    """The host is about to read a device, or to wait for it."""
+    if state.busy and nesting.thread.level < nesting.REWRITING:
+        refuse(first_fault(ledger for ledger in pending() if ledger.book.mode.at_reads))

@@ -29,7 +29,7 @@ class _FailureStatus:
 def _end(in_worker: bool = False) -> None:
     """The last checkpoint, then the summary. A forked worker never clears `sys`, so it leaves at once."""
     try:
-        fault = checkpoints.take(state.deferred, state.votes, *state.busy)
+        fault = checkpoints.take(list(state.busy))
         if fault is not None:
             shown = "".join(traceback.format_exception(type(fault), fault, None)).rstrip()
             console.say(f"safeops: a fault was still pending at exit:\n{shown}")

@@ -1,14 +1,19 @@
-"""One owner's faults that wait for a checkpoint."""
+"""The faults that wait for a checkpoint, kept apart for each owner."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
+import weakref
+from typing import Any, Callable
 
 from safeops._core.backend import Backend
 from safeops._core.errors import SafeOpsError
 from safeops._core.evidence.arguments import Copier, Inputs
+from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.records import Record
+from safeops._core.runtime.sites import Fault
 
 _numbers = itertools.count()
 
@@ -16,14 +21,36 @@ _numbers = itertools.count()
 class Ledger:
     """The first fault that the host has seen, and a record for each device. The native gate keeps its own records."""
 
-    def __init__(self) -> None:
+    def __init__(self, book: Book, owner: Callable[[], Any]) -> None:
+        self.book, self.owner = book, owner  # the owner is held weakly
         self.number = next(_numbers)
         """By which the native gate knows it."""
         self.lock = threading.RLock()
+        self.feeds_gradients = False
+        """One of its calls was differentiable, so a step on another thread may depend on it."""
         self.clear()
 
     def clear(self) -> None:
         self.held: tuple[int, SafeOpsError] | None = None  # with its order
         self.records: dict[tuple[Backend, str], Record] = {}
         self.inputs: dict[int, Inputs] = {}  # copies for a dump, by the order of their check
+        self.closer_looks: dict[int, Callable[[], Fault | None]] = {}  # for a check that only raises a suspicion
         self.copier = Copier()
+
+    def is_orphaned(self) -> bool:
+        owner = self.owner()
+        return owner is None or bool(owner.done())
+
+
+class Book:
+    """The ledgers of one scope, or of the process: one for each owner that has recorded in it."""
+
+    def __init__(self, mode: Mode) -> None:
+        self.mode = mode
+        self.ledgers: dict[int, Ledger] = {}  # by the `id` of the owner
+
+    def ledger(self, owner: Any) -> Ledger:
+        key = id(owner)
+        if key not in self.ledgers:
+            self.ledgers[key] = Ledger(self, weakref.ref(owner, functools.partial(self.ledgers.pop, key)))
+        return self.ledgers[key]

@@ -12,6 +12,8 @@ class Mode(NamedTuple):
     """A bad argument gets a stand-in, and its fault waits for a checkpoint."""
     votes: bool = False
     """That checkpoint is the next optimizer step, which is then dropped."""
+    at_reads: bool = False
+    """Each read of a device by the host is a checkpoint too, and bad input that is on the host raises at once."""
     watches: bool = False
     """The kernel itself is waited for, and compared with the CPU's."""
 
@@ -20,6 +22,7 @@ MODES = {
     mode.name: mode
     for mode in (
         Mode("raise"),
+        Mode("async", waits=True, at_reads=True),
         Mode("defer", waits=True),
         Mode("skip", waits=True, votes=True),
         Mode("debug", watches=True),

@@ -18,7 +18,8 @@ UNGUARDED = 3  # nothing applies
 
 class _Thread(threading.local):
     level = OUTSIDE
-    learning = False  # a training forward pass has begun, and its backward pass has not
+    scaling = False  # a loss scaler is stepping, and deals with its own overflows
+    learning = False  # a model's forward pass has begun, and only its loss is expected before the backward pass
     stepping = False  # an optimizer inside another, or a subclass's `super().step()`, is part of the same step
 
 

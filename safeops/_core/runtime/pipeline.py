@@ -106,7 +106,7 @@ class Plan:
             args = adapted.args
             if adapted.on_host:
                 device, remedy, launch, watched = "cpu", None, self._from_host(launch), False
-        checked = remedy is not None or (scope.checks and not (device == "cpu" and guard.cpu_checks))
+        checked = remedy is not None or ((scope.checks or self.gradient) and not (device == "cpu" and guard.cpu_checks))
         failure = None
         if checked:
             args, kwargs, failure = self._screened(scope, device, args, kwargs)
@@ -161,13 +161,14 @@ class Plan:
             return args, kwargs, repr(error)
         if not bounds:
             return args, kwargs, None
+        kept = args[:1] if guard.writes else ()
         if gradient:
             stand_ins = screening.disarm(backend, bounds)
         else:
-            stand_ins = screening.apply(screening.Call(backend, scope, guard.op, (args, kwargs)), bounds)
+            call = screening.Call(backend, scope, guard.op, (args, kwargs), written=kept[0] if kept else None)
+            stand_ins = screening.apply(call, bounds)
         if not stand_ins:
             return args, kwargs, None
-        kept = args[:1] if guard.writes else ()
         rest, kwargs = screening.substitute(stand_ins, (args[len(kept) :], kwargs))
         return (*kept, *rest), kwargs, None
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from safeops._core import settings
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints
-from safeops._core.runtime.ledger import Ledger
+from safeops._core.runtime import checkpoints, owners
+from safeops._core.runtime.ledger import Book, Ledger
 from safeops._core.runtime.state import Scope, innermost, state
+
+_lending = threading.Lock()
 
 
 def _policy(base: settings.Settings, options: Mapping[str, Any]) -> Policy:
@@ -31,7 +34,8 @@ def _changed() -> None:
 
 
 def enable(options: Mapping[str, Any]) -> None:
-    state.process = state.outside = Scope(_policy(settings.from_environment(), options), state.deferred)
+    policy = _policy(settings.from_environment(), options)
+    state.process = state.outside = Scope(policy, state.books[policy.mode])
     state.lingering = [policy for policy in state.lingering if policy.outlasts_scope]
     state.policies, state.plans = {}, {}
     _changed()
@@ -63,45 +67,60 @@ def _linger(policy: Policy) -> None:
     state.lingering = [policy, *state.lingering]
     state.plans = {}
     if state.process is None:
-        state.outside = Scope(policy, state.deferred, checks=False)
+        state.outside = Scope(policy, state.books[policy.mode], checks=False)
 
 
 @contextmanager
 def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> Iterator[Scope]:
-    """Guard this thread or task. Leaving is a checkpoint, unless the enclosing scope defers too."""
+    """Guard this thread or task. Leaving is a checkpoint, unless the enclosing scope waits in the same way."""
     _linger(policy)
-    outer = innermost.get() or state.process
-    inherits = outer is not None and outer.policy.mode.waits and not outer.policy.mode.votes
-    ledger = outer.ledger if outer is not None and inherits else Ledger()
+    mode, outer = policy.mode, innermost.get() or state.process
+    is_outermost = outer is None or outer.policy.mode is not mode or not mode.waits
+    book = state.books[mode] if mode.votes else Book(mode) if outer is None or is_outermost else outer.book
     if outer is not None:
         loss, training = loss or outer.in_loss, training or outer.training
-    scope = Scope(policy, ledger, True, loss, training)
+    scope = Scope(policy, book, True, loss, training)
     token = innermost.set(scope)
     try:
         yield scope
     except Exception as error:
-        if not inherits:  # the stand-in for a bad argument may be what caused this error, and the fault came first
-            checkpoints.refuse(checkpoints.first_fault(ledger), error)
+        if is_outermost:  # the stand-in for a bad argument may be what caused this error, and the fault came first
+            checkpoints.refuse(checkpoints.first_fault(_finished(book)), error)
         raise
-    finally:
+    finally:  # after any other way out, such as Ctrl-C, a fault stays with its owner for a later checkpoint
         innermost.reset(token)
-    if not inherits and policy.mode.guards:
-        checkpoints.refuse(checkpoints.take(ledger))
+    if mode.guards and (is_outermost or mode.votes):
+        checkpoints.refuse(checkpoints.take(_finished(book)))
+
+
+def _finished(book: Book) -> list[Ledger]:
+    """What a scope answers for as it ends. A task that it started, and that still runs, keeps its own."""
+    ledgers = [ledger for ledger in list(state.busy) if ledger.book is book and not book.mode.votes]
+    owner = state.owner() if ledgers else None
+    return [ledger for ledger in ledgers if ledger.owner() is owner or ledger.is_orphaned()]
 
 
 @contextmanager
-def backward_pass() -> Iterator[None]:
+def backward_pass(*, may_wait: bool) -> Iterator[None]:
     """Lend the caller's scope to the hooks and recomputation of its backward pass, which run on other threads."""
     scope = innermost.get()
     if scope is None and (state.busy or state.tainted):  # they may meet the bad input of a scope that has ended
         ended = (policy for policy in state.lingering if policy.mode.waits and state.process is None)
         policy = state.skip_policy() or next(ended, None)
-        scope = Scope(policy, state.deferred) if policy else None
-    passes = state.passes
-    passes.append(scope)
-    state.backward = scope if passes.count(scope) == len(passes) else None  # nothing tells two passes apart
+        scope = Scope(policy, state.books[policy.mode]) if policy else None
+    passes, lent = state.passes, (scope, owners.running() if may_wait else None)
+    passes.append(lent)
+    _lend()
     try:
         yield
     finally:
-        passes.remove(scope)
-        state.backward = passes[0] if len(set(passes)) == 1 else None
+        passes.remove(lent)
+        _lend()
+
+
+def _lend() -> None:
+    """Nothing tells apart two passes that run at once. Their calls are then checked, but do not wait."""
+    with _lending:
+        scopes, callers = {scope for scope, _ in list(state.passes)}, {owner for _, owner in list(state.passes)}
+        state.backward = next(iter(scopes)) if len(scopes) == 1 else None
+        state.backward_owner = next(iter(callers)) if len(callers) == 1 else None

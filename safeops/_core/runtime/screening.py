@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from safeops._core import containers
+from safeops._core import catalog, containers
 from safeops._core.backend import Backend
 from safeops._core.checks import violations
 from safeops._core.checks.messages import Site
@@ -17,7 +17,7 @@ from safeops._core.checks.violations import Violation
 from safeops._core.errors import BadInputError, add_line
 from safeops._core.evidence import arguments, refusals
 from safeops._core.evidence.arguments import BackendOf, Inputs
-from safeops._core.runtime import location
+from safeops._core.runtime import checkpoints, iteration, location
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.records import SMALL, Record, Waiting
@@ -35,12 +35,9 @@ class Call(NamedTuple):
     op: str
     inputs: Any  # all its arguments
     backend_of: BackendOf | None = None  # if those may be of other frameworks
+    written: Any = None  # the argument that it changes in place
 
-    @property
-    def ledger(self) -> Ledger:
-        return state.votes if self.scope.policy.mode.votes else self.scope.ledger
-
-    def owner(self, value: object) -> Backend | None:
+    def backend_for(self, value: object) -> Backend | None:
         if self.backend.is_tensor(value):
             return self.backend
         return self.backend_of(value) if self.backend_of else None
@@ -48,21 +45,57 @@ class Call(NamedTuple):
 
 def apply(call: Call, bounds: Sequence[Bound]) -> StandIns:
     """Raise for bad input, or record it for a checkpoint."""
-    mode, reason = call.scope.policy.mode, None
-    if call.scope.policy.settings.native == "on" and call.backend.name in state.keepers:
-        state.keepers[call.backend.name].insist()  # a failure during an import could only warn
-    if mode.waits:
-        training = state.training.get(call.backend.name) if mode.votes else None
-        reason = call.backend.why_not_wait(mode) or (training.why_no_vote() if training else None)
-        if reason is None and (not mode.votes or call.scope.training or (training and training.step_follows())):
-            return _defer(call, bounds)
-    for bound in call.backend.suspects(bounds):
+    backend, policy, reason = call.backend, call.scope.policy, None
+    if policy.settings.native == "on" and backend.name in state.keepers:
+        state.keepers[backend.name].insist()  # a failure during an import could only warn
+    if not policy.mode.waits:
+        suspects = backend.suspects(bounds)
+    else:
+        suspects, later = _split(backend, bounds)
+        reason = _why_not_written(call)
+        if not (suspects or later):
+            return {}
+        owner = state.owner()
+        reason = reason or _why_not_wait(call, owner)
+        if reason is None:
+            return _defer(call, checkpoints.ledger_in(call.scope.book, owner), suspects, later)
+        suspects = backend.suspects(bounds) if later else suspects
+    for bound in suspects:
         error = _examine(call, bound)
         if error is not None:
-            if reason is not None:
-                say_why_at_once(error, mode, reason)
-            raise error from None
+            if reason:
+                say_why_at_once(error, policy.mode, reason)
+            raise iteration.unswallowed(error) from None
     return {}
+
+
+def why_never_waits(backend: Backend, mode: Mode) -> str | None:
+    if mode.at_reads and state.status.get((backend.name, catalog.READS), "absent") is not None:
+        return ""  # the host's reads cannot be seen, and it is no surprise to this mode's user that one raises
+    return backend.why_not_wait(mode)
+
+
+def _why_not_wait(call: Call, owner: Any) -> str | None:
+    """None if the call's fault can wait. The reason is empty where it would tell the user nothing."""
+    mode, training = call.scope.policy.mode, state.training.get(call.backend.name)
+    reason = why_never_waits(call.backend, mode)
+    if reason is None and owner is None:
+        return "this call is part of a backward pass, whose faults could reach another rank or thread"
+    if reason is not None or not mode.votes:
+        return reason
+    reason = training.why_no_vote() if training else None
+    if reason is None and not (call.scope.training or (training and training.step_follows(call.inputs))):
+        return "this call is no part of a training step's forward pass, so its result could outlive the step"
+    return reason
+
+
+def _why_not_written(call: Call) -> str | None:
+    """A made-up value must not be written where it cannot be taken back, even at a valid index."""
+    mode, training = call.scope.policy.mode, state.training.get(call.backend.name)
+    reason = training.before_write(call.written, call.op, mode) if training and call.written is not None else None
+    if reason is not None:
+        checkpoints.refuse(checkpoints.first_fault(checkpoints.pending(votes=mode.votes)))
+    return reason
 
 
 def say_why_at_once(error: BadInputError, mode: Mode, reason: str) -> None:
@@ -83,8 +116,8 @@ def _examine(call: Call, bound: Bound) -> BadInputError | None:
     settings = scope.policy.settings if scope.checks and not backend.in_backward() else None
     if KINDS[bound.rule.kind].warns or refusals.dump_folder(settings) is None:
         return refusals.record(site, violation, settings)
-    checked = arguments.describe(call.owner, bound.rule.argument, bound.values)
-    return refusals.record(site, violation, settings, Inputs(checked, arguments.listed(call.owner, call.inputs)))
+    checked = arguments.describe(call.backend_for, bound.rule.argument, bound.values)
+    return refusals.record(site, violation, settings, Inputs(checked, arguments.listed(call.backend_for, call.inputs)))
 
 
 def _is_hopeless(bound: Bound) -> bool:
@@ -105,29 +138,29 @@ def _split(backend: Backend, bounds: Sequence[Bound]) -> tuple[list[Bound], dict
     return backend.suspects(now) if now else now, later
 
 
-def _defer(call: Call, bounds: Sequence[Bound]) -> StandIns:
-    suspects, later = _split(call.backend, bounds)
+def _defer(call: Call, ledger: Ledger, suspects: Sequence[Bound], later: dict[str, list[Bound]]) -> StandIns:
     stand_ins: StandIns = {}
+    training = state.training.get(call.backend.name)
+    if not ledger.feeds_gradients and training is not None:
+        ledger.feeds_gradients = training.is_differentiable(call.inputs)
     for device, waiting in later.items():
-        _leave_on_device(call, device, waiting)
+        leave_on_device(call, ledger, device, waiting)
         _make_harmless(call.backend, waiting, stand_ins)
         _remember(call.backend, waiting, stand_ins)
     for bound in suspects:
         error = _examine(call, bound)
         if error is None:
             continue
-        if _is_hopeless(bound):
-            raise error from None
-        ledger, state.tainted = call.ledger, True
-        with ledger.lock:
-            ledger.held = ledger.held or (next(state.clock), error)
-            state.busy.add(ledger)
+        if _is_hopeless(bound) or call.scope.policy.mode.at_reads:
+            raise iteration.unswallowed(error) from None
+        state.tainted = True
+        checkpoints.hold(ledger, next(state.clock), error)
         _make_harmless(call.backend, [bound], stand_ins)
     return stand_ins
 
 
-def _leave_on_device(call: Call, device: str, bounds: Sequence[Bound]) -> None:
-    backend, ledger, settings = call.backend, call.ledger, call.scope.policy.settings
+def leave_on_device(call: Call, ledger: Ledger, device: str, bounds: Sequence[Bound]) -> list[Waiting]:
+    backend, settings = call.backend, call.scope.policy.settings
     site, tensors = Site(call.op, device, location.locate()), [backend.stored(bound.values) for bound in bounds]
     assert backend.device_ops is not None
     with ledger.lock:
@@ -136,7 +169,7 @@ def _leave_on_device(call: Call, device: str, bounds: Sequence[Bound]) -> None:
             for bound, tensor in zip(bounds, tensors)
         ]
         if settings.dump and not all(KINDS[bound.rule.kind].warns for bound in bounds):
-            copies = ledger.copier.inputs(call.owner, [bound.values for bound in bounds], call.inputs)
+            copies = ledger.copier.inputs(call.backend_for, [bound.values for bound in bounds], call.inputs)
             ledger.inputs.update(zip((check.order for check in checks), copies))
         keeper = state.keepers.get(backend.name)
         if keeper is None or not keeper.add(ledger, checks, tensors):
@@ -145,6 +178,7 @@ def _leave_on_device(call: Call, device: str, bounds: Sequence[Bound]) -> None:
             ledger.records[backend, device].add(checks, tensors)
             state.unread.add(ledger)
         state.busy.add(ledger)
+    return checks
 
 
 def _make_harmless(backend: Backend, bounds: Sequence[Bound], stand_ins: StandIns) -> None:

@@ -13,15 +13,17 @@ from safeops._core.backend import Backend
 from safeops._core.errors import ConfigError, SafeOpsError
 from safeops._core.evidence.history import History
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime.ledger import Ledger
+from safeops._core.runtime import owners
+from safeops._core.runtime.ledger import Book, Ledger
 from safeops._core.runtime.location import Line
+from safeops._core.runtime.modes import MODES, Mode
 from safeops._core.runtime.records import Waiting
 from safeops._core.runtime.sites import Fault, Sites
 
 
 class Scope(NamedTuple):
     policy: Policy
-    ledger: Ledger  # where `defer` records
+    book: Book  # where its faults wait
     checks: bool = True
     in_loss: bool = False
     training: bool = False  # inside a loss that feeds an optimizer, even where it turns gradients off
@@ -33,11 +35,17 @@ innermost: ContextVar[Scope | None] = ContextVar("safeops_scope", default=None)
 class Training(Protocol):
     """A framework's optimizer steps, as `steps.Steps` has them."""
 
-    def step_follows(self) -> bool: ...
+    def step_follows(self, inputs: Any = None) -> bool: ...
+
+    def is_differentiable(self, inputs: Any) -> bool: ...
+
+    def before_write(self, tensor: Any, op: str, mode: Mode) -> str | None: ...
 
     def why_no_vote(self) -> str | None: ...
 
     def discard_gradients(self) -> None: ...
+
+    def trust_gradients(self) -> None: ...
 
     def follow_policy(self) -> None: ...
 
@@ -81,10 +89,8 @@ class State:
         self.history = History()
         self.step = 0  # the optimizer hooks count it
         self.rank: int | None = None  # if a backend knows better than the launcher's variables
-        self.deferred = Ledger()
-        """What `defer` recorded outside any scope of its own."""
-        self.votes = Ledger()
-        """What `skip` recorded; the next optimizer step reads it."""
+        self.books = {mode: Book(mode) for mode in MODES.values()}
+        """The process's. Scopes use that of `skip` too, since its faults wait past their end."""
         self.busy: set[Ledger] = set()
         """The ledgers that hold anything."""
         self.unread: set[Ledger] = set()
@@ -95,8 +101,8 @@ class State:
 
     def disown(self) -> None:
         """A forked child answers only for its own faults and events."""
-        for ledger in {self.deferred, self.votes, *self.busy}:
-            Ledger.__init__(ledger)  # another thread may have held its lock
+        for book in {*self.books.values(), *(ledger.book for ledger in self.busy)}:
+            book.ledgers.clear()
         self.history, self.busy, self.unread = History(), set(), set()
 
     def switch_off(self) -> None:
@@ -104,7 +110,8 @@ class State:
         self.process: Scope | None = None
         self.outside: Scope | None = None  # for code in no scope: the process's, else remedies alone
         self.backward: Scope | None = None  # for hooks and recomputation, while a backward pass runs
-        self.passes: list[Scope | None] = []  # that scope, for each backward pass that is running
+        self.backward_owner: Any = None  # whose their faults are; None if they must raise at once
+        self.passes: list[tuple[Scope | None, Any]] = []  # those two, for each backward pass that is running
         self.lingering: list[Policy] = []  # every scope's policy so far, latest first
         self.declared_skip: Policy | None = None  # of a scope, which need not have been entered yet
         self.policies: dict[Any, Policy] = {}
@@ -116,6 +123,12 @@ class State:
 
     def current(self) -> Scope | None:
         return innermost.get() or self.outside
+
+    def owner(self) -> Any:
+        """Whose a fault is that this thread causes or looks for now. None if that cannot be told."""
+        if any(backend.in_backward() for backend in self.backends):  # it may run on a thread of the framework's
+            return self.backward_owner
+        return owners.running()
 
     def skip_policy(self) -> Policy | None:
         """The `skip` policy that optimizer steps obey. Its scope may have ended, or not yet begun."""

@@ -4,48 +4,65 @@ from __future__ import annotations
 
 import json
 import weakref
+from collections.abc import Sequence
 from typing import Any, Callable
 
-from safeops._core import errors
+from safeops._core import catalog, errors
+from safeops._core.backend import Backend
 from safeops._core.errors import BadInputError, SafeOpsError
 from safeops._core.evidence import events
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, location
+from safeops._core.runtime import checkpoints, gradients, location, owners
+from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
 
 _ON_RANK = "\n  The bad input was on rank"
 
 
-class Steps:
-    """A backend calls `admit` before each step and `note_backward` at each backward pass, and fills in the rest."""
-
-    alone = True
-    """No other rank takes part in a vote, so there can be one whenever a fault waits."""
+class Round:
+    """One owner's latest vote."""
 
     def __init__(self) -> None:
-        self._voters: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers that have had the latest verdict
-        self._bad = False  # that verdict
+        self.voters: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers that have had its verdict
+        self.bad = False
+
+
+class Steps:
+    """A backend calls `admit` before each step and `note_backward` before each backward pass, and fills in the rest."""
+
+    backend: Backend
+
+    def __init__(self) -> None:
+        self._rounds: weakref.WeakKeyDictionary[Any, Round] = weakref.WeakKeyDictionary()
         self._streaks: dict[object, tuple[int, SafeOpsError]] = {}  # the bad steps in a row, and the first's fault
         self.skipping = False
 
-    def admit(self, optimizer: Any, undo: Callable[[], None] | None = None) -> bool:
-        """Whether the step may go ahead. It raises what `defer` has recorded, and after too many bad steps.
+    def round(self) -> Any:
+        """The caller's own, so that threads which train different models keep out of each other's way."""
+        owner = state.owner() or owners.running()
+        return self._rounds.get(owner) or self._rounds.setdefault(owner, self.new_round())
+
+    def admit(self, optimizer: Any, undo: Callable[[], None] | None = None, *, judge: bool = True) -> bool:
+        """Whether the step may go ahead. It raises what has waited for a checkpoint, and after too many bad steps.
 
         The optimizers that follow one backward pass share a vote. `undo` takes back what the step has done so far.
+        `judge` is False where gradients that are not finite are someone else's to deal with, such as a loss scaler.
         """
         self.wait(optimizer)
         policy = state.skip_policy()
         if policy is None:
             return True
-        fault = None
-        if not self._voters or optimizer in self._voters or (self.alone and state.votes in state.busy):
+        fault, latest = None, self.round()
+        if not latest.voters or optimizer in latest.voters or self.needs_own_vote(optimizer):
+            if judge:
+                self._judge_gradients(policy, optimizer)
             fault = self.vote(optimizer)
-            self._voters, self._bad = weakref.WeakSet(), fault is not None
-            self.end(optimizer, dropped=self._bad)
+            latest.voters, latest.bad = weakref.WeakSet(), fault is not None
+            self.end(optimizer, dropped=latest.bad)
             if fault is None:
                 self._streaks.pop(self.model_of(optimizer), None)
-        self._voters.add(optimizer)
-        if not self.is_spoilt(optimizer) and not self._bad:
+        latest.voters.add(optimizer)
+        if not self.is_spoilt(optimizer) and not latest.bad:
             return True
         self.drop(optimizer)
         if undo is not None:
@@ -55,16 +72,31 @@ class Steps:
         return False
 
     def note_backward(self) -> None:
-        """A new backward pass needs a new vote."""
-        self._voters.clear()
+        """A new backward pass needs a new vote. Outside `skip`, a rank must not hand a bad gradient to the others."""
+        if state.busy and self.has_peers():
+            checkpoints.refuse(checkpoints.first_fault(checkpoints.pending(step=True)))
+        if self.skipping:
+            self.round().voters.clear()
 
     def follow_policy(self) -> None:
         """Called whenever what is in force has changed."""
         skipping = state.skip_policy() is not None
-        if self.skipping and not skipping:
-            self._voters.clear()
+        if skipping != self.skipping and not state.busy:
+            self._rounds.clear()
             self._streaks.clear()
         self.skipping = skipping
+
+    def _judge_gradients(self, policy: Policy, optimizer: Any) -> None:
+        if state.owner() is None or any(ledger.held for ledger in checkpoints.pending(votes=True, step=True)):
+            return
+        pairs = self.gradients_of(optimizer)
+        pairs = [pair for pair in pairs if self._guards(policy, pair[1])] if policy.settings.devices else pairs
+        if pairs:
+            totals = self.totals([gradient for _, gradient in pairs])
+            gradients.check(self.backend, policy, pairs, totals, self.name_of)
+
+    def _guards(self, policy: Policy, tensor: Any) -> bool:
+        return policy.guards_device(catalog.device_type(self.backend.device(tensor)))
 
     def _count(self, policy: Policy, fault: SafeOpsError, model: object) -> None:
         """The step that makes a streak `max_skips` long is dropped too, and then raises the first one's fault."""
@@ -87,23 +119,52 @@ class Steps:
 
     # What follows is for each backend to fill in.
 
-    def step_follows(self) -> bool:
-        """Whether an optimizer step will follow what is running now."""
+    def new_round(self) -> Round:
+        return Round()
+
+    def has_peers(self) -> bool:
+        return False
+
+    def is_differentiable(self, inputs: Any) -> bool:
+        """Whether a call with these arguments becomes part of a backward pass."""
+        return False
+
+    def step_follows(self, inputs: Any = None) -> bool:
+        """Whether the next optimizer step is the only one that this call's result reaches. With no call: a loss's."""
         return False
 
     def why_no_vote(self) -> str | None:
         """Why that step cannot be counted on to drop it."""
         return None
 
+    def before_write(self, tensor: Any, op: str, mode: Mode) -> str | None:
+        """An op is about to change `tensor` in place. Returns why a fault cannot wait past that."""
+        return None
+
     def wait(self, optimizer: Any) -> None:
         """The checkpoint. With `skip` switched off, nothing else would read what it recorded."""
-        checkpoints.check()
-        if state.votes in state.busy and state.skip_policy() is None:
-            checkpoints.refuse(checkpoints.first_fault(state.votes))
+        if state.busy and state.skip_policy() is None:
+            checkpoints.refuse(checkpoints.first_fault(checkpoints.pending(votes=True, step=True)))
+        checkpoints.check(step=True)
+
+    def gradients_of(self, optimizer: Any) -> gradients.Pairs:
+        """Those that this vote decides on."""
+        return ()
+
+    def totals(self, gradients: Sequence[Any]) -> Sequence[Any]:
+        """A few small tensors, which hold a value that is not finite if any of the gradients does."""
+        raise NotImplementedError
+
+    def name_of(self, weight: Any) -> str:
+        return str(weight.name)
+
+    def needs_own_vote(self, optimizer: Any) -> bool:
+        """Whether an optimizer that could share the latest vote must not."""
+        return bool(checkpoints.pending(votes=True, step=True))
 
     def vote(self, optimizer: Any) -> SafeOpsError | None:
         """The step's fault, if it had one."""
-        return checkpoints.first_fault(state.votes)
+        return checkpoints.first_fault(checkpoints.pending(votes=True, step=True))
 
     def end(self, optimizer: Any, *, dropped: bool) -> None:
         """Once for each vote. A dropped step puts back what its forward passes changed."""
@@ -116,7 +177,10 @@ class Steps:
         """For each optimizer that leaves its step out."""
 
     def discard_gradients(self) -> None:
-        """Before any checkpoint raises."""
+        """Before any checkpoint raises: those that the caller's bad batch may have reached."""
+
+    def trust_gradients(self) -> None:
+        """After a checkpoint that found nothing."""
 
     def model_of(self, optimizer: Any) -> object:
         """Optimizers for which this is the same share a streak of bad steps."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
-from safeops._doctor.installation import ascend, cudnn, frameworks, interpreter, libraries, nvidia, wheels
+from safeops._doctor.installation import ascend, cudnn, frameworks, interpreter, libraries, native, nvidia, wheels
 from safeops._doctor.installation.finding import Finding, warning
 
 
@@ -18,6 +18,8 @@ def examine(python: interpreter.Interpreter) -> Iterator[Finding]:
         builds.append(frameworks.start(name, location, python))
         yield from _survive(name, frameworks.check, builds[-1])
     yield from _survive("versions", frameworks.check_versions, builds, installed, python)
+    if python.executable is None:
+        yield from _survive("checks", native.check, builds)
     yield from _survive("nvidia", nvidia.check, builds)
     if sys.platform == "linux":
         path = libraries.search_path()

@@ -183,3 +183,14 @@ def test_skip_raises_with_the_reason_on_several_ranks(monkeypatch):
     monkeypatch.setattr(internals, "has_peers", lambda: True)
     with pytest.raises(safeops.BadIndexError, match="ranks cannot vote"), safeops.guard(mode="skip"):
         Trainer().step(*BAD)
+
+
+@pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")
+def test_skip_drops_a_step_whose_gradient_is_not_finite():
+    safeops.enable(mode="skip")
+    layer = nn.Dense(2, 2, has_bias=False)
+    optimizer, before = nn.SGD(layer.trainable_params(), 0.1), layer.weight.asnumpy().copy()
+    gradient = ms.grad(lambda x: ms.ops.sqrt(ms.ops.square(layer(x)).sum()), None, optimizer.parameters)
+    optimizer(gradient(ms.Tensor(np.zeros((1, 2), np.float32))))
+    np.testing.assert_equal(layer.weight.asnumpy(), before)
+    assert "weight.grad[0, 0] is not finite" in safeops.events()[-1].message

@@ -152,3 +152,21 @@ def test_the_labels_example():
     assert "padded labels: loss" in output
     assert "label 2.0 at labels[0, 1] is not a whole number in [0, 2)" in output
     assert "NaN at targets[0, 0, 2]" in output
+
+
+@pytest.mark.parametrize("steps", [3, 5])
+def test_a_compiled_job_with_a_list_of_rates_exits_with_its_own_status(tmp_path, steps):
+    source = f"""
+        import safeops.auto
+        import mindspore as ms, numpy as np
+        from mindspore import nn
+
+        ms.set_context(mode=ms.GRAPH_MODE)
+        net, x = nn.Dense(2, 2), ms.Tensor(np.ones((1, 2), np.float32))
+        optimizer = nn.AdamWeightDecay(net.trainable_params(), learning_rate=[0.1, 0.2, 0.3])
+        step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), optimizer)
+        for _ in range({steps}):
+            step(x, x)
+    """
+    done = run_script(tmp_path, source)
+    assert (done.returncode, "past the end of a schedule" in done.stderr) == (int(steps > 3), steps > 3)

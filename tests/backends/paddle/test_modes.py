@@ -1,6 +1,7 @@
 """`defer` and `skip`: how many syncs they add, and that a bad batch leaves no trace."""
 
 import contextlib
+import copy
 import math
 
 import numpy as np
@@ -82,6 +83,68 @@ def test_a_deferred_fault_names_its_line_and_leaves_the_device_usable(simulate):
     adapter.BACKEND.synchronize(name)
     with pytest.raises(safeops.BadIndexError, match=r"index 7 at index\[0, 0\].*\n  at .*test_modes.py"):
         safeops.check()
+
+
+def test_async_checks_at_once_since_paddles_reads_cannot_all_be_seen(device):
+    safeops.enable(mode="async")
+    with pytest.raises(safeops.BadIndexError):
+        paddle.gather(table(), T([7]))
+
+
+def test_skip_raises_for_labels_that_are_remapped_outside_a_step(anywhere):
+    safeops.enable(mode="skip")
+    with pytest.raises(safeops.BadIndexError, match="could outlive the step"):
+        T([0, 1, 2])[T([1, 3])]
+
+
+def test_skip_raises_for_a_model_in_eval_mode(anywhere):
+    safeops.enable(mode="skip")
+    layer = paddle.nn.Embedding(3, 2)
+    layer.eval()
+    with pytest.raises(safeops.BadIndexError, match="in eval mode"):
+        layer(T([3]))
+
+
+@pytest.mark.parametrize("mode", ["defer", "skip"])
+def test_a_write_to_a_weight_raises_before_it_is_made(anywhere, mode):
+    safeops.enable(mode=mode)
+    weight = paddle.nn.Embedding(3, 2).weight
+    before = weight.numpy()
+    with pytest.raises(safeops.BadIndexError, match="writes to a weight"), paddle.no_grad():
+        weight[T([3])] = 1.0
+    np.testing.assert_equal(weight.numpy(), before)
+
+
+def test_a_stand_in_replaces_only_what_is_bad(anywhere):
+    safeops.enable(mode="defer")
+    for ids in ([2, 9, 1], [-1, 9, 1]):
+        assert T([10, 11, 12])[T(ids)].numpy()[::2].tolist() == [12, 11]
+
+
+def test_skip_drops_a_step_whose_gradient_is_not_finite(anywhere):
+    safeops.enable(mode="skip")
+    layer = paddle.nn.Linear(2, 2, bias_attr=False)
+    optimizer, before = adam(layer), layer.weight.numpy()
+    layer(paddle.zeros([1, 2])).square().sum().sqrt().backward()
+    optimizer.step()
+    np.testing.assert_equal(layer.weight.numpy(), before)
+    assert f"{layer.weight.name}.grad[0, 0] is not finite" in safeops.events()[-1].message
+
+
+def test_a_rank_with_a_deferred_fault_raises_before_its_backward_pass(anywhere, monkeypatch):
+    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
+    safeops.enable(mode="defer")
+    layer = paddle.nn.Embedding(3, 2)
+    loss = layer(T([3])).sum()
+    with pytest.raises(safeops.BadIndexError):
+        loss.backward()
+    assert layer.weight.grad is None
+
+
+def test_patched_methods_copy_as_before():
+    safeops.enable(mode="skip")
+    scaler = paddle.amp.GradScaler(enable=False)
+    assert [copy.deepcopy(method).__name__ for method in (scaler.step, T(1.0).backward)] == ["step", "backward"]
 
 
 class OwnRule(paddle.optimizer.SGD):

@@ -13,6 +13,8 @@ from tests.backends.torch.calls import CALLS, at, data, with_gradients
 from tests.backends.torch.reach import each_checked_form
 from tests.process import run_script
 
+WRITE_WEIGHTS = ("embedding, max_norm",)  # so it is checked at once
+
 
 @each_checked_form
 def test_a_fault_waits_through_backward_and_raises_once(place, form):
@@ -20,10 +22,12 @@ def test_a_fault_waits_through_backward_and_raises_once(place, form):
     with pytest.raises(safeops.BadInputError) as at_once, safeops.guard():
         call.run(place, 3)
     safeops.enable(mode="defer")
-    with_gradients(call.run(place, 3))
+    went_on = []
     with pytest.raises(at_once.type) as deferred:
+        went_on += with_gradients(call.run(place, 3))
         safeops.check()
     assert vars(deferred.value) == vars(at_once.value)
+    assert bool(went_on) == (form not in WRITE_WEIGHTS)
     safeops.check()
 
 
@@ -54,7 +58,7 @@ def test_a_sparse_gradient_holds_no_bad_id():
 def test_a_whole_step_adds_one_sync_and_changes_nothing(simulate):
     def step():
         simulator.reset()
-        return [with_gradients(call.run("npu", 1)) for call in CALLS.values()]
+        return [with_gradients(call.run("npu", 1)) for form, call in CALLS.items() if form not in WRITE_WEIGHTS]
 
     simulator = simulate()
     expected, stock = step(), simulator.syncs

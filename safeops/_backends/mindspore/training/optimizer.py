@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -18,6 +19,7 @@ from safeops._backends.mindspore.training import schedule
 from safeops._core.checks.guards import Launch
 from safeops._core.errors import SafeOpsError
 from safeops._core.runtime import checkpoints
+from safeops._core.runtime.gradients import Pairs
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.nesting import thread
 from safeops._core.runtime.state import state
@@ -34,8 +36,11 @@ def _copies(values: list[Any]) -> list[tuple[list[Any], Any]]:
 
 
 class MindSporeSteps(Steps):
+    backend = BACKEND
+
     def __init__(self) -> None:
         super().__init__()
+        self.given: Sequence[Any] = ()  # the gradients that the optimizer is being called with
         self.statistics: weakref.WeakKeyDictionary[Any, list[tuple[list[Any], Any]]] = weakref.WeakKeyDictionary()
 
     def save_statistics(self, layer: Any) -> None:
@@ -53,7 +58,16 @@ class MindSporeSteps(Steps):
             BACKEND.synchronize(*device_types())  # an error may follow, and MindSpore then discards its queue
         self.statistics.clear()
 
-    def step_follows(self) -> bool:
+    def gradients_of(self, optimizer: Any) -> Pairs:
+        pairs = zip(getattr(optimizer, "parameters", ()), self.given)
+        return [(weight, gradient) for weight, gradient in pairs if BACKEND.is_tensor(gradient)]
+
+    def totals(self, gradients: Sequence[Any]) -> Sequence[Any]:
+        # Each op costs far more than the bytes that it reads, and a check is read on the host anyway.
+        kinds = dict.fromkeys(gradient.dtype for gradient in gradients)
+        return [ops.concat([each.reshape(-1) for each in gradients if each.dtype == kind]).sum() for kind in kinds]
+
+    def step_follows(self, inputs: Any = None) -> bool:
         # MindSpore's own flag stays set once a gradient has been taken, so ask who is calling.
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
@@ -76,6 +90,8 @@ def _stepping(original: Launch) -> Launch:
         if thread.stepping or internals.is_recording():
             return original(self, *args, **kwargs)
         try:
+            given = args[0] if args else kwargs.get("gradients")
+            STEPS.given = given if isinstance(given, (tuple, list)) else ()
             # If nothing waits, nothing is pending but a schedule, which reads its own step.
             if state.waits and not STEPS.admit(self):
                 return False  # `ops.depend` needs a value
@@ -84,7 +100,7 @@ def _stepping(original: Launch) -> Launch:
             thread.stepping = True
             return original(self, *args, **kwargs)
         finally:
-            thread.stepping = False
+            thread.stepping, STEPS.given = False, ()
             state.step += 1
 
     return __call__
@@ -93,7 +109,7 @@ def _stepping(original: Launch) -> Launch:
 def _before_compiled_step() -> None:
     if thread.stepping:
         return
-    fault = checkpoints.first_fault(state.votes)
+    fault = checkpoints.first_fault(checkpoints.pending(votes=True, step=True))
     STEPS.end(None, dropped=fault is not None)
     if fault is not None:
         raise undroppable(fault, "its optimizer is called from compiled code")

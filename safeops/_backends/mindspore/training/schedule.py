@@ -5,6 +5,7 @@ Both are told from `global_step` itself, on the host, so graphs and checkpoints 
 
 from __future__ import annotations
 
+import atexit
 import inspect
 import weakref
 from collections.abc import Iterator
@@ -118,6 +119,13 @@ def _poll() -> ScheduleError | None:
     return next(filter(None, errors), None)
 
 
+def _poll_before_shutdown() -> None:
+    """MindSpore's own exit handler frees the counters, and reading one after that crashes."""
+    error = _poll()
+    _by_optimizer.clear()
+    state.sources.append(lambda: error)
+
+
 class _Boundaries(ms.Callback):
     def on_train_begin(self, run_context: Any) -> None:
         run = run_context.original_args()
@@ -147,5 +155,6 @@ def _training(original: Launch) -> Launch:
 def install() -> None:
     with attempt("mindspore", [schedule.OP]):
         state.sources.append(_poll)
+        atexit.register(_poll_before_shutdown)  # later than MindSpore's, so it runs earlier
         patch(ms.Model, "train", _training)
         patch(ms.Model, "fit", _training)

@@ -6,10 +6,9 @@ import functools
 from typing import Any, Callable
 
 import paddle
-import wrapt
 
 from safeops._backends.paddle.training.steps import STEPS
-from safeops._core import classes
+from safeops._core import classes, patching
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.nesting import thread
 from safeops._core.runtime.state import state
@@ -18,30 +17,34 @@ from safeops._core.runtime.state import state
 _STEPS = {"step": None, "minimize": (None, None)}
 
 
-def _step(if_dropped: Any, original: Callable[..., Any], optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _step(if_dropped: Any, original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if thread.stepping or not paddle.in_dynamic_mode():
-        return original(*args, **kwargs)
+        return original(optimizer, *args, **kwargs)
     try:
-        if not STEPS.admit(optimizer):
+        if not STEPS.admit(optimizer, judge=not thread.scaling):
             return if_dropped
         thread.stepping = True
-        return original(*args, **kwargs)
+        return original(optimizer, *args, **kwargs)
     finally:
         state.step += 1
         thread.stepping = False
 
 
-def _scaler(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _scaler(original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Raise before the scaler notes the gradients as unscaled, or it would apply the next ones still scaled."""
     if paddle.in_dynamic_mode():
         STEPS.wait(args[0] if args else kwargs.get("optimizer"))
-    return original(*args, **kwargs)
+    outer, thread.scaling = thread.scaling, scaler.is_enable()
+    try:
+        return original(scaler, *args, **kwargs)
+    finally:
+        thread.scaling = outer
 
 
 def _watch(optimizer: Any) -> None:
     for name, if_dropped in _STEPS.items():
         if name in vars(optimizer):
-            wrapt.wrap_function_wrapper(optimizer, name, functools.partial(_step, if_dropped))
+            patching.wrap(optimizer, name, functools.partial(_step, if_dropped))
 
 
 def install() -> None:
@@ -57,5 +60,5 @@ def install() -> None:
             _watch(optimizer)
         base.__init_subclass__ = classmethod(watch_subclass)
         for name in ("unscale_", "step", "minimize"):
-            wrapt.wrap_function_wrapper(paddle.amp.GradScaler, name, _scaler)
+            patching.wrap(paddle.amp.GradScaler, name, _scaler)
         state.training["paddle"] = STEPS

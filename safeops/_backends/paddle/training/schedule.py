@@ -5,21 +5,20 @@ from __future__ import annotations
 from typing import Any, Callable
 
 import paddle
-import wrapt
 
-from safeops._core import catalog
+from safeops._core import catalog, patching
 from safeops._core.runtime import schedule
 from safeops._core.runtime.installation import attempt
 
 
-def _get_lr(original: Callable[..., Any], scheduler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _get_lr(original: Callable[..., Any], scheduler: Any) -> Any:
     step = scheduler.last_epoch
     if step < scheduler.total_steps:
-        return original(*args, **kwargs)
+        return original(scheduler)
     device = catalog.device_type(paddle.get_device())
     scheduler.last_epoch = schedule.one_cycle_step("paddle", device, step, scheduler.total_steps)
     try:
-        return original(*args, **kwargs)
+        return original(scheduler)
     finally:
         scheduler.last_epoch = step
 
@@ -27,4 +26,4 @@ def _get_lr(original: Callable[..., Any], scheduler: Any, args: tuple[Any, ...],
 def install() -> None:
     if hasattr(paddle.optimizer.lr, "OneCycleLR"):  # since 2.4
         with attempt("paddle", [schedule.OP]):
-            wrapt.wrap_function_wrapper(paddle.optimizer.lr.OneCycleLR, "get_lr", _get_lr)
+            patching.wrap(paddle.optimizer.lr.OneCycleLR, "get_lr", _get_lr)

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import weakref
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import paddle
@@ -13,27 +14,69 @@ import wrapt
 from paddle import Tensor
 
 from safeops._backends.paddle import tensors
+from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.intercept import kernels
+from safeops._core import containers, patching
 from safeops._core.errors import SafeOpsError
+from safeops._core.runtime import location
+from safeops._core.runtime.gradients import Pairs
 from safeops._core.runtime.installation import attempt
+from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
 from safeops._core.runtime.steps import Steps, undroppable
 
 _BATCH_NORMS = ("batch_norm", "batch_norm_", "sync_batch_norm", "sync_batch_norm_")
 
 
+def _model() -> Any:
+    """The outermost layer that is running and has weights, or None."""
+    layers: Any = (layer for layer in reversed(location.selves()) if BACKEND.named_layers(layer) is not None)
+    return next((layer for layer in layers if any(not weight.stop_gradient for weight in layer.parameters())), None)
+
+
+def _weights(optimizer: Any) -> list[Tensor]:
+    given = getattr(optimizer, "_parameter_list", None) or ()  # private, since 2.0
+    return [weight for item in given for weight in (item["params"] if isinstance(item, dict) else [item])]
+
+
 class PaddleSteps(Steps):
+    backend = BACKEND
+
     def __init__(self) -> None:
         super().__init__()
         self.statistics: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # each buffer, and its earlier values
         self.compiled = False  # a static graph ran, and changed we know not what
 
-    def step_follows(self) -> bool:
-        return bool(paddle.is_grad_enabled())
+    def has_peers(self) -> bool:
+        return os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1"  # `get_world_size` would cache it
+
+    def is_differentiable(self, inputs: Any) -> bool:
+        leaves = containers.leaves(inputs) if paddle.is_grad_enabled() else ()
+        return any(isinstance(leaf, Tensor) and not leaf.stop_gradient for _, leaf in leaves)
+
+    def step_follows(self, inputs: Any = None) -> bool:
+        return bool(paddle.is_grad_enabled() and (inputs is None or self.is_differentiable(inputs) or _model()))
+
+    def before_write(self, tensor: Any, op: str, mode: Mode) -> str | None:
+        return "it writes to a weight, which could not be undone" if getattr(tensor, "persistable", False) else None
+
+    def gradients_of(self, optimizer: Any) -> Pairs:
+        pairs = ((weight, weight.grad) for weight in _weights(optimizer) if not weight.stop_gradient)
+        return [(weight, gradient) for weight, gradient in pairs if gradient is not None and tensors.is_dense(gradient)]
+
+    def totals(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        groups: dict[str, list[Tensor]] = {}
+        with tensors.without_autocast(), paddle.no_grad():
+            for gradient in gradients:
+                groups.setdefault(tensors.device(gradient), []).append(gradient.sum(dtype="float32"))
+            return [paddle.stack(sums) for sums in groups.values()]
 
     def why_no_vote(self) -> str | None:
-        if os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":  # `get_world_size` would cache it
+        if self.has_peers():
             return "Paddle's steps can be skipped in a single process only, since its ranks do not vote"
+        model = _model()
+        if model is not None and not model.training:
+            return "the model is in eval mode, so this is an evaluation"
         if self.compiled:
             return "this step ran a to_static function, whose changes to BatchNorm's statistics cannot be undone"
         return None
@@ -97,15 +140,22 @@ def _batch_norm(is_legacy: bool, kernel: Callable[..., Any], _: Any, args: tuple
     return kernel(*args, **kwargs)
 
 
-def _backward(original: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     STEPS.note_backward()
     return original(*args, **kwargs)
 
 
-def _static_call(original: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _static_call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if _is_skipping() and paddle.is_grad_enabled():
         STEPS.compiled = True
     return original(*args, **kwargs)
+
+
+@functools.cache
+def watch_backward() -> None:
+    with attempt("paddle", ["backward pass"]):
+        for owner in (Tensor, paddle.autograd):
+            patching.wrap(owner, "backward", _backward)
 
 
 @functools.cache
@@ -116,9 +166,7 @@ def watch() -> None:
             for name in _BATCH_NORMS:
                 if hasattr(module, name):
                     wrapt.wrap_function_wrapper(module, name, functools.partial(_batch_norm, is_legacy))
-        wrapt.wrap_function_wrapper(Tensor, "backward", _backward)
-        wrapt.wrap_function_wrapper(paddle.autograd, "backward", _backward)
         # Private, since 2.5. In earlier releases a compiled step goes unnoticed.
         translator = sys.modules.get("paddle.jit.dy2static.program_translator")
         if translator is not None:
-            wrapt.wrap_function_wrapper(translator.StaticFunction, "__call__", _static_call)
+            patching.wrap(translator.StaticFunction, "__call__", _static_call)

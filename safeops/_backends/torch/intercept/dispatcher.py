@@ -33,7 +33,8 @@ from safeops._backends.torch.internals import (
 from safeops._backends.torch.remedies.host import Launcher, device_types
 from safeops._core import catalog
 from safeops._core.checks.guards import Guard
-from safeops._core.runtime import pipeline
+from safeops._core.runtime import checkpoints, pipeline
+from safeops._core.runtime.state import state
 
 Onward = Callable[[Any, Any], Launcher]
 """From an op and the keys of a call to what torch would have run."""
@@ -48,6 +49,30 @@ _ALIASES = (
 )
 
 
+def _is_remote(tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.get_device() >= 0
+
+
+def _copies_to_host(target: Any, source: Any, *_: Any, **__: Any) -> bool:
+    return _is_remote(source) and not _is_remote(target)
+
+
+def _selects_by_mask(_: Any, indices: Any, **__: Any) -> bool:
+    return any(_is_remote(index) and BACKEND.is_mask(index) for index in indices)
+
+
+_REVEALING = """_local_scalar_dense equal nonzero masked_select bincount
+    _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive"""
+READS: dict[str, Callable[..., bool]] = {
+    "aten::copy_": _copies_to_host,
+    "aten::index": _selects_by_mask,
+    "aten::repeat_interleave": lambda repeats, output_size=None, **_: output_size is None and _is_remote(repeats),
+    "torchvision::nms": lambda boxes, *_: _is_remote(boxes),
+    **{f"aten::{name}": lambda first, *_, **__: _is_remote(first) for name in _REVEALING.split()},
+}
+"""The ops that can show a device's values to the host, if only in the size of their result, and when they do."""
+
+
 class Kernels:
     """For a torch that hands a Python kernel its call's key set, and can redispatch with it."""
 
@@ -56,7 +81,7 @@ class Kernels:
         self._libraries: dict[str, Any] = {}  # a library's kernels last only as long as it does
         self._guarded: set[str] = set()
         self.ungated: list[tuple[Any, str, Guard]] = []
-        """The op, key and guard of each kernel that checks, until the native gate is put in front of it."""
+        """The op, key and guard of each kernel that checks or reads, until the native gate is put in front of it."""
         # A kernel is never removed, so all that it will need is tried before the first one is added.
         op, keys = overloads("one_hot")[0], KeySet(Key.AutogradCPU)
         internals.require_kernels(op)
@@ -69,8 +94,8 @@ class Kernels:
         inspect.signature(torch.library.Library.impl).bind_partial(with_keyset=True)
         keys.raw_repr()
 
-    def guard(self, name: str, guard: Guard) -> bool:
-        found = overloads(name)
+    def guard(self, name: str, guard: Guard, composites: bool = True) -> bool:
+        found = [op for op in overloads(name) if composites or not has_kernel(op, "CompositeImplicitAutograd")]
         for op in found:
             if op.name() not in self._guarded:
                 self._register(op, guard)
@@ -108,17 +133,21 @@ class Kernels:
     def _add(self, library: Any, op: Any, key: str, guard: Guard, onward: Onward) -> None:
         # A key set tells the layouts and device types of a call, so what follows from it is worked out once.
         routes: dict[int, tuple[Launcher, pipeline.Devices]] = {}
-        run = pipeline.run
+        run, name = pipeline.run, op.name().partition(".")[0]
+        reads, is_copy = READS.get(name), name == "aten::copy_"  # a copy can have no check and no remedy
 
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             route = routes.get(keys.raw_repr())
             if route is None:
-                route = routes[keys.raw_repr()] = (onward(op, keys), readable_devices(keys, args, kwargs))
+                devices = () if is_copy else readable_devices(keys, args, kwargs)
+                route = routes[keys.raw_repr()] = (onward(op, keys), devices)
             launch, devices = route
+            if reads and state.busy and key == "BackendSelect" and is_plain(keys) and reads(*args, **kwargs):
+                checkpoints.before_read()
             return run(BACKEND, guard, devices, launch, args, kwargs) if devices else launch(*args, **kwargs)
 
         library.impl(op, hidden_from_compiler(kernel), key, with_keyset=True)
-        if guard.checks is not None:
+        if guard.checks is not None or (reads and key == "BackendSelect"):
             self.ungated.append((op, key, guard))
 
     def _add_to_factory(self, library: Any, op: Any, guard: Guard) -> None:

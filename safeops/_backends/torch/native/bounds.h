@@ -20,7 +20,7 @@ enum Part { WHOLE, FIRST_OFFSET, OFFSET_STEPS };
 // A rule's range. An integer's is half-open. A float's starts at 0 or at minus infinity, and never holds NaN.
 struct Range {
   double low, high, stand_in;
-  i64 low_is_open, high_is_closed, ignores, ignore, part, first_column;
+  i64 low_is_open, high_is_closed, ignores, ignore, part, first_column, from_zero;
 };
 
 struct Format {
@@ -89,6 +89,7 @@ inline Bound make_bound(const View& view, const Range& range) {
   }
   if (range.part == OFFSET_STEPS) {
     bound.rising = true;
+    bound.from_zero = range.from_zero;
     bound.facts.size[0]--;
   }
   if (range.first_column) bound.period = view.size[--bound.facts.dims];
@@ -108,7 +109,7 @@ bool all_fit(const Bound& bound, const Value* values, int dim) {
   const i64 stride = bound.dense ? 1 : bound.stride[dim];
   const uint64_t low = bound.low, span = uint64_t(bound.high) - low;
   const i64 keep = bound.keep, ignore = bound.ignore;
-  bool bad = bound.rising && values[0] != 0;
+  bool bad = bound.from_zero && values[0] != 0;
   // With no branch, these loops run at the speed of memory.
   for (i64 at = 0; at < count; at++) {
     const i64 value = values[at * stride];

@@ -20,7 +20,8 @@ struct Bound {
   i64 keep, stand_in;
   int width, type;  // an element's size in bytes, and a letter that tells the host how to read it
   int dims, dense;
-  int rising;  // the values are offsets, which start at 0 and never fall; one bad value replaces them all
+  int rising;  // the values are offsets, which never fall; one bad value replaces them all
+  int from_zero;  // and the first of them is 0
   int period;  // above 1, only the first of each row of this many values is tested
   i64 size[DIMS], stride[DIMS];
   Facts facts;
@@ -65,7 +66,7 @@ __device__ __forceinline__ void store(const Bound& bound, i64 position, i64 valu
 
 __device__ __forceinline__ bool fits(const Bound& bound, i64 position, i64 value) {
   if (bound.period > 1 && position % bound.period) return true;
-  if (bound.rising && (position ? value < load(bound, position - 1) : value != 0)) return false;
+  if (bound.rising && (position ? value < load(bound, position - 1) : bound.from_zero && value != 0)) return false;
   const i64 kept = value & bound.keep;
   return (kept >= bound.low && kept < bound.high) || value == bound.ignore;
 }

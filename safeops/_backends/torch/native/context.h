@@ -19,15 +19,15 @@ enum Sign { NO_SIGN, MIXED_DEVICES, STRIDED_INT32, HALF_PRECISION };
 
 // What to do with the calls of one op, on one device, under one policy.
 struct Route {
-  i64 action, guarded, hides_inner_ops, sign, warns;
+  i64 action, guarded, hides_inner_ops, sign, warns, writes;
   void* device;  // null for the CPU
   i64 count;     // NONE if the op's checks are a Python function
   Check checks[2];
 };
 
-// The fields of `Links` in library.py.
+// The fields of `LINKS` in routes.py.
 struct Links {
-  Object state, thread, innermost, route, site, files, file_kind;
+  Object state, thread, innermost, route, site, files, file_kind, owners, running_loop, current_task, ledger_in, optimizers;
   std::string stricter_gradient;
 };
 inline Links* links;  // never freed, since Python may be gone by then
@@ -86,9 +86,9 @@ class Context {
     const bool in_scope = !own.is_none();
     scope_ = in_scope ? std::move(own) : links->state[NAME(outside)];
     if (scope_.is_none() || level == UNGUARDED) return;
-    const bool in_backward = !level && torch::autograd::get_current_graph_task_id() != -1;
-    const bool gradient = in_backward && is_built_in_gradient();
-    if (in_backward && !gradient && !in_scope)
+    in_backward_ = !level && torch::autograd::get_current_graph_task_id() != -1;
+    const bool gradient = in_backward_ && is_built_in_gradient();
+    if (in_backward_ && !gradient && !in_scope)
       if (Object lent = links->state[NAME(backward)]; !lent.is_none()) scope_ = std::move(lent);
     policy_ = scope_[NAME(policy)];
     const bool flags[] = {level > 0, gradient, scope_[NAME(checks)].is_true(), scope_[NAME(in_loss)].is_true(), placement.on_host};
@@ -106,7 +106,22 @@ class Context {
   bool anything_waits() const { return links->state[NAME(busy)].is_true(); }
   bool step_surely_follows() const { return at::GradMode::is_enabled() && links->thread[NAME(learning)].is_true(); }
 
-  Object ledger() const { return route->action == VOTE ? links->state[NAME(votes)] : scope_[NAME(ledger)]; }
+  // Whether a tensor may share the memory of an optimizer's weight.
+  bool may_be_weight(const at::Tensor& tensor) const {
+    const Object addresses = links->optimizers[NAME(addresses)];
+    if (addresses.is_none()) return true;
+    const Object address = Object::own(PyLong_FromLongLong(reinterpret_cast<i64>(tensor.storage().data())));
+    return PySet_Contains(addresses.get(), address.get()) != 0;
+  }
+
+  // The ledger of whoever the call belongs to, or None.
+  Object ledger() const {
+    const Object whose = owner();
+    if (whose.is_none()) return {};
+    const Object book = scope_[NAME(book)], id = Object::own(PyLong_FromLongLong(reinterpret_cast<i64>(whose.get())));
+    _object* known = PyDict_GetItem(book[NAME(ledgers)].get(), id.get());
+    return known ? Object::share(known) : links->ledger_in(Object::own(Py_BuildValue("(OO)", book.get(), whose.get())));
+  }
 
   // Give each bound what the host will need to word its fault.
   void describe(AppliedChecks& applied) const {
@@ -126,8 +141,16 @@ class Context {
   }
 
  private:
+  // As `State.owner`.
+  Object owner() const {
+    if (in_backward_) return links->state[NAME(backward_owner)];
+    Object task = links->running_loop().is_none() ? Object() : links->current_task();
+    return task.is_none() ? links->owners[NAME(owner)] : std::move(task);
+  }
+
   _object* guard_;
   Object scope_, policy_, call_;
+  bool in_backward_ = false;
 };
 
 }  // namespace safeops

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safeops._backends.torch.native.library import Library, NativeError
+from safeops._backends.torch.native.library import GateLibrary, NativeError
 
 ENTRY_POINTS = (
     "cuLaunchKernel",
@@ -68,7 +68,7 @@ def machine_code(major: int, minor: int) -> bytes:
         nvrtc.nvrtcDestroyProgram(byref(program))
 
 
-def load(library: Library, vendor: Vendor, index: int) -> int:
+def load(library: GateLibrary, vendor: Vendor, index: int) -> int:
     """The address of the library's `Device` for a GPU that torch has started, once its kernel has proved itself."""
     try:
         driver, streams = ctypes.CDLL(vendor.driver), ctypes.CDLL(vendor.streams)

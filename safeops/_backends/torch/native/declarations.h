@@ -82,6 +82,8 @@ inline bool add_offsets(AppliedChecks& found, const Check& check, const at::Tens
   for (Part part : {WHOLE, FIRST_OFFSET, OFFSET_STEPS}) {
     Range range{0, part == FIRST_OFFSET ? 1 : ids + 1};
     range.part = part;
+    range.from_zero = check.range.from_zero;
+    if (part == FIRST_OFFSET && !range.from_zero) continue;
     if (!add(found, check, offsets, range, NONE, NONE)) return false;
   }
   return true;

@@ -46,10 +46,10 @@ class PythonLevel {
 };
 
 // A ledger, kept alive while the gate works without the GIL.
-class Owner {
+class HeldLedger {
  public:
-  explicit Owner(Object ledger) : number(ledger[NAME(number)].integer()), ledger_(std::move(ledger)) { note(); }
-  ~Owner() {
+  explicit HeldLedger(Object ledger) : number(ledger[NAME(number)].integer()), ledger_(std::move(ledger)) { note(); }
+  ~HeldLedger() {
     Gil gil;
     if (is_new) note();  // a checkpoint on another thread may have emptied it before the launch
     ledger_ = {};
@@ -88,6 +88,12 @@ inline Placement placement_of(c10::ArrayRef<c10::IValue> arguments) {
   return found;
 }
 
+inline bool is_differentiable(c10::ArrayRef<c10::IValue> arguments) {
+  bool found = false;
+  if (at::GradMode::is_enabled()) each_tensor(arguments, [&](const at::Tensor& tensor) { found |= tensor.requires_grad(); });
+  return found;
+}
+
 inline bool shows(i64 sign, c10::ArrayRef<c10::IValue> arguments, const Placement& placement) {
   if (sign == MIXED_DEVICES) return !placement.device.is_cpu() && arguments[0].toTensor().is_cpu();
   bool shown = false;
@@ -123,8 +129,8 @@ inline void substitute(AppliedCheck& applied, c10::IValue* arguments) {
 
 class Gate : public c10::OperatorKernel {
  public:
-  Gate(_object* guard, c10::SafeKernelFunction python, bool above_autograd)
-      : guard_(guard), python_(std::move(python)), above_autograd_(above_autograd) {}
+  Gate(_object* guard, c10::SafeKernelFunction python, c10::DispatchKey key)
+      : guard_(guard), python_(std::move(python)), above_autograd_(key != c10::DispatchKey::BackendSelect) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     if (!Py_IsInitialized()) return launch(op, keys, stack);
@@ -166,7 +172,7 @@ class Gate : public c10::OperatorKernel {
     const Placement placement = placement_of(given);
     if (placement.on_several) return false;
     AppliedChecks applied;
-    std::optional<Owner> owner;
+    std::optional<HeldLedger> owner;
     bool in_doubt = false;
     {
       Gil gil;
@@ -174,6 +180,7 @@ class Gate : public c10::OperatorKernel {
       route = context.route;
       if (!route) return true;
       if (route->action == TO_PYTHON || shows(route->sign, given, placement)) return false;
+      if (route->writes && context.may_be_weight(given[0].toTensor())) return false;
       if (route->action == PASS || route->action == TRY) return true;
       if (route->action == DISARM) {
         in_doubt = context.is_in_doubt();
@@ -184,8 +191,11 @@ class Gate : public c10::OperatorKernel {
         if (!declare(applied, route->checks[number], arguments)) return false;
       if (route->device && (route->action == DEFER || route->action == VOTE) && !applied.empty()) {
         if (route->action == VOTE && !context.step_surely_follows()) return false;
+        Object ledger = context.ledger();
+        if (ledger.is_none()) return false;
+        if (is_differentiable(given)) PyObject_SetAttr(ledger.get(), NAME(feeds_gradients), &_Py_TrueStruct);
         context.describe(applied);
-        owner.emplace(context.ledger());
+        owner.emplace(std::move(ledger));
       }
     }
     bool on_device = false;
@@ -235,6 +245,26 @@ class Gate : public c10::OperatorKernel {
   _object* const guard_;
   const c10::SafeKernelFunction python_;
   const bool above_autograd_;
+};
+
+// `async` watches the ops that can read a device. Most of their calls cannot, and are far too many to send to Python.
+class ReadGate : public c10::OperatorKernel {
+ public:
+  ReadGate(c10::SafeKernelFunction python, bool is_copy) : python_(std::move(python)), is_copy_(is_copy) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    const bool on_device = !placement_of(arguments).device.is_cpu();
+    if (on_device && (!is_copy_ || arguments[0].toTensor().is_cpu()) && Py_IsInitialized()) {
+      PythonLevel level;
+      return python_.callBoxed(op, keys, stack);
+    }
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), stack);
+  }
+
+ private:
+  const c10::SafeKernelFunction python_;
+  const bool is_copy_;
 };
 
 }  // namespace safeops

@@ -8,11 +8,11 @@ from safeops._backends.torch.adapter import STRICTER_GRADIENT
 from safeops._backends.torch.intercept import dispatcher, mechanism
 from safeops._backends.torch.native import routes
 from safeops._backends.torch.native.keeper import KEEPER
-from safeops._backends.torch.native.library import Library, NativeError
+from safeops._backends.torch.native.library import GateLibrary, NativeError
 
 
 def load(path: Path) -> None:
-    library = Library(path)
+    library = GateLibrary(path)
     library.link(routes.LINKS, STRICTER_GRADIENT.encode())
     KEEPER.library, KEEPER.failure = library, None
 
@@ -24,6 +24,7 @@ def cover() -> None:
     while kernels.ungated:
         op, key, guard = kernels.ungated.pop()
         name, _, overload = op.name().partition(".")
-        problem = KEEPER.library.add_gate(name.encode(), overload.encode(), key.encode(), guard)
+        checking = None if guard.checks is None else guard
+        problem = KEEPER.library.add_gate(name.encode(), overload.encode(), key.encode(), checking)
         if problem is not None:
             raise NativeError(f"torch refused the gate of {name} ({problem.splitlines()[0]!r})")

@@ -5,7 +5,7 @@
 
 struct _object;
 extern "C" {
-extern _object _Py_NoneStruct;
+extern _object _Py_NoneStruct, _Py_TrueStruct;
 int Py_IsInitialized();
 int PyGILState_Ensure();
 void PyGILState_Release(int);
@@ -26,6 +26,7 @@ int PyObject_SetAttr(_object*, _object*, _object*);
 _object* PyObject_CallObject(_object*, _object*);
 _object* PyDict_GetItem(_object*, _object*);
 int PySet_Add(_object*, _object*);
+int PySet_Contains(_object*, _object*);
 _object* PyIter_Next(_object*);
 _object* PyEval_GetFrame();
 _object* PyFrame_GetBack(_object*);

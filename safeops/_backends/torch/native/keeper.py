@@ -12,7 +12,7 @@ import torch
 
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.native import cuda
-from safeops._backends.torch.native.library import CFacts, CFault, CRange, CView, Library, NativeError
+from safeops._backends.torch.native.library import CFacts, CFault, CRange, CView, GateLibrary, NativeError
 from safeops._core import catalog
 from safeops._core.checks.rules import KINDS, Number
 from safeops._core.errors import ConfigError, DeviceFaultError
@@ -35,7 +35,7 @@ _LETTERS = {
 
 class NativeKeeper:
     def __init__(self) -> None:
-        self.library: Library | None = None
+        self.library: GateLibrary | None = None
         self.vendors = {"cuda": cuda.NVIDIA}
         self.failure: str | None = None
         """Why the library, or the kernel on some device, is not in use although it was wanted."""
@@ -66,7 +66,7 @@ class NativeKeeper:
                     self._devices[device] = self._load(self.library, self.vendors[kind], int(index), device)
         return self._devices[device]
 
-    def _load(self, library: Library, vendor: cuda.Vendor, index: int, device: str) -> int | None:
+    def _load(self, library: GateLibrary, vendor: cuda.Vendor, index: int, device: str) -> int | None:
         try:
             return cuda.load(library, vendor, index)
         except NativeError as error:

@@ -32,22 +32,26 @@ int status_of(const Work& work) {
 ENTRY void safeops_link(_object* given, const char* stricter_gradient) {
   const Object all = Object::share(given);
   links = new Links{all[NAME(state)], all[NAME(thread)], all[NAME(innermost)], all[NAME(route)], all[NAME(site)],
-                    all[NAME(files)], all[NAME(file_kind)], stricter_gradient};
+                    all[NAME(files)], all[NAME(file_kind)], all[NAME(owners)], all[NAME(running_loop)],
+                    all[NAME(current_task)], all[NAME(ledger_in)], all[NAME(optimizers)], stricter_gradient};
 }
 
-// Put a gate in front of the Python kernel that the op has for `key`. Returns what went wrong, or null.
+// Put a gate in front of the Python kernel that the op has for a key. With None for a guard, the op only reads.
+// Returns what went wrong, or null.
 ENTRY const char* safeops_add_gate(const char* name, const char* overload, const char* key_name, _object* guard) {
   static std::string problem;
   try {
     const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
     const c10::DispatchKey key = c10::parseDispatchKey(key_name);
-    auto gate = std::make_unique<Gate>(Object::share(guard).release(), op.getComputedKernelForDispatchKey(key),
-                                       key != c10::DispatchKey::BackendSelect);
+    auto python = op.getComputedKernelForDispatchKey(key);
+    auto gate = guard == &_Py_NoneStruct
+                    ? torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ReadGate>(python, op.operator_name().name == "aten::copy_"))
+                    : torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Gate>(Object::share(guard).release(), python, key));
     const std::string space(*op.operator_name().getNamespace());
     auto* library = new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);  // its kernels last as it does
     Silence silence;
     c10::WarningUtils::WarningHandlerGuard quiet(&silence);
-    library->impl(c10::toString(op.operator_name()).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(gate)));
+    library->impl(c10::toString(op.operator_name()).c_str(), std::move(gate));
     return nullptr;
   } catch (const std::exception& error) {
     return (problem = error.what()).c_str();

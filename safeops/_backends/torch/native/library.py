@@ -43,7 +43,7 @@ class CView(ctypes.Structure):
 class CRange(ctypes.Structure):
     _fields_ = (
         *_fields(c_double, "low high stand_in"),
-        *_fields(c_longlong, "low_is_open high_is_closed ignores ignore part first_column"),
+        *_fields(c_longlong, "low_is_open high_is_closed ignores ignore part first_column from_zero"),
     )
 
     @classmethod
@@ -64,7 +64,7 @@ class CCheck(ctypes.Structure):
 
 class CRoute(ctypes.Structure):
     _fields_ = (
-        *_fields(c_longlong, "action guarded hides_inner_ops sign warns"),
+        *_fields(c_longlong, "action guarded hides_inner_ops sign warns writes"),
         ("device", c_void_p),
         ("count", c_longlong),
         ("checks", CCheck * MOST_CHECKS),
@@ -90,7 +90,7 @@ _WITHOUT_GIL: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Library:
+class GateLibrary:
     """`library.prove` is the entry point `safeops_prove`, and so on."""
 
     def __init__(self, path: Path) -> None:

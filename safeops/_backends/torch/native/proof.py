@@ -50,6 +50,7 @@ def run(path: str) -> None:
     for mode in ("defer", "raise"):
         scopes.disable()
         scopes.enable({"mode": mode, "native": "on"})
+        _answers(2)  # the gate asks Python once where the weights are
         sys.setprofile(lambda frame, *_: entered.append(frame) if frame.f_code is pipeline.run.__code__ else None)
         valid = _answers(2)
         sys.setprofile(None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import ctypes
 import math
 from types import FrameType, SimpleNamespace
@@ -11,12 +12,13 @@ from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND, ENGINE_MODULES
 from safeops._backends.torch.native.keeper import KEEPER
 from safeops._backends.torch.native.library import MOST_CHECKS, NONE, PARTS, Action, CCheck, CRange, CRoute
+from safeops._backends.torch.training.steps import STEPS
 from safeops._core.checks.declarations import FIXED_RANGES, Check, Checks
 from safeops._core.checks.guards import Guard
 from safeops._core.checks.messages import Site
 from safeops._core.checks.rules import KINDS, Rule
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import location, nesting, pipeline
+from safeops._core.runtime import checkpoints, location, nesting, owners, pipeline, screening
 from safeops._core.runtime.location import Line
 from safeops._core.runtime.sites import SiteRow
 from safeops._core.runtime.state import innermost, state
@@ -76,9 +78,13 @@ def _plan_route(policy: Policy, guard: Guard, kind: _Kind) -> CRoute:
         return CRoute(Action.TO_PYTHON)
     guard = plan.guard
     sign = guard.adapt.sign if guard.adapt else 0
-    route = CRoute(_action(policy, guard, kind), True, kind.checks, sign, False, device, NONE)
-    if isinstance(guard.checks, Checks) and len(guard.checks.checks) <= MOST_CHECKS:
-        checks = guard.checks.checks
+    writes = guard.writes and policy.mode.waits and kind.checks and not kind.gradient
+    if writes and guard.op == "embedding":  # it always writes to a weight
+        return CRoute(Action.TO_PYTHON)
+    route = CRoute(_action(policy, guard, kind), True, kind.checks, sign, False, writes, device, NONE)
+    checks = guard.checks.checks if isinstance(guard.checks, Checks) else ()
+    is_data = len(checks) <= MOST_CHECKS and not any(callable(check.negative) for check in checks)
+    if isinstance(guard.checks, Checks) and is_data:
         route.warns, route.count = all(KINDS[check.kind].warns for check in checks), len(checks)
         route.checks[: len(checks)] = [_declared(guard.checks, check) for check in checks]
     return route
@@ -93,7 +99,7 @@ def _action(policy: Policy, guard: Guard, kind: _Kind) -> Action:
         return Action.PASS
     if kind.device == "cpu":
         return Action.TRY if guard.cpu_checks else Action.CHECK
-    if not policy.mode.waits or BACKEND.why_not_wait(policy.mode):
+    if not policy.mode.waits or screening.why_never_waits(BACKEND, policy.mode) is not None:
         return Action.CHECK
     if policy.settings.dump:  # Python copies the arguments
         return Action.TO_PYTHON
@@ -106,7 +112,7 @@ def _declared(checks: Checks, check: Check) -> CCheck:
 
     measure, of, dim = check.size or (0, None, 0)
     limits = CRange.of(Rule(check.kind, check.argument, *FIXED_RANGES.get(check.kind, (0, 0))))
-    limits.first_column = check.column is not None
+    limits.first_column, limits.from_zero = check.column is not None, not check.any_start
     places = (at(of), dim if isinstance(dim, int) else 0, at(dim), at(check.ignore), at(check.rows))
     traits = (bool(check.negative), check.kind == "offset", KINDS[check.kind].harmless is not None)
     return CCheck(at(check.argument), measure, *places, *traits, limits)
@@ -149,4 +155,9 @@ LINKS = SimpleNamespace(
     site=_site,
     files=_files,
     file_kind=_file_kind,
+    owners=owners.thread,
+    running_loop=internals.running_loop,
+    current_task=asyncio.current_task,
+    ledger_in=checkpoints.ledger_in,
+    optimizers=STEPS.optimizers,
 )

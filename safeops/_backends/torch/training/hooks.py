@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any, Callable
 
 import torch
-import wrapt
 from torch.nn import Module
 
 from safeops._backends.torch import internals
@@ -14,31 +14,50 @@ from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.training import optimizer, scaler
 from safeops._backends.torch.training.skip import buffers, phase
 from safeops._backends.torch.training.steps import STEPS
-from safeops._core.runtime import scopes
+from safeops._core import patching
+from safeops._core.runtime import nesting, workers
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
 
+_Original = Callable[..., Any]
 
-def _backward(original: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+
+def _backward(original: _Original, /, *args: Any, **kwargs: Any) -> Any:
     return internals.uncompiled(_run_backward, original, args, kwargs) if state.waits else original(*args, **kwargs)
 
 
-def _run_backward(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if BACKEND.is_tracing() or BACKEND.in_backward():
+def _run_backward(original: _Original, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if BACKEND.is_tracing():
         return original(*args, **kwargs)
-    if STEPS.skipping:
-        STEPS.before_backward(args[:1] or kwargs)
-    with scopes.backward_pass():
+    with STEPS.backward_pass(args[:1] or kwargs):
         return original(*args, **kwargs)
 
 
-def _load_state_dict(original: Callable[..., Any], model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _parallel_apply(original: _Original, /, *args: Any, **kwargs: Any) -> Any:
+    with workers.on_behalf():
+        return original(*args, **kwargs)
+
+
+def _load_state_dict(original: _Original, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        return original(*args, **kwargs)
+        return original(model, *args, **kwargs)
     finally:
         if STEPS.skipping:
             buffers.reloaded(model)
+
+
+def _state_dict(original: _Original, /, *args: Any, **kwargs: Any) -> Any:
+    if not internals.is_compiling() and STEPS.skipping and not kwargs.get("prefix"):  # a child's call has one
+        STEPS.before_buffers_are_read()
+    return original(*args, **kwargs)
+
+
+def _named_buffers(original: _Original, /, *args: Any, **kwargs: Any) -> Any:
+    # DDP lists them in each forward pass, which must not wait for the device.
+    if not internals.is_compiling() and STEPS.skipping and not nesting.thread.learning:
+        STEPS.before_buffers_are_read()
+    return original(*args, **kwargs)
 
 
 @functools.cache
@@ -47,14 +66,19 @@ def _install_for_waiting() -> None:
         scaler.install()
     with attempt("torch", ["backward pass"]):
         for name in internals.BACKWARD_ENTRIES:
-            wrapt.wrap_function_wrapper(torch.autograd, name, _backward)
+            patching.wrap(torch.autograd, name, _backward)
+    with attempt("torch", ["DataParallel"]):
+        for module in (torch.nn.parallel, sys.modules["torch.nn.parallel.data_parallel"]):
+            patching.wrap(module, "parallel_apply", _parallel_apply)
 
 
 @functools.cache
 def _install_for_skipping() -> None:
     with attempt("torch", ["skip mode"]):
-        wrapt.wrap_function_wrapper(Module, "load_state_dict", _load_state_dict)
-        wrapt.wrap_function_wrapper(internals.loader_iterator(), "__next__", phase.loading)
+        patching.wrap(Module, "load_state_dict", _load_state_dict)
+        patching.wrap(Module, "state_dict", _state_dict)
+        patching.wrap(Module, "named_buffers", _named_buffers)
+        patching.wrap(internals.loader_iterator(), "__next__", phase.loading)
 
 
 def prepare(mode: Mode) -> None:

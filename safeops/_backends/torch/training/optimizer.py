@@ -1,4 +1,4 @@
-"""Each optimizer step is a checkpoint in `defer` and a vote in `skip`, so no weight is updated from a bad batch.
+"""Each optimizer step is a checkpoint in `async` and `defer` and a vote in `skip`, so no bad batch moves a weight.
 
 torch's step hooks cannot prevent a step, and torch 1.11 has none, so each optimizer class's `step` is wrapped.
 Only classes that run `Optimizer.__init__` are: the proxies of Lightning and Accelerate are called on
@@ -13,7 +13,6 @@ import weakref
 from typing import Any, Callable
 
 import torch
-import wrapt
 from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
@@ -21,7 +20,7 @@ from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.training.skip import closures, phase
 from safeops._backends.torch.training.skip.closures import Closure
 from safeops._backends.torch.training.steps import STEPS
-from safeops._core import classes
+from safeops._core import classes, patching
 from safeops._core.runtime import nesting
 from safeops._core.runtime.state import state
 
@@ -43,10 +42,10 @@ def _count(optimizer: Optimizer) -> None:
     _round.add(optimizer)
 
 
-def _admit(optimizer: Optimizer, undo: Callable[[], None] | None = None) -> bool:
+def _admit(optimizer: Optimizer, undo: Callable[[], None] | None = None, judge: bool = True) -> bool:
     STEPS.optimizers.add(optimizer)
     thread.decisions += 1
-    thread.dropped = not STEPS.admit(optimizer, undo)
+    thread.dropped = not STEPS.admit(optimizer, undo, judge=judge and not nesting.thread.scaling)
     return not thread.dropped
 
 
@@ -123,17 +122,17 @@ def _intercept(kind: Any) -> None:
         kind.step = _wrapped(step)
 
 
-def _on_new_optimizer(original: Callable[..., Any], optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> Any:
+def _on_new_optimizer(original: Callable[..., Any], optimizer: Optimizer) -> Any:
     _intercept(type(optimizer))
     _round.clear()  # it may replace one that will never step again
     STEPS.optimizers.add(optimizer)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         state.rank = torch.distributed.get_rank()  # `multiprocessing.spawn` sets no variable for it
-    return original(*args, **kwargs)
+    return original(optimizer)
 
 
 def install() -> None:
-    wrapt.wrap_function_wrapper(Optimizer, internals.ON_NEW_OPTIMIZER, _on_new_optimizer)
+    patching.wrap(Optimizer, internals.ON_NEW_OPTIMIZER, _on_new_optimizer)
     for kind in classes.family(Optimizer):
         if hasattr(vars(kind).get("step"), "hooked"):
             _intercept(kind)

@@ -7,11 +7,10 @@ import weakref
 from typing import Any, Callable
 
 import torch
-import wrapt
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.training.optimizer import admit_and_count, thread
-from safeops._core import classes
+from safeops._core import classes, patching
 from safeops._core.errors import SafeOpsError
 from safeops._core.runtime import nesting
 from safeops._core.runtime.state import state
@@ -24,6 +23,7 @@ def _scaler_step(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...
     if not scaler.is_enabled() or nesting.thread.stepping:
         return original(*args, **kwargs)
     optimizer, decisions = args[0] if args else kwargs["optimizer"], thread.decisions
+    nesting.thread.scaling = True
     try:
         result = original(*args, **kwargs)
         if thread.decisions == decisions:
@@ -31,6 +31,8 @@ def _scaler_step(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...
     except SafeOpsError:
         scaler.update(scaler.get_scale())  # ends the iteration, for a loop that catches this
         raise
+    finally:
+        nesting.thread.scaling = False
     if thread.dropped:
         _spared_scalers.add(scaler)
     return result
@@ -46,15 +48,17 @@ def _scaler_update(original: Callable[..., Any], scaler: Any, args: tuple[Any, .
 
 
 def _while_waiting(
-    wrapper: Callable[..., Any], original: Callable[..., Any], scaler: Any, args: Any, kwargs: Any
+    wrapper: Callable[..., Any], original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    return internals.uncompiled(wrapper, original, scaler, args, kwargs) if state.waits else original(*args, **kwargs)
+    if not state.waits:
+        return original(scaler, *args, **kwargs)
+    return internals.uncompiled(wrapper, functools.partial(original, scaler), scaler, args, kwargs)
 
 
 def _wrap_scaler(kind: type) -> None:
     for name, wrapper in (("step", _scaler_step), ("update", _scaler_update)):
         if name in vars(kind):
-            wrapt.wrap_function_wrapper(kind, name, functools.partial(_while_waiting, wrapper))
+            patching.wrap(kind, name, functools.partial(_while_waiting, wrapper))
 
 
 def install() -> None:

@@ -5,22 +5,22 @@ from __future__ import annotations
 from typing import Any, Callable
 
 import torch
-import wrapt
 
+from safeops._core import patching
 from safeops._core.runtime import schedule
 from safeops._core.runtime.installation import attempt
 
 
-def _get_lr(original: Callable[..., Any], scheduler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _get_lr(original: Callable[..., Any], scheduler: Any) -> Any:
     step = scheduler.last_epoch
     devices = (parameter.device.type for group in scheduler.optimizer.param_groups for parameter in group["params"])
     scheduler.last_epoch = schedule.one_cycle_step("torch", next(devices, "cpu"), step, scheduler.total_steps)
     try:
-        return original(*args, **kwargs)
+        return original(scheduler)
     finally:
         scheduler.last_epoch = step
 
 
 def install() -> None:
     with attempt("torch", [schedule.OP]):
-        wrapt.wrap_function_wrapper(torch.optim.lr_scheduler.OneCycleLR, "get_lr", _get_lr)
+        patching.wrap(torch.optim.lr_scheduler.OneCycleLR, "get_lr", _get_lr)

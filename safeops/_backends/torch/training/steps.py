@@ -4,124 +4,236 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Callable
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.training import passes, weights
 from safeops._backends.torch.training.skip import buffers, modules, phase, ranks
 from safeops._backends.torch.training.skip.inheritance import Inheritance
+from safeops._backends.torch.training.weights import weights_of
 from safeops._core.errors import ConfigError, SafeOpsError
-from safeops._core.runtime.steps import Steps
+from safeops._core.runtime import checkpoints, scopes
+from safeops._core.runtime.gradients import Pairs
+from safeops._core.runtime.modes import Mode
+from safeops._core.runtime.state import state
+from safeops._core.runtime.steps import Round, Steps, undroppable
 
 _Mark = tuple[Callable[[], Any], int]
 """A weak reference to a gradient, and its version."""
+_MOST_PASSES = 1024  # a loop may call backward for ever and never step
 
 
-def weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    return (weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"])
+class _Round(Round):
+    def __init__(self) -> None:
+        super().__init__()
+        self.passes: list[passes.Pass] = []  # since the last checkpoint or vote
+        self.decided: list[passes.Pass] = []  # by the vote that is under way
+        self.owed: SafeOpsError | None = None  # an earlier vote's fault, which the remaining passes may share
+        self.pipelined = False
+        self.inheritance = Inheritance()
+        self.emptied: weakref.WeakKeyDictionary[Optimizer, list[_Mark]] = weakref.WeakKeyDictionary()
+
+    def close_pass(self) -> None:
+        if self.passes and self.passes[-1].final_counts is None:
+            self.passes[-1].final_counts = ranks.counts()
 
 
 class TorchSteps(Steps):
-    alone = False
+    backend = BACKEND
 
     def __init__(self) -> None:
         super().__init__()
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        """Every optimizer that has been made or has stepped."""
+        self.optimizers = weights.Optimizers()
         self._hook: Any = None  # on every module, while `skip` is in force
-        self._begin()
 
-    def _begin(self) -> None:
-        self._fresh = False  # a backward pass has run since the last vote
-        self._pipelined = False
-        self._inheritance = Inheritance()
-        self._emptied: weakref.WeakKeyDictionary[Optimizer, list[_Mark]] = weakref.WeakKeyDictionary()
+    def new_round(self) -> Round:
+        return _Round()
 
     def follow_policy(self) -> None:
         super().follow_policy()
         if self.skipping and self._hook is None:
-            self._begin()
-            self._hook = modules.watch()
-            ranks.mark()
+            self._hook = modules.watch(lambda: self.round().close_pass())
         elif not self.skipping and self._hook is not None:
             self._hook.remove()
             self._hook = None
             buffers.forget()
             phase.forget()
 
-    def before_backward(self, outputs: Any) -> None:
-        self.note_backward()
-        phase.note_backward()
-        ranks.announce(idle=not phase.phase.has_optimizer)
-        if not self._fresh:
-            self._fresh = True
-            ranks.mark()
-        # A pipeline's stages exchange gradients point to point, which not every backend counts.
-        self._pipelined = self._pipelined or ("torch.distributed.pipelining" in sys.modules and _is_pipelined())
-        self._inheritance.note_backward(outputs)
+    def has_peers(self) -> bool:
+        return ranks.has_peers()
 
-    def step_follows(self) -> bool:
-        return phase.step_follows()
+    def is_differentiable(self, inputs: Any) -> bool:
+        return phase.is_differentiable(inputs)
+
+    def step_follows(self, inputs: Any = None) -> bool:
+        return phase.step_follows(inputs)
 
     def why_no_vote(self) -> str | None:
         return phase.why_no_vote()
 
+    def before_write(self, tensor: Tensor, op: str, mode: Mode) -> str | None:
+        # The one embedding op that writes is the rescaling of its table for `max_norm`.
+        if op != "embedding" and not self.optimizers.hold(tensor):
+            return None
+        return (
+            None if mode.votes and buffers.save_weight(tensor) else "it writes to a weight, which could not be undone"
+        )
+
+    @contextmanager
+    def backward_pass(self, outputs: Any) -> Iterator[None]:
+        latest: _Round = self.round()
+        if BACKEND.in_backward():
+            for outer in latest.passes[-1:]:
+                outer.add(outputs)
+            yield
+            return
+        self.note_backward()
+        latest.close_pass()
+        backward = passes.Pass(outputs, ranks.counts() if self.skipping else {})
+        latest.passes = [*latest.passes[-_MOST_PASSES:], backward]
+        if self.skipping:
+            phase.note_backward()
+            ranks.announce(idle=not phase.phase.has_optimizer)
+            # A pipeline's stages exchange gradients point to point, which not every backend counts.
+            latest.pipelined |= "torch.distributed.pipelining" in sys.modules and _is_pipelined()
+            latest.inheritance.note_backward(backward)
+        try:
+            with scopes.backward_pass(may_wait=self.skipping or not self.has_peers()):
+                yield
+        except SafeOpsError:  # the pass went on for a moment after any checkpoint in it
+            latest.passes.append(backward)
+            self.discard_gradients()
+            raise
+        if not self.skipping and not checkpoints.pending(step=True):
+            latest.passes.clear()
+        elif any(ledger.held for ledger in checkpoints.pending(votes=True, step=True)):
+            buffers.restore()  # the loop may save or average them before its step
+
+    def before_buffers_are_read(self) -> None:
+        """If the step under way is bad, a save or an average must get the statistics from before it."""
+        if state.busy and buffers.are_saved() and _orders_of_faults():
+            buffers.restore()
+
+    def gradients_of(self, optimizer: Optimizer) -> Pairs:
+        _refuse_capture(optimizer)
+        return weights.gradients_of([optimizer, *self.optimizers.own()])
+
+    def totals(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        return weights.norms(gradients)
+
+    def name_of(self, weight: Tensor) -> str:
+        for model in phase.trained_models():
+            for name, parameter in model.named_parameters():
+                if parameter is weight:
+                    return str(name)
+        places = (
+            f"param_groups[{number}]['params'][{position}]"
+            for optimizer in self.optimizers.all()
+            for number, group in enumerate(optimizer.param_groups)
+            for position, parameter in enumerate(group["params"])
+            if parameter is weight
+        )
+        return next(places)
+
+    def needs_own_vote(self, optimizer: Optimizer) -> bool:
+        """Whether a fault waits is no reason here: the other ranks would not know of the vote."""
+        latest: _Round = self.round()
+        return bool(latest.passes) and any(self._feeds(backward, optimizer) for backward in latest.passes)
+
     def vote(self, optimizer: Optimizer) -> SafeOpsError | None:
-        device = next((weight.device for weight in weights_of(optimizer)), torch.device("cpu"))
-        if not BACKEND.may_sync(device.type):
-            raise ConfigError(
-                "skip mode cannot drop an optimizer step that is captured in a graph, because the host decides each "
-                "step. Keep optimizer.step() out of the capture, or use SAFEOPS_MODE=defer."
-            )
-        own, inherited = super().vote(optimizer), self._inheritance.fault_of(optimizer)
-        fault = ranks.vote(own or inherited, device, everyone=self._pipelined)
-        ranks.mark()
-        self._inheritance.note_vote(None if inherited and not own else fault)
-        self._fresh = self._pipelined = False
+        _refuse_capture(optimizer)
+        latest: _Round = self.round()
+        latest.close_pass()
+        latest.decided = self._passes_of(optimizer, latest.passes)
+        latest.passes = [backward for backward in latest.passes if backward not in latest.decided]
+        stray = any(phase.is_stray(order, latest.decided + latest.passes) for order in _orders_of_faults())
+        own, inherited = super().vote(optimizer) or latest.owed, latest.inheritance.fault_of(optimizer)
+        sharing = set().union(*map(ranks.sharing, latest.decided))
+        fault = ranks.vote(own or inherited, optimizer, sharing, everyone=latest.pipelined)
+        latest.inheritance.note_vote(None if inherited and not own else fault)
+        latest.owed, latest.pipelined = own if latest.passes else None, False
+        phase.note_vote()
+        if own is not None and stray:
+            self.end(optimizer, dropped=True)
+            raise undroppable(own, "that call of the model had no backward pass, so its result may still be in use")
         return fault
 
+    def _passes_of(self, optimizer: Optimizer, waiting: list[passes.Pass]) -> list[passes.Pass]:
+        """All of them, unless some were shared with other ranks and some may be for a model of this rank alone."""
+        if len(self.optimizers.all()) < 2 or len({bool(ranks.sharing(backward)) for backward in waiting}) < 2:
+            return waiting
+        return [backward for backward in waiting if self._feeds(backward, optimizer)]
+
+    def _feeds(self, backward: passes.Pass, optimizer: Optimizer) -> bool:
+        leaves = passes.leaves([backward])
+        fed = [other for other in self.optimizers.all() if any(id(weight) in leaves for weight in weights_of(other))]
+        return optimizer in fed or not fed
+
     def end(self, optimizer: Optimizer, *, dropped: bool) -> None:
+        latest: _Round = self.round()
+        decided, latest.decided = latest.decided, []
         if dropped:
             buffers.restore()
-            self._zero_gradients()
-            self._emptied.update({other: _marks(other) for other in list(self.optimizers) if other is not optimizer})
-        buffers.begin_step()
+            reached, tensors = self.optimizers.reached_by(decided)
+            stale = [weight for weight, values in self.gradients_of(optimizer) if not values.isfinite().all()]
+            with torch.no_grad():
+                # Zeros, not None: the loop may go on to read them, and GradScaler refuses an optimizer that has none.
+                for tensor in (*tensors, *weights_of(optimizer), *stale):
+                    if tensor.grad is not None:
+                        tensor.grad.zero_()
+            latest.emptied.update({other: _marks(other) for other in reached if other is not optimizer})
+        if not latest.passes:
+            buffers.begin_step()
 
     def is_spoilt(self, optimizer: Optimizer) -> bool:
         """Other steps may have come between a drop and this one, which has nothing but that drop's zeros to apply."""
-        before = self._emptied.pop(optimizer, None) if self._emptied else None
+        emptied = self.round().emptied
+        before = emptied.pop(optimizer, None) if emptied else None
         if not before:
             return False
         now = _marks(optimizer)
         return len(now) == len(before) and all(a() is b() and old == new for (a, old), (b, new) in zip(before, now))
 
     def drop(self, optimizer: Optimizer) -> None:
-        self._inheritance.note_drop(optimizer)
+        self.round().inheritance.note_drop(optimizer)
 
     def model_of(self, optimizer: Optimizer) -> object:
         """By first weight, so that a good step of another model does not end a streak, nor does a new optimizer."""
         return id(next(weights_of(optimizer), None))
 
     def discard_gradients(self) -> None:
-        for optimizer in list(self.optimizers):
-            for weight in weights_of(optimizer):
-                weight.grad = None
+        latest: _Round = self.round()
+        for tensor in self.optimizers.reached_by(latest.passes)[1]:
+            tensor.grad = None
+        latest.passes = []
 
-    def _zero_gradients(self) -> None:
-        """Those of every optimizer, since one that steps less often has accumulated the bad batch too.
+    def trust_gradients(self) -> None:
+        if not self.skipping:
+            self.round().passes.clear()
 
-        Zeros, not None: the loop may go on to read them, and GradScaler refuses an optimizer that has none.
-        """
-        with torch.no_grad():
-            for optimizer in list(self.optimizers):
-                for weight in weights_of(optimizer):
-                    if weight.grad is not None:
-                        weight.grad.zero_()
+
+def _orders_of_faults() -> list[int]:
+    """Read the checks of the step under way, and leave their faults for its vote."""
+    ledgers = checkpoints.pending(votes=True, step=True)
+    for ledger in ledgers:
+        checkpoints.settle(ledger)
+    return [ledger.held[0] for ledger in ledgers if ledger.held]
+
+
+def _refuse_capture(optimizer: Optimizer) -> None:
+    if not BACKEND.may_sync(next((weight.device.type for weight in weights_of(optimizer)), "cpu")):
+        raise ConfigError(
+            "skip mode cannot drop an optimizer step that is captured in a graph, because the host decides each "
+            "step. Keep optimizer.step() out of the capture, or use SAFEOPS_MODE=async."
+        )
 
 
 def _marks(optimizer: Optimizer) -> list[_Mark]:

@@ -1,5 +1,6 @@
 """The build and its cache, in processes that have not loaded the library."""
 
+import json
 import shutil
 
 import pytest
@@ -137,6 +138,16 @@ def test_an_import_starts_no_cuda_and_no_thread_and_a_forked_child_checks(tmp_pa
     done = run_script(tmp_path, source)
     assert output_of(done).split() == ["True", "False", "False", "True"]
     assert "BadIndexError: index_put: index 5" in done.stderr
+
+
+def test_doctor_says_which_checks_are_in_use_and_warns_of_a_failure(machine):
+    def finding(**variables):
+        findings = json.loads(run_python("-m", "safeops", "doctor", "--json", **variables).stdout)["findings"]
+        return next((each["level"], each["found"]) for each in findings if each["check"] == "checks")
+
+    assert finding() == ("info", "torch gets the native checks, since they are built")
+    level, found = finding(**machine.variables(SAFEOPS_NATIVE="on", CXX="absent++"))
+    assert level == "warning" and "portable checks, because CXX names 'absent++'" in found
 
 
 def test_list_says_which_checks_are_in_use_and_why():

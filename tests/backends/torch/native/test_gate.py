@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import safeops
 from safeops._backends.torch.native.keeper import KEEPER
+from safeops._backends.torch.training.steps import STEPS
 from safeops._core.checks.messages import Site
 from safeops._core.checks.rules import Rule
 from safeops._core.runtime import checkpoints, location, pipeline
@@ -28,7 +29,8 @@ def python_kernels():
     entered, original = [], pipeline.Plan.call
 
     def call(plan, *args):
-        entered.append(plan.guard.op)
+        if plan.guard.checks is not None:  # once `async` has been used, the host's reads come here too
+            entered.append(plan.guard.op)
         return original(plan, *args)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -57,9 +59,10 @@ def our_functions():
 def test_a_clean_call_and_its_gradient_stay_out_of_python(place, form, mode):
     expected = with_gradients(CALLS[form].run(place, 1))
     for native in ("off", "on"):
+        STEPS.optimizers.hold(expected[0])  # the gate leaves it to Python to look the weights up
         with python_kernels() as entered, safeops.guard(mode=mode, native=native, **NO_REMEDY):
             torch.testing.assert_close(with_gradients(CALLS[form].run(place, 1)), expected, rtol=0, atol=0)
-        assert bool(entered) == (native == "off")
+        assert bool(entered) == (native == "off" or (mode == "defer" and "max_norm" in form))
         safeops.disable()
 
 
@@ -68,10 +71,11 @@ def test_no_function_of_ours_runs_once_a_line_has_been_seen(place, mode):
     safeops.enable(mode=mode, **NO_REMEDY)
     model = torch.nn.Embedding(3, 2).to(place)
     ids, _ = at(place, 1), torch.optim.SGD(model.parameters(), lr=1)
-    for _ in range(2):
+    for _ in range(3):  # in `skip`, the gate trusts a model only once it has been trained
         scores = model(ids)
         with our_functions() as called:
-            F.cross_entropy(scores[ids], ids)
+            loss = F.cross_entropy(scores[ids], ids)
+        loss.backward()
     # The simulated device's own kernels step outside the guards.
     assert called <= {"unguarded", "at_level"}
 
@@ -87,6 +91,7 @@ def test_a_calls_checks_are_one_launch(gpu, simulate, form, mode):
     simulator = simulate()
     stock, syncs = kernels()
     safeops.enable(mode=mode, **NO_REMEDY)
+    STEPS.optimizers.hold(torch.ones(1))
     assert kernels() == (stock, syncs + (mode == "raise"))
     assert gpu.panel.launches == 1
 
@@ -176,12 +181,12 @@ def test_a_second_gpu_has_its_own_kernel_and_record_and_the_current_one_stays_cu
 
     safeops.enable(mode="defer")
     data("npu", 3).take(at("npu", 1))
-    before, ids, scope = current(), torch.tensor([0, 9]), state.current()
+    before, ids, scope, (ledger,) = current(), torch.tensor([0, 9]), state.current(), checkpoints.pending()
     site = Site("gather", "npu:1", location.locate())
     check = Waiting(next(state.clock), site, scope.policy.settings, Rule("index", "index", 0, 3), (2,), (2,))
-    assert KEEPER.add(scope.ledger, [check], [ids])
-    assert sorted(KEEPER.devices(scope.ledger)) == ["npu:0", "npu:1"]
-    fault = checkpoints.first_fault(scope.ledger)
+    assert KEEPER.add(ledger, [check], [ids])
+    assert sorted(KEEPER.devices(ledger)) == ["npu:0", "npu:1"]
+    fault = checkpoints.first_fault([ledger])
     assert (fault.value, fault.device, current()) == (9, "npu:1", before)
 
 

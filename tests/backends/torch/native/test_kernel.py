@@ -10,6 +10,7 @@ from torchvision import ops
 
 import safeops
 from safeops._backends.torch.native import cuda
+from safeops._core.runtime import pipeline
 from tests.backends.torch.native.test_gate import NO_REMEDY, python_kernels
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -88,6 +89,15 @@ def test_offsets_across_several_blocks(place, changes):
         starts[position] = value
     ids, table = torch.ones(2400, dtype=torch.long, device=place), torch.ones(9, 2, device=place)
     assert_paths_agree(lambda: F.embedding_bag(ids, table, starts.to(place)), changes not in ({}, {1199: 2400}))
+
+
+@pytest.mark.parametrize(("starts", "is_bad"), [([1, 2], False), ([2, 1], True), ([-1, 2], True)])
+def test_offsets_with_cudas_range_may_start_anywhere(device, monkeypatch, starts, is_bad):
+    as_on = pipeline.Plan._as_on
+    monkeypatch.setattr(pipeline.Plan, "_as_on", lambda plan, _: as_on(plan, "cuda"))
+    monkeypatch.setattr("safeops.testing._simulator.Simulator._fault", lambda *_: None)  # it has the CPU's range
+    ids, table = torch.ones(3, dtype=torch.long, device=device), torch.ones(9, 2, device=device)
+    assert_paths_agree(lambda: F.embedding_bag(ids, table, torch.tensor(starts).to(device)), is_bad)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])

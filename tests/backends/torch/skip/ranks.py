@@ -74,7 +74,7 @@ def ddp_drops_together_and_restores_each_rank_s_buffers():
 
 
 @on(2)
-def accumulation_and_several_optimizers_add_one_collective_to_any_step():
+def accumulation_and_several_optimizers_add_no_collective_to_any_step():
     counts = []
 
     def train(plan):
@@ -92,7 +92,7 @@ def accumulation_and_several_optimizers_add_one_collective_to_any_step():
         return state_of(model, *optimizers)
 
     assert_drops_exactly(train, FAULTS)
-    assert counts == [0] * 2 + [1] * 5
+    assert counts == [0] * 7
 
 
 @on(2)
@@ -155,6 +155,73 @@ def an_optimizer_on_one_rank_alone_decides_alone():
         dist.barrier()
     assert skips() == (3 if dist.get_rank() == 0 else 0)
     assert shared.module.norm.num_batches_tracked == 3
+
+
+@on(2)
+def an_optimizer_on_one_rank_alone_waits_for_nobody_while_both_accumulate():
+    def train(plan):
+        shared, probe = DistributedDataParallel(Net()), Net()
+        optimizer, own = adam(shared), adam(probe)
+        for seed, fault in plan:
+            for part in range(2):
+                if dist.get_rank() == 0:
+                    loss_of(probe, batch(part)).backward()
+                loss_of(shared, own_batch(2 * seed + part, fault if part == 0 else None, faulty=1)).backward()
+            for each in [own, optimizer][:: 1 if seed % 2 else -1] if dist.get_rank() == 0 else [optimizer]:
+                each.step()
+                each.zero_grad()
+        return state_of(shared, optimizer)
+
+    assert_drops_exactly(train, {1: "id", 2: "nan"})
+
+
+@on(2)
+def a_communication_hook_forgets_a_dropped_step():
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+
+    def wrap(model):
+        wrapped = DistributedDataParallel(model)
+        memory = power.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.1)
+        wrapped.register_comm_hook(memory, power.powerSGD_hook)
+        return wrapped
+
+    assert_drops_exactly(training(wrap), {3: "nan", 5: "id"}, steps=7)
+
+
+@on(2)
+def a_save_on_another_thread_and_group_does_not_meet_the_vote():
+    import torch.distributed.checkpoint as checkpoint
+
+    safeops.enable(mode="skip")
+    model = DistributedDataParallel(Net(), process_group=dist.new_group())
+    optimizer = adam(model)
+    for save in range(4):
+        saving = checkpoint.async_save(model.state_dict(), checkpoint_id=f"save-{save}")
+        for seed in range(15):
+            step(model, optimizer, own_batch(seed))
+        saving.result()
+    assert (model.module.norm.num_batches_tracked, skips()) == (60, 0)
+
+
+@on(2)
+def a_rank_with_a_fault_raises_before_it_shares_its_gradient():
+    for mode in ("defer", "async"):
+        safeops.enable(mode=mode)
+        model = DistributedDataParallel(Net())
+        with pytest.raises(safeops.BadValueError):
+            before = None
+            logits = model(*batch(0, "nan")[:2])
+            before = collectives()
+            safeops.safe_loss(torch.sum)(logits).backward()
+        assert collectives() == before and model.module.head.bias.grad is None
+
+
+@on(2)
+def every_rank_names_the_input_and_not_the_gradients_that_it_spoilt():
+    safeops.enable(mode="skip")
+    model = DistributedDataParallel(Net())
+    step(model, adam(model), own_batch(1, "nan"))
+    assert [event.op for event in safeops.events() if event.kind == "skip"] == ["safe_loss"]
 
 
 @on(2)

@@ -1,21 +1,28 @@
-"""Copy each model's buffers before a step's first forward pass, to put them back if the step is dropped."""
+"""Copy what a step's forward and backward passes change, above all buffers, to put it back if the step is dropped."""
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
-from safeops._core.runtime import nesting
+from safeops._backends.torch.training.skip import hook_states
+from safeops._core.runtime import nesting, owners
+from safeops._core.runtime.state import state
 
 # Integer and bool buffers this large are masks and quantised weights, which would not fit in memory twice.
 _CONSTANT_FROM = 2**20
+
+
+_MOST_WEIGHT = 2**24  # elements; a larger weight that an op writes to is not copied at every step
 
 
 class _Copy(NamedTuple):
@@ -38,18 +45,42 @@ UNSAVED, PROVISIONAL, FINAL = range(3)
 class _Layer:
     """What this step has saved of a module. It lasts as long as the module, to spare each step making it."""
 
-    __slots__ = ("copies", "level", "module")
+    __slots__ = ("copies", "level", "module", "owner")
 
     def __init__(self, module: Module) -> None:
         key = id(module)
         self.module = weakref.ref(module, lambda _, pop=_layers.pop: pop(key, None))  # type: ignore[misc]
         self.copies: list[_Copy] = []
         self.level = UNSAVED
+        self.owner: Callable[[], Any] = type(None)  # whose step the copies are for, held weakly
 
 
 _layers: dict[int, _Layer] = {}
+_other_state: weakref.WeakKeyDictionary[Any, dict[object, Callable[[], None]]] = weakref.WeakKeyDictionary()
 # Modules that run inside compiled code, where no hook sees them. Each step ends by copying their buffers.
 _compiled: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+
+
+def _own_layers() -> list[_Layer]:
+    """The caller's, and those of threads that have ended."""
+    owners_now = (state.owner() or owners.running(), None)
+    return [layer for layer in list(_layers.values()) if layer.level and layer.owner() in owners_now]
+
+
+def _undos() -> dict[object, Callable[[], None]]:
+    return _other_state.setdefault(state.owner() or owners.running(), {})
+
+
+def are_saved() -> bool:
+    return any(layer.copies for layer in _own_layers())
+
+
+def save_weight(tensor: Tensor) -> bool:
+    """An op is about to write to this weight. False if it is too large."""
+    key = (tensor.data_ptr(), tensor.shape, tensor.stride())
+    if key not in _undos() and tensor.numel() <= _MOST_WEIGHT:
+        _undos()[key] = functools.partial(tensor.data.copy_, tensor.detach().clone())
+    return key in _undos()
 
 
 def level_of(module: Module) -> int:
@@ -60,12 +91,14 @@ def level_of(module: Module) -> int:
 def save(models: Iterable[Module], level: int) -> None:
     """Copy the buffers of these models and of the modules in them, unless this step has done so."""
     groups: dict[tuple[torch.device, torch.dtype], list[tuple[_Layer, str, Tensor]]] = {}
-    modules = list(models)
+    modules, owner = list(models), weakref.ref(state.owner() or owners.running())
     for module in modules:  # several times faster than `model.modules()`
         layer = _layers.get(id(module)) or _layers.setdefault(id(module), _Layer(module))
         if layer.level >= level:
             continue
-        layer.level = level
+        layer.level, layer.owner = level, owner
+        if isinstance(module, DistributedDataParallel):
+            _undos().setdefault(id(module), hook_states.snapshot(internals.hook_states(module)))
         for name, buffer in internals.buffers_of(module).items():
             if _may_change(buffer):
                 groups.setdefault((buffer.device, buffer.dtype), []).append((layer, name, buffer))
@@ -98,7 +131,9 @@ def save_compiled(module: Module) -> None:
 
 
 def restore() -> None:
-    layers = list(_layers.values())
+    for undo in reversed(_undos().values()):
+        undo()
+    layers = _own_layers()
     # A NaN that was there before the first pass with gradients shows that the passes without had the bad batch.
     earliest = any(_was_spoilt(layer.copies) for layer in layers)
     for layer in layers:
@@ -126,7 +161,8 @@ def _put_back(module: Module, copy: _Copy) -> None:
 
 
 def begin_step() -> None:
-    for layer in list(_layers.values()):
+    _undos().clear()
+    for layer in _own_layers():
         layer.level = UNSAVED
         layer.copies.clear()
     if _compiled:
@@ -137,9 +173,11 @@ def reloaded(model: Module) -> None:
     """The user has loaded other values, which a dropped step must not undo."""
     for module in model.modules():
         _layers.pop(id(module), None)
+    _undos().clear()
     save(_compiled.values(), PROVISIONAL)
 
 
 def forget() -> None:
     _layers.clear()
     _compiled.clear()
+    _other_state.clear()

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import copy
 import weakref
-from typing import Any, Callable, Optional
+from typing import Any, Callable
 
 import torch
 from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.training import steps
+from safeops._backends.torch.training.weights import weights_of
 from safeops._core.errors import ConfigError
 from safeops._core.runtime.state import state
 
 Closure = Callable[[], Any]
 Step = Callable[[Closure], Any]
 """An optimizer's own step, given the closure to use."""
-Admit = Callable[[Optimizer, Optional[Callable[[], None]]], bool]
-"""The checkpoint and the vote, given how to undo what the step has done. False drops the step."""
+Admit = Callable[..., bool]
+"""The checkpoint and the vote, given how to undo what the step has done, as `Steps.admit`. False drops the step."""
 
 _single_pass: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 """Whether a class's step calls its closure once, before it changes anything, as far as its steps have shown."""
@@ -63,7 +64,7 @@ def run(optimizer: Optimizer, step: Step, closure: Closure, admit: Admit) -> Any
 
 
 def _versions(optimizer: Optimizer) -> list[int]:
-    return [internals.version_of(weight) for weight in steps.weights_of(optimizer)]
+    return [internals.version_of(weight) for weight in weights_of(optimizer)]
 
 
 def _refuse() -> None:
@@ -75,7 +76,7 @@ def _refuse() -> None:
 
 def _run_and_roll_back(optimizer: Optimizer, step: Step, closure: Closure, admit: Admit) -> Any:
     """The weights move between the passes, so copy them, and vote once, at the end."""
-    weights = list(steps.weights_of(optimizer))
+    weights = list(weights_of(optimizer))
     values = [weight.detach().clone() for weight in weights]
     states = {weight: copy.deepcopy(kept) for weight, kept in optimizer.state.items()}
     groups = [dict(group) for group in optimizer.param_groups]
@@ -91,5 +92,5 @@ def _run_and_roll_back(optimizer: Optimizer, step: Step, closure: Closure, admit
             group.update(before)
 
     result = step(closure)
-    admit(optimizer, undo)
+    admit(optimizer, undo, False)  # the last gradients may be those of a point that a line search turned down
     return result

@@ -6,12 +6,11 @@ A GAN's generator steps after its discriminator, through the same forward pass.
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
-from safeops._core import containers
+from safeops._backends.torch.training import passes
 from safeops._core.errors import SafeOpsError
 
 
@@ -32,8 +31,9 @@ class Inheritance:
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._reached = False
 
-    def note_backward(self, outputs: Any) -> None:
-        self._reached = self._reached or bool(self._nodes and _reaches(outputs, self._nodes))
+    def note_backward(self, backward: passes.Pass) -> None:
+        if self._nodes and not self._reached:
+            self._reached = any(internals.node_number(node) in self._nodes for node in passes.nodes([backward]))
 
     def fault_of(self, optimizer: Optimizer) -> SafeOpsError | None:
         """What this optimizer's step inherits. Ask once for each vote."""
@@ -55,17 +55,3 @@ class Inheritance:
     def note_drop(self, optimizer: Optimizer) -> None:
         if self._fault is not None:
             self._optimizers.add(optimizer)
-
-
-def _reaches(outputs: Any, numbers: range) -> bool:
-    """Whether the graph behind `outputs` has a node with one of these numbers."""
-    waiting = [getattr(output, "grad_fn", None) for _, output in containers.leaves(outputs)]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            if internals.node_number(node) in numbers:
-                return True
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch.nn import Module
@@ -12,9 +12,13 @@ from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.training.skip import buffers, phase, ranks
 
+_on_model_call: list[Callable[[], None]] = []
 
-def watch() -> Any:
+
+def watch(on_model_call: Callable[[], None]) -> Any:
     """Returns the hook's handle. It should be removed when `skip` ends, since any global hook slows every call."""
+    _on_model_call[:] = [on_model_call]
+    phase.begin()
     internals.hidden_from_compiler(_before_forward)  # marks it where torch can; a wrapper could not be inlined
     # It warns that the hook will fire for the compiled wrapper too, which is what the hook needs.
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks", UserWarning)
@@ -36,10 +40,12 @@ def _observe(module: Module) -> None:
     gradients = torch.is_grad_enabled()
     if (gradients and level != buffers.FINAL) or id(module) in phase.models:
         phase.note_call(module, gradients)
+        if not BACKEND.in_backward():
+            _on_model_call[0]()
     if level != buffers.FINAL and (gradients or module.training) and _is_real():
         ranks.refuse_uneven_inputs(module)
         if gradients or level == buffers.UNSAVED:
-            buffers.save([module], buffers.FINAL if phase.step_follows() else buffers.PROVISIONAL)
+            buffers.save([module], buffers.FINAL if phase.step_follows(None) else buffers.PROVISIONAL)
 
 
 def _is_real() -> bool:

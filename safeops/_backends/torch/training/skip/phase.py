@@ -1,6 +1,7 @@
-"""Whether an optimizer step will follow what torch is running now, so that a fault can wait for its vote.
+"""Whether a call is part of one training step alone, so that its fault can wait for that step's vote.
 
-Gradients being on is the rule. This module holds the exceptions, in both directions.
+That is so for a differentiable call, and for any call inside a model that is training. Between such a model's forward
+and backward passes, the other calls are taken for its loss. Anything else may prepare data for later steps.
 """
 
 from __future__ import annotations
@@ -8,36 +9,45 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, Callable
 
 import torch
+from torch.nn import Module
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.training import passes
+from safeops._core import containers
 from safeops._core.runtime import nesting
+from safeops._core.runtime.state import state
+
+_MOST_FIRST_CALLS = 4096
 
 
 class _Model:
     """A module that the training loop calls itself, not through another module."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: Module) -> None:
         key = id(module)
         self.module = weakref.ref(module, lambda _, pop=models.pop: pop(key, None))  # type: ignore[misc]
         self.training = False  # its mode at its latest call
-        self.learning = False  # that call was in training mode, with gradients on, and no backward pass has followed
-        self.called = False  # with gradients on, since the last backward pass
+        self.learning = False  # that call was for training, and no backward pass has followed
         self.always_trains: bool | None = None  # it was in training mode for every backward pass so far
 
 
 class _Phase:
     has_optimizer = False
-    learning = False  # of any model
-    evaluated: _Model | None = None  # trained in training mode, but last called in eval mode with gradients on
+    first_calls: list[tuple[int, int]] | None = None
+    """Until the first vote: when each call of a model began, by the count of checks and by that of autograd's nodes."""
 
 
 class _Thread(threading.local):
-    loading = False
+    def __init__(self) -> None:
+        self.loading = False
+        self.called: dict[int, _Model] = {}  # with gradients on, since the last backward pass
+        self.evaluated: _Model | None = None  # last called in eval mode with gradients on, and not trained that way
 
 
 phase = _Phase()
@@ -45,36 +55,61 @@ _thread = _Thread()
 models: dict[int, _Model] = {}
 
 
-def note_call(module: torch.nn.Module, gradients: bool) -> None:
+def note_call(module: Module, gradients: bool) -> None:
     model = models.get(id(module)) or models.setdefault(id(module), _Model(module))
-    model.training = module.training
-    model.learning = gradients and module.training
-    model.called = model.called or gradients
-    phase.learning = phase.learning or model.learning
-    if model.always_trains and gradients and not module.training:
-        phase.evaluated = model
-    nesting.thread.learning = phase.learning and why_no_vote() is None
+    model.training, model.learning = module.training, False
+    if not gradients or not any(weight.requires_grad for weight in module.parameters()):
+        return
+    _thread.called[id(module)] = model
+    model.learning = module.training or model.always_trains is False
+    if not model.learning:
+        _thread.evaluated, nesting.thread.learning = model, False
+    elif model.always_trains is not None:  # its first call may be no more than a trial
+        nesting.thread.learning = why_no_vote() is None
+    if phase.first_calls is not None and internals.next_node_number and len(phase.first_calls) < _MOST_FIRST_CALLS:
+        phase.first_calls.append((next(state.clock), internals.next_node_number()))
 
 
 def note_backward() -> None:
-    for model in list(models.values()):
-        if model.called:
-            model.always_trains = model.training and model.always_trains is not False
-        model.called = model.learning = False
-    phase.learning, phase.evaluated, nesting.thread.learning = False, None, False
+    for model in _thread.called.values():
+        model.always_trains = model.training and model.always_trains is not False
+        model.learning = False
+    _thread.called, _thread.evaluated, nesting.thread.learning = {}, None, False
+
+
+def note_vote() -> None:
+    phase.first_calls = None
+
+
+def is_stray(order: int, backward: Sequence[passes.Pass]) -> bool:
+    """Whether a check belongs to an early call of a model that no backward pass went through, as for features."""
+    calls = phase.first_calls or []
+    for (began, start), (ended, end) in zip(calls, calls[1:]):
+        if began < order < ended:
+            return start < end and not any(
+                start <= internals.node_number(node) < end for node in passes.nodes(backward)
+            )
+    return False
+
+
+def trained_models() -> Iterator[Module]:
+    return filter(lambda module: module is not None, (model.module() for model in list(models.values())))
+
+
+def begin() -> None:
+    phase.first_calls = []
 
 
 def forget() -> None:
+    note_backward()
     models.clear()
-    phase.learning, phase.evaluated, nesting.thread.learning = False, None, False
 
 
-def loading(original: Callable[..., Any], iterator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Wraps a DataLoader's `__next__`."""
-    outer, _thread.loading = _thread.loading, True
-    nesting.thread.learning = False
+def loading(original: Callable[..., Any], iterator: Any) -> Any:
+    """Wraps a DataLoader's `__next__`. What follows a fetch may prepare that batch, for a later step."""
+    outer, _thread.loading, nesting.thread.learning = _thread.loading, True, False
     try:
-        return original(*args, **kwargs)
+        return original(iterator)
     finally:
         _thread.loading = outer
 
@@ -85,30 +120,34 @@ def why_no_vote() -> str | None:
         return "this process has no torch.optim optimizer, whose step could be dropped"
     if _thread.loading:
         return "a DataLoader may be fetching the batch of a later step"
-    evaluated = phase.evaluated.module() if phase.evaluated else None
-    if evaluated is not None and not evaluated.training and any(p.requires_grad for p in evaluated.parameters()):
+    evaluated = _thread.evaluated.module() if _thread.evaluated else None
+    if evaluated is not None and not evaluated.training:
         return "the model is in eval mode, so this is an evaluation"
     return None
 
 
-def step_follows() -> bool:
-    return bool(torch.is_grad_enabled() or BACKEND.in_backward() or _is_within_training_pass())
+def is_differentiable(inputs: Any) -> bool:
+    leaves = containers.leaves(inputs) if torch.is_grad_enabled() else ()
+    return any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for _, leaf in leaves)
+
+
+def step_follows(inputs: Any) -> bool:
+    if torch.is_grad_enabled() and (inputs is None or nesting.thread.learning or is_differentiable(inputs)):
+        return True
+    return bool(BACKEND.in_backward() or _is_within_training_pass())
 
 
 def _is_within_training_pass() -> bool:
-    """Whether gradients are off only for a part of a training forward pass.
-
-    Detectors assign targets under `no_grad`, and reentrant checkpointing runs in a custom function's `forward`.
-    """
+    """Detectors assign targets under `no_grad`, and reentrant checkpointing runs in a custom function's `forward`."""
     # A custom function turns forward-mode gradients off too, which `no_grad` does not.
     in_function = not internals.is_forward_grad_enabled()
-    if not (phase.learning or in_function) or torch.is_inference_mode_enabled():
+    if not (_thread.called or in_function) or torch.is_inference_mode_enabled():
         return False
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         first = frame.f_code.co_varnames[:1]
-        if first == ("self",) and phase.learning:
-            model = models.get(id(frame.f_locals.get("self")))
+        if first == ("self",) and _thread.called:
+            model = _thread.called.get(id(frame.f_locals.get("self")))
             if model is not None and model.learning:
                 return True
         elif first == ("ctx",) and getattr(frame.f_locals.get("ctx"), "next_functions", None):

@@ -1,8 +1,11 @@
 """The vote among the ranks that share a step's gradients.
 
 Which ranks those are is observed, not declared: a process group counts its collectives, and the groups whose
-count moved between the backward pass and the step have carried gradients. That covers DDP, FSDP, tensor
+count moved during a backward pass, or right after it, have carried gradients. That covers DDP, FSDP, tensor
 parallelism and hand-written all-reduces alike, and leaves an optimizer that shares nothing to itself.
+
+The vote goes through the job's store. A collective of ours could overtake one that another thread of the user's
+issues on the same group.
 """
 
 from __future__ import annotations
@@ -14,78 +17,97 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
+from safeops._backends.torch.training.passes import Pass
 from safeops._core.errors import ConfigError, SafeOpsError
-from safeops._core.runtime import steps
+from safeops._core.runtime import gradients, steps
 
 ROLL_CALL_SECONDS = 30.0
-_ADVICE = "Use SAFEOPS_MODE=defer for this job."
+_ADVICE = "Use SAFEOPS_MODE=async for this job."
+_FAULTY = 2**32  # what a rank with a fault adds to the tally, beside its 1
 
 
-class _Group:
-    """What is known of one process group that this rank is in."""
+class _Team:
+    """The ranks of one or more of the process groups that this rank is in."""
 
-    def __init__(self, group: Any) -> None:
-        self.backend, self.store, self.ranks = internals.describe_group(group)
-        self.key = f"safeops/{hashlib.sha256(repr(sorted(self.ranks)).encode()).hexdigest()[:16]}"
-        self.mark = 0  # the count of collectives when this step's gradients began
+    def __init__(self, ranks: frozenset[int], store: Any) -> None:
+        self.ranks, self.store = ranks, store
+        self.key = f"safeops/{hashlib.sha256(repr(sorted(ranks)).encode()).hexdigest()[:16]}"
         self.votes = 0
-        self.idle = False  # this rank has told the group that it has no optimizer
-        self.ballot: torch.Tensor | None = None  # set by a successful roll call
+        self.idle = False  # this rank has told the team that it has no optimizer
+        self.present = False  # after a successful roll call
 
 
-_groups: weakref.WeakKeyDictionary[Any, _Group] = weakref.WeakKeyDictionary()
+class _Job:
+    def __init__(self) -> None:
+        store = internals.default_store()
+        self.store = store.clone() if hasattr(store, "clone") else store  # a wait blocks the others who use a client
+        self.teams: dict[frozenset[int], _Team] = {}
+        self.groups: weakref.WeakKeyDictionary[Any, tuple[str, _Team]] = weakref.WeakKeyDictionary()
+        self.last_teams: weakref.WeakKeyDictionary[Optimizer, _Team] = weakref.WeakKeyDictionary()
 
 
-def _known_groups() -> list[tuple[Any, _Group]]:
-    """This rank's groups that have other members, oldest first."""
-    groups = internals.process_groups()
-    if not groups:
-        return []
-    _groups.update({group: _Group(group) for group in groups if group not in _groups})
-    return [(group, _groups[group]) for group in groups if len(_groups[group].ranks) > 1]
+_jobs: weakref.WeakKeyDictionary[Any, _Job] = weakref.WeakKeyDictionary()  # by the default group
 
 
-def mark() -> None:
-    """From here to the vote, a collective counts as sharing gradients."""
-    for group, known in _known_groups():
-        known.mark = internals.collectives_of(group) or 0
+def has_peers() -> bool:
+    return bool(dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
+
+
+def _job() -> _Job:
+    job = _jobs.get(dist.group.WORLD) or _jobs.setdefault(dist.group.WORLD, _Job())
+    for group in internals.process_groups():
+        if group not in job.groups:
+            backend, ranks = internals.describe_group(group)
+            job.groups[group] = (backend, job.teams.setdefault(ranks, _Team(ranks, job.store)))
+    return job
+
+
+def counts() -> dict[Any, int | None]:
+    """The collectives so far of each group that has other members."""
+    groups = _job().groups.items() if has_peers() else ()
+    return {weakref.ref(group): internals.collectives_of(group) for group, (_, team) in groups if len(team.ranks) > 1}
+
+
+def sharing(backward: Pass) -> set[int]:
+    """The ranks that this one has exchanged anything with since the pass began."""
+    found: set[int] = set()
+    for reference, count in (backward.final_counts or {}).items():
+        group = reference()
+        if group is None or not has_peers() or (count is not None and count == backward.counts.get(reference, 0)):
+            continue
+        backend, team = _job().groups[group]
+        if count is None and len(team.ranks) < dist.get_world_size():
+            raise ConfigError(
+                f"skip mode cannot tell which ranks share gradients: the job has subgroups, and their backend, "
+                f"{backend}, does not count its collectives. {_ADVICE}"
+            )
+        found |= team.ranks
+    return found
 
 
 def announce(idle: bool) -> None:
     """Say whether this rank computes gradients without an optimizer, so that a roll call need not wait for it."""
-    for _, known in _known_groups():
-        if known.idle != idle:
-            known.idle = idle
-            known.store.add(f"{known.key}/idle", 1 if idle else -1)
+    for team in _job().teams.values() if has_peers() else ():
+        if team.idle != idle:
+            team.idle = idle
+            team.store.add(f"{team.key}/idle", 1 if idle else -1)
 
 
-def _team(everyone: bool) -> tuple[Any, _Group] | None:
-    """The smallest group that holds every rank that this one has shared gradients with."""
-    groups = _known_groups()
-    if not groups:
-        return None
-    world = dist.get_world_size()
-    sharing = set(range(world)) if everyone else set()
-    for group, known in groups:
-        count = internals.collectives_of(group)
-        if count is None and len(known.ranks) < world:
-            raise ConfigError(
-                f"skip mode cannot tell which ranks share gradients: the job has subgroups, and their backend, "
-                f"{known.backend}, does not count its collectives. {_ADVICE}"
-            )
-        if count != known.mark:
-            sharing |= known.ranks
-    teams = [pair for pair in groups if sharing and sharing <= pair[1].ranks]
-    # A group on the host, if there is one, spares the device a second sync.
-    return min(teams, key=lambda pair: (len(pair[1].ranks), "gloo" not in pair[1].backend), default=None)
+def _team(optimizer: Optimizer, ranks: set[int]) -> _Team:
+    """The smallest that holds these ranks. An optimizer keeps its team, whatever other threads exchange meanwhile."""
+    job = _job()
+    if optimizer not in job.last_teams or not job.last_teams[optimizer].ranks <= ranks:
+        teams = (team for team in job.teams.values() if ranks <= team.ranks)
+        job.last_teams[optimizer] = min(teams, key=lambda team: len(team.ranks))
+    return job.last_teams[optimizer]
 
 
-def _roll_call(known: _Group, device: torch.device) -> None:
-    """Make sure, once, that the whole group votes. It uses the store, where a missing rank hangs nobody."""
-    torch.zeros(1, device=device).item()  # when the gradients have arrived, no rank is far behind
-    store, key, size = known.store, known.key, len(known.ranks)
+def _roll_call(team: _Team) -> None:
+    """Make sure, once, that the whole team votes. A missing rank hangs nobody."""
+    store, key, size = team.store, team.key, len(team.ranks)
     present, deadline = store.add(f"{key}/present", 1), time.monotonic() + ROLL_CALL_SECONDS
     while present < size and not store.add(f"{key}/idle", 0) and time.monotonic() < deadline:
         time.sleep(0.01 if size < 64 else 0.25)
@@ -101,33 +123,39 @@ def _roll_call(known: _Group, device: torch.device) -> None:
             f"skip mode cannot drop steps safely here: {size} ranks share these gradients and must vote at every "
             f"step, but {why}. {_ADVICE}"
         )
-    known.ballot = torch.zeros(1, dtype=torch.int32, device=device)
+    team.present = True
 
 
-def _device(group: Any, known: _Group, weights: torch.device) -> torch.device:
-    if "gloo" in known.backend or "mpi" in known.backend:
-        return torch.device("cpu")
-    kinds = [device.type for device in internals.group_devices(group)] or ["cuda"]
-    return torch.device("cpu") if "cpu" in kinds else weights if weights.type in kinds else torch.device(kinds[0])
-
-
-def vote(fault: SafeOpsError | None, weights: torch.device, everyone: bool) -> SafeOpsError | None:
-    """The fault of the lowest rank that has one, on every rank that shares the gradients. One collective at most."""
-    team = _team(everyone)
-    if team is None:
+def vote(fault: SafeOpsError | None, optimizer: Optimizer, ranks: set[int], everyone: bool) -> SafeOpsError | None:
+    """The fault of the lowest rank that has one, on every rank that shares the gradients."""
+    if not has_peers() or not (ranks or everyone):
         return fault
-    group, known = team
-    if known.ballot is None:
-        _roll_call(known, _device(group, known, weights))
-    assert known.ballot is not None
-    # The details travel through the store. Two slots are enough, as no rank gets more than one vote ahead.
-    known.votes += 1
-    slot, nobody = f"{known.key}/fault/{known.votes % 2}", dist.get_world_size()
+    team = _team(optimizer, set(range(dist.get_world_size())) if everyone else ranks)
+    if not team.present:
+        for device in {weight.device for group in optimizer.param_groups for weight in group["params"]}:
+            torch.zeros(1, device=device).item()  # when the gradients have arrived, no rank is far behind
+        _roll_call(team)
+    team.votes += 1
+    store, ballot, earlier = team.store, f"{team.key}/{team.votes}", f"{team.key}/{team.votes - 1}"
     if fault is not None:
-        known.store.set(f"{slot}/{dist.get_rank()}", steps.encode(fault))
-    dist.all_reduce(known.ballot.fill_(nobody if fault is None else dist.get_rank()), dist.ReduceOp.MIN, group)
-    rank = int(known.ballot.item())
-    return None if rank == nobody else steps.decode(known.store.get(f"{slot}/{rank}").decode(), rank)
+        store.set(f"{ballot}/{dist.get_rank()}", steps.encode(fault))
+    faulty, arrived = divmod(store.add(f"{ballot}/tally", 1 + _FAULTY * (fault is not None)), _FAULTY)
+    if arrived == len(team.ranks):
+        holders = [rank for rank in sorted(team.ranks) if faulty and store.check([f"{ballot}/{rank}"])]
+        texts = {rank: store.get(f"{ballot}/{rank}").decode() for rank in holders}
+        # One rank's bad input spoils the gradients of all, and is the better answer.
+        cause = min(
+            holders, key=lambda rank: getattr(steps.decode(texts[rank], rank), "op", "") == gradients.OP, default=None
+        )
+        outcome = "-" if cause is None else f"{cause} {texts[cause]}"
+        store.set(f"{ballot}/outcome", outcome)
+        # Every rank has read the last vote's outcome, or it would not be here.
+        for key in (f"{earlier}/tally", f"{earlier}/outcome", *(f"{ballot}/{rank}" for rank in holders)):
+            store.delete_key(key)
+    else:
+        outcome = store.get(f"{ballot}/outcome").decode()
+    holder, _, text = outcome.partition(" ")
+    return steps.decode(text, int(holder)) if text else None
 
 
 def refuse_uneven_inputs(module: torch.nn.Module) -> None:
@@ -135,5 +163,5 @@ def refuse_uneven_inputs(module: torch.nn.Module) -> None:
     if join is not None and join.enable and not join.throw_on_early_termination:
         raise ConfigError(
             "skip mode cannot drop steps safely under Join: a rank that has run out of inputs no longer votes. "
-            "Give every rank as many batches, pass throw_on_early_termination=True, or use SAFEOPS_MODE=defer."
+            "Give every rank as many batches, pass throw_on_early_termination=True, or use SAFEOPS_MODE=async."
         )

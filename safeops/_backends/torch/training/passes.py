@@ -1,0 +1,46 @@
+"""The backward passes that no checkpoint has cleared yet, and the weights whose gradients they wrote.
+
+Walking a graph is slow, so only its roots are kept, and it is walked after a fault.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from safeops._core import containers
+
+
+class Pass:
+    def __init__(self, outputs: Any, counts: dict[Any, int | None]) -> None:
+        self.roots: list[Any] = []
+        self.counts = counts
+        """Each process group's collectives when it began."""
+        self.final_counts: dict[Any, int | None] | None = None
+        """And when the next forward or backward pass did."""
+        self.add(outputs)
+
+    def add(self, outputs: Any) -> None:
+        """A reentrant checkpoint runs a backward pass of its own within this one."""
+        for _, output in containers.leaves(outputs):
+            self.roots.append(getattr(output, "grad_fn", None) or getattr(output, "node", output))
+
+
+def nodes(passes: Iterable[Pass]) -> Iterator[Any]:
+    waiting, seen = [root for each in passes for root in each.roots if not isinstance(root, Tensor)], set()
+    while waiting:
+        node = waiting.pop()
+        if node not in seen and hasattr(node, "next_functions"):
+            seen.add(node)
+            yield node
+            waiting += [following for following, _ in node.next_functions]
+
+
+def leaves(passes: Iterable[Pass]) -> dict[int, Tensor]:
+    """By their `id`."""
+    passes = list(passes)
+    found = [node.variable for node in nodes(passes) if hasattr(node, "variable")]
+    found += [root for each in passes for root in each.roots if isinstance(root, Tensor)]
+    return {id(leaf): leaf for leaf in found}

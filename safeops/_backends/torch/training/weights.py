@@ -1,0 +1,88 @@
+"""The optimizers of the process, and their weights."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from safeops._backends.torch import internals
+from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.training import passes
+from safeops._core.runtime import owners
+
+
+def weights_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"])
+
+
+def _local(tensor: Any) -> Tensor:
+    """This rank's dense values."""
+    if tensor.is_sparse:
+        return internals.sparse_values(tensor)
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+class Optimizers:
+    """Every one that has been made or has stepped."""
+
+    def __init__(self) -> None:
+        self._users: weakref.WeakKeyDictionary[Optimizer, Callable[[], Any]] = weakref.WeakKeyDictionary()
+        self._layouts: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
+        self.addresses: set[int] | None = None
+        """Those of their weights' memory, or None if they must be looked up again. The native gate reads it."""
+
+    def add(self, optimizer: Optimizer) -> None:
+        self._users[optimizer] = weakref.ref(owners.running())
+        first = next(weights_of(optimizer), None)
+        is_plain = first is not None and BACKEND.has_values(first)
+        layout = (
+            len(getattr(optimizer, "param_groups", ())),
+            first.data_ptr() if first is not None and is_plain else 0,
+        )
+        if self._layouts.get(optimizer) != layout:  # it is new, or its model has moved
+            self._layouts[optimizer], self.addresses = layout, None
+
+    def all(self) -> list[Optimizer]:
+        return list(self._users)
+
+    def own(self) -> list[Optimizer]:
+        """Those that the caller was the last to use."""
+        owner = owners.running()
+        return [optimizer for optimizer, user in list(self._users.items()) if user() is owner]
+
+    def hold(self, tensor: Tensor) -> bool:
+        """Whether it shares a weight's memory, as `weight.data` does."""
+        addresses = self.addresses
+        if addresses is None:
+            weights = (_local(weight) for optimizer in self.all() for weight in weights_of(optimizer))
+            addresses = self.addresses = set(map(internals.storage_address, filter(BACKEND.has_values, weights)))
+        return BACKEND.has_values(tensor) and tensor.numel() > 0 and internals.storage_address(tensor) in addresses
+
+    def reached_by(self, backward: Sequence[passes.Pass]) -> tuple[list[Optimizer], list[Tensor]]:
+        """The optimizers that these passes gave a gradient to, and every tensor whose gradient goes with theirs."""
+        leaves = passes.leaves(backward)
+        reached = [optimizer for optimizer in self.all() if any(id(each) in leaves for each in weights_of(optimizer))]
+        if leaves.keys() - {id(weight) for optimizer in reached for weight in weights_of(optimizer)}:
+            reached = list(dict.fromkeys(reached + self.own()))  # FSDP moves gradients to other tensors, unseen
+        weights = {id(weight): weight for optimizer in reached for weight in weights_of(optimizer)}
+        return reached, list({**leaves, **weights}.values())
+
+
+def gradients_of(optimizers: Iterable[Optimizer]) -> list[tuple[Tensor, Tensor]]:
+    weights = {id(weight): weight for optimizer in optimizers for weight in weights_of(optimizer)}.values()
+    pairs = [(weight, gradient) for weight in weights if (gradient := weight.grad) is not None]
+    return [pair if type(pair[1]) is Tensor and not pair[1].is_sparse else (pair[0], _local(pair[1])) for pair in pairs]
+
+
+def norms(gradients: Sequence[Tensor]) -> list[Tensor]:
+    """One tensor for each device and type, in a few fused launches where the device has them."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for gradient in gradients:
+        groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
+    with torch.no_grad():
+        return [torch.stack(internals.norms(group)) for group in groups.values()]

@@ -1,0 +1,53 @@
+"""`skip`'s last check of a step: that its gradients are finite."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Callable
+
+from safeops._core.backend import Backend
+from safeops._core.checks import rules, violations
+from safeops._core.checks.messages import Site
+from safeops._core.evidence import refusals
+from safeops._core.policy.policy import Policy
+from safeops._core.runtime import checkpoints, location, nesting, screening
+from safeops._core.runtime.sites import Fault
+from safeops._core.runtime.state import Scope, state
+
+OP = "step"
+Pairs = Sequence[tuple[Any, Any]]
+"""Weights, each with its gradient."""
+
+
+def check(backend: Backend, policy: Policy, pairs: Pairs, totals: Sequence[Any], name_of: Callable[[Any], str]) -> None:
+    """Leave the answer in the caller's ledger, so that the vote reads it in the sync that it makes anyway.
+
+    `totals` are sums over the gradients. A sum can overflow, so one that is not finite only calls for a closer look.
+    """
+    book = state.books[policy.mode]
+    ledger = checkpoints.ledger_in(book, state.owner())
+    look = functools.partial(_first_bad, backend, policy, pairs, name_of)
+    with nesting.unguarded():
+        for total in totals:
+            bound, device = rules.gradient(total, "gradients"), backend.device(total)
+            if device != "cpu" and backend.device_ops is not None:
+                call = screening.Call(backend, Scope(policy, book), OP, ())
+                (waiting,) = screening.leave_on_device(call, ledger, device, [bound])
+                ledger.closer_looks[waiting.order] = look
+                ledger.inputs.pop(waiting.order, None)
+            elif backend.suspects([bound]) and (fault := look()):
+                error = refusals.record(fault.site, fault.violation, fault.settings)
+                assert error is not None
+                return checkpoints.hold(ledger, fault.order, error)
+    return None
+
+
+def _first_bad(backend: Backend, policy: Policy, pairs: Pairs, name_of: Callable[[Any], str]) -> Fault | None:
+    for weight, gradient in pairs:
+        violation = violations.examine(rules.gradient(None, "").rule, backend.to_numpy(gradient))
+        if violation is not None:
+            rule = violation.rule._replace(argument=f"{name_of(weight)}.grad")
+            site = Site(OP, backend.device(gradient), location.locate())
+            return Fault(next(state.clock), site, policy.settings, violation._replace(rule=rule))
+    return None
