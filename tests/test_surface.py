@@ -62,13 +62,14 @@ def test_parameters():
 
 
 def test_attributes():
-    assert public(vars(safeops.BadInputError)) == "op argument value position count valid device where module"
+    assert public(vars(safeops.BadInputError)) == "op argument value position count valid device where module samples"
+    assert public(vars(safeops.BadValueError)) == "origin"
     assert public(vars(safeops.ScheduleError)) == "step length"
     assert public(field.name for field in dataclasses.fields(events.Event)) == "kind op where count message"
 
 
 def test_settings_and_their_page():
-    names = "mode devices fallback disable schedule patches max_skips report dump native"
+    names = "mode devices fallback disable schedule patches max_skips report dump native trace"
     assert public(settings.Options.__annotations__) == public(settings._PARSERS) == names
     assert tuple(settings.MODES) == ("raise", "async", "defer", "skip", "debug", "off")
     documented = re.findall(r"^\| `SAFEOPS_(\w+)`", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)

@@ -66,6 +66,17 @@ class Backend(abc.ABC):
         """The table of `rows` rows that `tensor` is a flat view of, or else `tensor`."""
         return tensor
 
+    def surely(self, condition: Any) -> bool:
+        """For a condition on sizes. A compiler's sizes are symbols, and asking it more would cost a recompile."""
+        return bool(condition)
+
+    def is_empty(self, tensor: Any) -> bool:
+        return 0 in tensor.shape
+
+    def whole(self, number: Any) -> Any:
+        """An integer argument, in whatever form the framework takes one."""
+        return int(number)
+
     def stored(self, tensor: Any) -> Any:
         """Each stored value once, in as many dimensions: an index is often expanded a thousandfold."""
         return tensor

@@ -49,7 +49,8 @@ OPS = (
 
 NATIVE = "native checks"
 READS = "host reads"
-"""These two are installed like an op's guard, and have a status under these names."""
+COMPILED = "compiled"  # code and captured graphs; `disable` takes this name too
+"""These three are installed like an op's guard, and have a status under these names."""
 
 # Naming a family's head in a setting or a patch file covers its members too.
 FAMILY = {

@@ -39,6 +39,8 @@ class BadInputError(SafeOpsError, RuntimeError, ValueError):
     """The user's `file:line`."""
     module: str | None = None
     """The path of the layer within its model, such as `transformer.wpe`."""
+    samples: tuple[Any, ...] = ()
+    """The dataset indices that are shown to hold the offender."""
 
 
 class BadIndexError(BadInputError, IndexError):
@@ -52,6 +54,9 @@ class BadValueError(BadInputError):
 
     # Not an IndexError: a `for` loop over a sequence would take that for the end of the data.
     __module__ = "safeops"
+
+    origin: Any = None
+    """With `trace="nan"`: where the NaN or infinity was born, with `op`, `where`, `module` and `backward`."""
 
 
 class ScheduleError(SafeOpsError, RuntimeError, ValueError):

@@ -29,6 +29,7 @@ class Options(TypedDict, total=False):
     report: _Path | None
     dump: _Path | None
     native: str | bool | None
+    trace: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Settings:
     report: str | None = None
     dump: str | None = None
     native: str = "auto"
+    trace: str = "off"
 
 
 def _words(value: Any, source: str) -> list[str]:
@@ -102,6 +104,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "report": _path,
     "dump": _path,
     "native": _native,
+    "trace": lambda value, source: catalog.choice(str(value), ("nan", "off"), source),
 }
 _VARIABLES = {_PREFIX + name.upper(): name for name in _PARSERS}
 

@@ -76,6 +76,15 @@ class TorchBackend(Backend):
         fits = whole is not None and whole.dim() == 2 and len(whole) == rows and whole.numel() == tensor.numel()
         return whole if fits and whole.is_contiguous() else tensor
 
+    def surely(self, condition: Any) -> bool:
+        return condition if isinstance(condition, bool) else internals.is_known(condition)
+
+    def is_empty(self, tensor: Any) -> bool:
+        return self.surely(tensor.numel() == 0)
+
+    def whole(self, number: Any) -> Any:
+        return number
+
     def stored(self, tensor: Any) -> Any:
         return reading.stored(tensor)
 

@@ -109,6 +109,12 @@ def collectives_of(group: Any) -> int | None:
 is_compiling = _find("compiler.is_compiling") or _find("_utils.is_compiling", lambda: False)
 
 
+def is_known(condition: Any) -> bool:
+    """Whether a condition on symbolic sizes holds for all of them. Since 2.3; it adds no guard."""
+    known = _find("fx.experimental.symbolic_shapes.statically_known_true")
+    return bool(known and known(condition))
+
+
 def _call(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 

@@ -66,6 +66,12 @@ class Tensors(Protocol):
 
     def unflattened(self, tensor: Any, rows: int) -> Any: ...
 
+    def surely(self, condition: Any) -> bool: ...
+
+    def is_empty(self, tensor: Any) -> bool: ...
+
+    def whole(self, number: Any) -> Any: ...
+
 
 class Check(NamedTuple):
     kind: str  # in `rules.KINDS`; "offset" stands for all three rules of offsets
@@ -89,36 +95,37 @@ class Check(NamedTuple):
             return [Bound(Rule(kind, argument, *FIXED_RANGES[kind]), values, values)]
         measure, other, dim = size.measure, given[size.of], None
         if measure is Measure.SUBSCRIPT:
-            return _subscripted(tensors, other.shape, values)
+            return _subscripted(tensors, other, values)
         if self.column is None and not tensors.is_integer(values):  # class probabilities, or the framework's to refuse
             return []
         if measure is Measure.ALONG:
             shape = other.shape or (1,)
             dim = range(len(shape))[size.dim if isinstance(size.dim, int) else int(given[size.dim])]
             end = shape[dim]
-            if end and 0 in shape:  # nothing is read from an empty slice
+            if tensors.is_empty(other) and not tensors.surely(end == 0):  # nothing is read from an empty slice
                 return []
         elif measure is Measure.CLASSES:
             end = other.shape[len(other.shape) > 1]
         elif measure is Measure.ELEMENTS:
             end = math.prod(other.shape)
         else:
-            end = inf if int(other) == -1 else int(other)
+            end = tensors.whole(other)
+            end = inf if tensors.surely(end == -1) else end
         if kind == "offset":
             found = rules.offsets(values, argument, end)
             return [bound for bound in found if bound.rule.kind != "first_offset"] if self.any_start else found
         if self.column is not None:
             return [Bound(Rule(kind, argument, 0, end, column=self.column), values[:, self.column], source, rules.ROW)]
         if self.rows is not None:
-            values = tensors.unflattened(values, len(given[self.rows]))
+            values = tensors.unflattened(values, given[self.rows].shape[0])
         wraps = self.negative(other) if callable(self.negative) else self.negative
         ignore = () if self.ignore is None else (given[self.ignore],)
         rule = Rule(kind, argument, -end if wraps else 0, end, ignore, dim if kind == "index" else None)
         return [Bound(rule, values, source)]
 
 
-def _subscripted(tensors: Tensors, shape: Any, indices: Any) -> list[Bound]:
-    if 0 in shape:  # nothing is read or written; the framework checks this case on the host
+def _subscripted(tensors: Tensors, indexed: Any, indices: Any) -> list[Bound]:
+    if tensors.is_empty(indexed):  # nothing is read or written; the framework checks this case on the host
         return []
     placed, dim = [], 0
     for position, index in enumerate(indices):  # None is a whole dimension here, and there is no ellipsis
@@ -128,7 +135,7 @@ def _subscripted(tensors: Tensors, shape: Any, indices: Any) -> list[Bound]:
         if index is not None and tensors.is_integer(index):
             placed.append((position, dim, index))
         dim += 1
-    return subscripts.bounds(shape, placed)
+    return subscripts.bounds(indexed.shape, placed, surely=tensors.surely)
 
 
 class Checks:

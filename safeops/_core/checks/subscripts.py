@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable
 
@@ -21,11 +22,14 @@ def placed(items: Sequence[Any], dims: int, width: Callable[[Any], int]) -> Iter
         dim += dims - sum(widths) if item is ... else span
 
 
-def bounds(shape: Sequence[int], indices: Iterable[Placed], *, negative: bool = True) -> list[rules.Bound]:
-    """The ranges of a subscript's integer indices; none if it reads and writes nothing."""
+def bounds(
+    shape: Sequence[int], indices: Iterable[Placed], *, negative: bool = True, surely: Callable[[Any], bool] = bool
+) -> list[rules.Bound]:
+    """The ranges of a subscript's integer indices; none if it reads and writes nothing. `surely` is a backend's."""
     found = []
     for position, dim, index in indices:
-        if 0 in index.shape or (shape[dim] and 0 in shape):  # an empty index broadcasts the others away
+        # An empty index broadcasts the others away.
+        if surely(math.prod(index.shape) == 0) or (surely(math.prod(shape) == 0) and not surely(shape[dim] == 0)):
             return []
         found.append(rules.index(index, f"indices[{position}]", shape[dim], negative=negative, dim=dim))
     return found

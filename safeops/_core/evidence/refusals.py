@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from safeops._core.checks import messages
 from safeops._core.checks.messages import Site
 from safeops._core.checks.rules import KINDS
@@ -9,15 +11,27 @@ from safeops._core.checks.violations import Violation
 from safeops._core.errors import BadInputError, add_line
 from safeops._core.evidence import dumps, events
 from safeops._core.evidence.arguments import Inputs
+from safeops._core.evidence.causes import Refusal
+from safeops._core.runtime import nesting
 from safeops._core.runtime.state import state
 from safeops._core.settings import Settings
 
 
 def record(
-    site: Site, violation: Violation, settings: Settings | None = None, inputs: Inputs | None = None
+    site: Site,
+    violation: Violation,
+    settings: Settings | None = None,
+    inputs: Inputs | None = None,
+    *,
+    order: int | None = None,
+    values: Any = None,
 ) -> BadInputError | None:
     """Returns the error to raise, or None if the input is only suspect. No settings stand for those in force."""
     error, suspect = messages.describe(site, violation), KINDS[violation.rule.kind].warns
+    refusal = Refusal(error, site, violation, next(state.clock) if order is None else order, values)
+    with nesting.unguarded():
+        for explain in () if suspect else state.explainers:
+            explain(refusal)
     folder = None if suspect else dump_folder(settings)
     dump = folder and dumps.save(folder, site, violation, str(error), inputs or Inputs())
     if dump:

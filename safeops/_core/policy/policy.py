@@ -24,7 +24,7 @@ class Policy:
         self.mode = MODES[settings.mode]
         self.patches = patches.load(settings.patches) if self.mode.guards else ()
         if self.mode.guards:
-            allowed = (*catalog.OPS, *(patch.name for patch in self.patches))
+            allowed = (*catalog.OPS, catalog.COMPILED, *(patch.name for patch in self.patches))
             for name in settings.disable:
                 if "::" not in name:
                     catalog.choice(name, allowed, "disable (SAFEOPS_DISABLE)")

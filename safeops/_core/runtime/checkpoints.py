@@ -36,7 +36,9 @@ def settle(ledger: Ledger) -> None:
             hold(ledger, *held)
         for suspected in _firsts(faults):
             fault = closer_looks[suspected.order]() if suspected.order in closer_looks else suspected
-            error = fault and refusals.record(fault.site, fault.violation, fault.settings, inputs.get(fault.order))
+            error = fault and refusals.record(
+                fault.site, fault.violation, fault.settings, inputs.get(fault.order), order=suspected.order
+            )
             if error:
                 hold(ledger, suspected.order, error)
 

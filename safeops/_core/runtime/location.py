@@ -13,6 +13,9 @@ from safeops._core.catalog import FRAMEWORKS
 _USER, _LIBRARY, _FRAMEWORK, _HIDDEN = range(4)
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))) + os.sep
 _STANDARD_FOLDER = os.path.dirname(os.path.abspath(getattr(os, "__file__", sys.executable))) + os.sep
+_GENERATED = re.compile(
+    r".*[\\/](?P<folder>[a-z0-9]{2})[\\/]c(?P=folder)[a-z0-9]{49}\.py"
+)  # Inductor names it by a hash
 _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/](?P<path>(?P<package>[^\\/]+).*)")
 
 
@@ -42,9 +45,18 @@ _NO_FRAME = Line("<backward pass>", 0)
 _origins: dict[str, int] = {}
 
 
+def is_compiled(file: str) -> bool:
+    """Whether torch.compile wrote it."""
+    return _GENERATED.fullmatch(file) is not None
+
+
 def origin(file: str) -> int:
     """The lower it is, the more a line of this file tells the user."""
-    if os.path.abspath(file).startswith(_OWN_FOLDER) or file.startswith("<frozen "):
+    if (
+        os.path.abspath(file).startswith(_OWN_FOLDER)
+        or file.startswith(("<frozen ", "<eval_with_key>"))
+        or is_compiled(file)
+    ):
         return _HIDDEN
     installed = _INSTALLED.match(file)
     if installed is None:

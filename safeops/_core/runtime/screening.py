@@ -115,9 +115,10 @@ def _examine(call: Call, bound: Bound) -> BadInputError | None:
     # Backward, and a remedy that outlived its scope, may be the work of any scope so far.
     settings = scope.policy.settings if scope.checks and not backend.in_backward() else None
     if KINDS[bound.rule.kind].warns or refusals.dump_folder(settings) is None:
-        return refusals.record(site, violation, settings)
+        return refusals.record(site, violation, settings, values=bound.values)
     checked = arguments.describe(call.backend_for, bound.rule.argument, bound.values)
-    return refusals.record(site, violation, settings, Inputs(checked, arguments.listed(call.backend_for, call.inputs)))
+    inputs = Inputs(checked, arguments.listed(call.backend_for, call.inputs))
+    return refusals.record(site, violation, settings, inputs, values=bound.values)
 
 
 def _is_hopeless(bound: Bound) -> bool:

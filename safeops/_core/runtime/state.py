@@ -11,6 +11,7 @@ from typing import Any, Callable, NamedTuple, Protocol
 from safeops._core import settings
 from safeops._core.backend import Backend
 from safeops._core.errors import ConfigError, SafeOpsError
+from safeops._core.evidence.causes import Explainer
 from safeops._core.evidence.history import History
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import owners
@@ -77,6 +78,7 @@ class State:
         """More places for each checkpoint to look, such as a counter that a compiled graph bumps."""
         self.on_new_policy: list[Callable[[Policy], None]] = []
         """Called with each policy, other than `off`, before it comes into force."""
+        self.explainers: list[Explainer] = []
         self.sites = Sites()
         self.clock = itertools.count()
         """Numbers the checks that wait, so that the first fault wins."""
