@@ -60,8 +60,8 @@ def activate(policy: Policy) -> None:
                 wrapt.register_post_import_hook(_on_import, name)
         for package in _packages.values():
             _prepare(package, policy)
-        if all(known.settings != policy.settings for known in _policies):
-            _policies.append(policy)
+        if all(known.lasting_settings != policy.lasting_settings for known in _policies):
+            _policies.append(policy.lasting())
 
 
 def _prepare(package: ModuleType, policy: Policy) -> None:
@@ -89,6 +89,11 @@ def _adapter(framework: str) -> Backend:
     if framework not in _adapters:
         _adapters[framework] = importlib.import_module(f"{__name__}.{framework}.adapter").BACKEND
     return _adapters[framework]
+
+
+def inner_layer(layer: object) -> object | None:
+    loaded = (_adapter(name) for name in FRAMEWORKS if hasattr(sys.modules.get(name), "Tensor"))
+    return next((inner for adapter in loaded if (inner := adapter.inner_layer(layer)) is not None), None)
 
 
 def backend_of(value: object) -> Backend | None:

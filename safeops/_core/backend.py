@@ -136,6 +136,10 @@ class Backend(abc.ABC):
         """The paths and layers of a model, or None if `model` is not one of this framework's."""
         return None
 
+    def inner_layer(self, layer: object) -> Any:
+        """The layer that this one hands its arguments to, as a compiled or parallel one does, or None."""
+        return None
+
     def decorate(self, function: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
         """The last word on what `guard` or `safe_loss` returns for `function`, for a compiler's sake."""
         return wrapper

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import json
 import types
+import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -12,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar, overload
 from safeops import _backends
 from safeops._core import settings
 from safeops._core.errors import ConfigError
-from safeops._core.runtime import scopes
-from safeops._core.runtime.decoration import Decoration
+from safeops._core.policy.policy import Policy
+from safeops._core.runtime import decoration, scopes
 from safeops._core.runtime.loss import LossSpec
 from safeops._core.runtime.state import state
 from safeops._decorators import wrapping
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 _open: ContextVar[tuple[AbstractContextManager[Any], ...]] = ContextVar("safeops_with", default=())
+_held: weakref.WeakKeyDictionary[_Guard, Policy] = weakref.WeakKeyDictionary()  # outside the object, which must pickle
 
 
 def _is_tracing() -> bool:
@@ -31,6 +34,21 @@ def _is_tracing() -> bool:
         if backend.is_tracing():
             return True
     return False
+
+
+def _traced(
+    options: str, loss: LossSpec | None, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    for tracer in state.tracers:
+        if tracer.enter(options):
+            result = function(*args, **kwargs) if loss is None else loss.traced(tracer, options, function, args, kwargs)
+            tracer.leave(options)
+            return result
+    return function(*args, **kwargs)
+
+
+def _as_text(options: dict[str, Any]) -> str:
+    return json.dumps(options, default=sorted)
 
 
 class _Guard:
@@ -43,34 +61,55 @@ class _Guard:
     def __call__(self, target: _Target) -> _Target:
         if self._off:
             return target
-        scopes.policy_for(self._options)  # a wrong setting fails here, and patches go in before threads start
+        self._policy()  # a wrong setting fails here, and patches go in before threads start
         return wrapping.wrap(target, self._decorate)
 
     def __enter__(self) -> None:
-        if not self._off:
+        if _is_tracing():
+            for tracer in state.tracers:
+                tracer.note_block()
+        elif not self._off:
             scope = self._scope()
             scope.__enter__()
             _open.set((*_open.get(), scope))
 
     def __exit__(self, *exception: Any) -> None:
-        if not self._off:
+        if not (_is_tracing() or self._off):
             *outer, scope = _open.get()
             _open.set(tuple(outer))
             scope.__exit__(*exception)
 
+    def _policy(self) -> Policy:
+        policy = scopes.policy_for(self._options)
+        if policy.is_passing:
+            _held[self] = policy
+        return policy
+
     def _scope(self) -> AbstractContextManager[Any]:
-        return nullcontext() if _is_tracing() else scopes.entered(scopes.policy_for(self._options))
+        return nullcontext() if _is_tracing() else scopes.entered(self._policy())
 
     def _decorate(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        function = self._undecorated(function)
         if wrapping.runs_later(function):
             return self._finish(function, functools.partial(wrapping.within, scope=self._scope), None)
         return self._finish(function, self._guarded, None)
 
+    def _undecorated(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorating again, as a notebook's cell does, replaces the earlier options."""
+        earlier = decoration.find(function)
+        is_direct = earlier is not None and earlier.wrapper is wrapping.called(function)
+        return earlier.function if earlier is not None and is_direct and self._replaces(earlier.loss) else function
+
+    def _replaces(self, earlier: LossSpec | None) -> bool:
+        return earlier is None
+
     def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        options = _as_text(self._options)
+
         def guarded(*args: Any, **kwargs: Any) -> Any:
             if _is_tracing():
-                return function(*args, **kwargs)
-            with scopes.entered(scopes.policy_for(self._options)):
+                return _traced(options, None, function, args, kwargs)
+            with scopes.entered(self._policy()):
                 return function(*args, **kwargs)
 
         return guarded
@@ -79,7 +118,7 @@ class _Guard:
         copied = ("__dict__",) if type(function) is types.FunctionType else ()
         wrapper = functools.update_wrapper(around(function), function, updated=copied)
         # Marked whether or not a framework is imported yet: a compiler may meet this function much later.
-        Decoration(function, loss, functools.partial(scopes.policy_for, self._options), around).mark(wrapper)
+        decoration.Decoration(function, loss, self._policy, around, wrapper).mark()
         for backend in state.backends:
             wrapper = backend.decorate(function, wrapper)
         return wrapper
@@ -96,14 +135,24 @@ class _SafeLoss(_Guard):
     def _decorate(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if wrapping.runs_later(function):
             raise ConfigError("safe_loss needs a function that returns its loss. Use safeops.guard here.")
+        function = self._undecorated(function)
         spec = LossSpec(function, *self._loss)
         return self._finish(function, functools.partial(self._checked, spec), spec)
 
+    def _replaces(self, earlier: LossSpec | None) -> bool:
+        """Not one for other labels: a loss may have two kinds."""
+        if earlier is None:
+            return False
+        old, new = _identity(earlier.labels), _identity(self._loss[0])
+        return old is None or new is None or old == new
+
     def _checked(self, spec: LossSpec, function: Callable[..., Any]) -> Callable[..., Any]:
+        options = _as_text(self._options)
+
         def checked(*args: Any, **kwargs: Any) -> Any:
             if _is_tracing():
-                return function(*args, **kwargs)
-            policy = scopes.policy_for(self._options)
+                return _traced(options, spec, function, args, kwargs)
+            policy = self._policy()
             training = policy.mode.votes and any(steps.step_follows() for steps in state.training.values())
             with scopes.entered(policy, loss=True, training=training) as scope:
                 if not policy.mode.guards:
@@ -114,6 +163,16 @@ class _SafeLoss(_Guard):
                 return result
 
         return checked
+
+
+def _identity(labels: Any) -> object:
+    """A cell that is run again makes a new lambda with the same code."""
+    code = getattr(labels, "__code__", None)
+    return (
+        labels
+        if code is None or labels.__closure__
+        else (code.co_code, code.co_names, code.co_consts, code.co_varnames)
+    )
 
 
 @overload

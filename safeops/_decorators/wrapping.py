@@ -9,6 +9,7 @@ import types
 from contextlib import AbstractContextManager
 from typing import Any, Callable
 
+from safeops import _backends
 from safeops._core.errors import ConfigError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -56,7 +57,12 @@ class _BoundMethod:
         self.hidden = vars(layer).get(name)
 
     def resolve(self) -> Any:
-        return self.hidden or types.MethodType(getattr(type(self.layer), self.name), self.layer)
+        method = self.hidden or types.MethodType(getattr(type(self.layer), self.name), self.layer)
+        inner = _backends.inner_layer(self.layer)
+        if inner is None or isinstance(method, _Wrapped):
+            return method
+        # This one takes `*args`. The inner layer's method has the names, and the layer its `ignore_index`.
+        return functools.update_wrapper(functools.partial(method), _BoundMethod(inner, self.name).resolve(), updated=())
 
 
 class _Wrapped:
@@ -89,6 +95,10 @@ class _Wrapped:
 
     def __reduce__(self) -> Any:
         return self.__qualname__ if _find(self) is self else (_Wrapped, self._recipe)
+
+
+def called(function: Any) -> Any:
+    return function._call if type(function) is _Wrapped else function
 
 
 def runs_later(function: Callable[..., Any]) -> bool:

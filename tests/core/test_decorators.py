@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+import gc
 import inspect
 import pickle
 import threading
@@ -213,3 +214,61 @@ def test_a_deferred_fault_raises_when_the_outermost_scope_ends():
         reached.append(True)
     assert reached
     safeops.check()
+
+
+class Criterion:
+    ignore_index = 255
+
+    def forward(self, target):
+        return 0.0
+
+    def __call__(self, target):
+        return self.forward(target)
+
+
+def test_decorating_again_replaces_the_options():
+    for loss in (Criterion(), lambda target: 0.0):
+        for count in (2, 3, 5):
+            loss = safeops.safe_loss(loss, labels="target", num_classes=count)
+        loss([4])
+        with pytest.raises(safeops.BadIndexError, match=r"outside \[0, 5\)"):
+            loss([5])
+
+
+@pytest.mark.parametrize("labels", [("kinds", "sides"), (lambda kinds: kinds, lambda sides: sides)])
+def test_decorators_for_different_labels_all_hold(labels):
+    @safeops.safe_loss(labels=labels[0], num_classes=5)
+    @safeops.guard
+    @safeops.safe_loss(labels=labels[1], num_classes=2)
+    def loss(kinds, sides):
+        return 0.0
+
+    for stacked in (loss, safeops.safe_loss(loss.__wrapped__.__wrapped__, labels=labels[0], num_classes=5)):
+        stacked([4], [1])
+        for bad in (([5], [1]), ([4], [2])):
+            with pytest.raises(safeops.BadIndexError):
+                stacked(*bad)
+
+
+def test_a_losss_own_ignore_index_is_honoured():
+    checked = safeops.safe_loss(labels="target", num_classes=3)
+    function = checked(lambda target, ignore_index=255: 0.0)
+    for call in (checked(Criterion()), checked(type("Sub", (Criterion,), {}))(), function):
+        call([0, 255])
+        with pytest.raises(safeops.BadIndexError, match="not the ignored 255"):
+            call([0, -100])
+    function([0, -100], ignore_index=-100)
+
+
+def test_a_scopes_own_report_is_forgotten_once_nothing_refers_to_it(tmp_path):
+    kept = safeops.guard(lambda: None, report=tmp_path / "decorated")
+    kept()
+    for request in range(50):
+        with safeops.guard(report=tmp_path / f"request-{request}"):
+            pass
+    gc.collect()
+    with pytest.warns(safeops.SafeOpsWarning):
+        safeops.ops.nms([[0, 0, 1, float("nan")]], [1.0], 0.5)
+    # The last one's backward pass could still follow.
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["decorated", "request-49"]
+    assert len(state.policies) == 2 and len(state.lingering) == 1

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from safeops._core import catalog
 from safeops._core.policy.policy import Policy
+from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.state import state
 
 
 def install() -> None:
-    from safeops._backends.torch.intercept import mechanism
+    from safeops._backends.torch.intercept import compiler, decorators, graphs, mechanism
     from safeops._backends.torch.ops import embedding, indexing, losses
     from safeops._backends.torch.training import hooks, schedule
 
@@ -16,6 +18,10 @@ def install() -> None:
     state.status.update({("torch", op): None for op in indexing.ON_DEMAND})
     hooks.install()
     schedule.install()
+    with attempt("torch", [catalog.COMPILED]):
+        compiler.install()
+        state.tracers.append(decorators.TRACER)
+        graphs.install()
 
 
 def prepare(policy: Policy) -> None:

@@ -148,6 +148,11 @@ class TorchBackend(Backend):
         built = isinstance(model, torch.nn.Module) and internals.is_built(model)
         return model.named_modules() if built else None  # type: ignore[attr-defined]
 
+    def inner_layer(self, layer: object) -> Any:
+        if isinstance(layer, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
+            return layer.module
+        return internals.original_module(layer) if isinstance(layer, torch.nn.Module) else None
+
     def decorate(self, function: Callable[..., Any], wrapper: Any) -> Any:
         wrapper.__prepare_scriptable__ = lambda: function  # TorchScript compiles the function, not our wrapper
         return wrapper

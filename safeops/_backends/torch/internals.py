@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import operator
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
@@ -156,6 +157,74 @@ def at_compile_time() -> Callable[[Callable[[Any], None]], None]:
 def traced_local(context: Any, name: str) -> Any:
     """For such a callback: the real value of one of the caller's variables, or None."""
     return getattr(context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker(), "value", None)
+
+
+# What torch.compile calls with each graph: Inductor since 2.0, and any other backend since 2.1.
+COMPILER_BACKENDS = (_find("_TorchCompileInductorWrapper"), _find("_TorchCompileWrapper"))
+SUBGRAPH_OPS = "torch._higher_order_ops"
+
+
+def graphs_compiled() -> int:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
+def original_module(module: Any) -> Any:
+    """The module that torch.compile made this one for, or None."""
+    return vars(module).get("_modules", {}).get("_orig_mod")
+
+
+# The rest of this section is for the checks inside compiled code. All of it is there since 2.10.
+
+
+def can_fuse_checks() -> bool:
+    needed = (
+        "_library.utils.is_impure",
+        "compiler.config.cache_key_tag",
+        "fx.experimental.proxy_tensor.get_proxy_slot",
+    )
+    return all(_find(path) is not None for path in needed)
+
+
+is_dynamo_tracing = _find("compiler.is_dynamo_compiling", lambda: False)
+is_exporting = _find("compiler.is_exporting", lambda: True)
+are_transforms_active = _find("_C._are_functorch_transforms_active")
+
+
+def constant(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile calls it while tracing, and keeps the result. The public form would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def fixed(number: Any) -> Any:
+    """With dynamic shapes, the compiler makes a symbol of any number that it reads. This undoes that."""
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
+
+
+def decomposer() -> tuple[Any, str]:
+    """The function that the tracer shows each op to first, since it may have a decomposition."""
+    return torch.fx.experimental.proxy_tensor, "maybe_handle_decomp"
+
+
+def is_decomposing(mode: Any) -> bool:
+    return bool(mode.decomp_layers)
+
+
+def is_left_to_torch(mode: Any, op: Any) -> bool:
+    """Whether Inductor calls the op's own kernel, where the dispatcher's guard sees it."""
+    from torch._inductor import lowering
+
+    return op not in mode.decomposition_table and (op in lowering.fallbacks or op not in lowering.lowerings)
+
+
+def traced_node_meta() -> Any:
+    return torch.fx.traceback.get_current_meta()
+
+
+def traced_node(mode: Any, tensor: Tensor) -> Any:
+    slot = torch.fx.experimental.proxy_tensor.get_proxy_slot(tensor, mode.tracer, None)
+    return None if slot is None else slot.proxy.node
 
 
 # Ops by name, in every release.

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Callable, NamedTuple
 
-from safeops._core.catalog import names_of
+from safeops._core.catalog import COMPILED, names_of
 from safeops._core.checks.declarations import Checks, Tensors
+from safeops._core.checks.points import Point
 from safeops._core.checks.ranges import DeviceRange, Rules
 from safeops._core.checks.rules import Bound
 
@@ -72,10 +73,12 @@ class Guard:
     """Our own host kernel, which the `cpu` remedy prefers to the framework's."""
     kernel: str | None = None
     """The framework's own name for the op, if settings may use it."""
+    point: Point | None = None
+    """The call is no op of the user's, but a check in a compiled graph, which hands its argument on."""
 
     @property
     def names(self) -> tuple[str, ...]:
-        return (*names_of(self.op), *filter(None, [self.kernel]))
+        return (*names_of(self.op), *filter(None, [self.kernel, self.point and COMPILED]))
 
     def bounds(self, tensors: Tensors, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Bound]:
         if isinstance(self.checks, Checks):

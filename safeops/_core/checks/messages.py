@@ -11,6 +11,8 @@ from safeops._core.checks.violations import Violation
 from safeops._core.errors import BadIndexError, BadInputError, BadValueError
 from safeops._core.runtime.location import Location
 
+_COMPILED = "This is compiled code. If the same input passes with TORCH_COMPILE_DISABLE=1, the compiler is at fault."
+
 
 class Layer(NamedTuple):
     path: str | None  # None for a model's root
@@ -27,6 +29,7 @@ class Site(NamedTuple):
     device: str
     location: Location
     layer: Layer | None = None
+    compiled: bool = False
 
 
 def _number(value: Number) -> str:
@@ -64,6 +67,7 @@ def describe(site: Site, violation: Violation) -> BadInputError:
         f"at {location.user}{f', in {layer}' if layer else ''}, on {site.device}",
         f"called from {location.library}" if location.library else "",
         hints.hint(site.op, violation, layer.path if layer else None),
+        _COMPILED if site.compiled else "",
     ]
     is_index = KINDS[rule.kind].is_index and not math.isnan(violation.value)
     return (BadIndexError if is_index else BadValueError)(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Callable, NamedTuple
 
@@ -32,6 +34,15 @@ class Policy:
             self.mode.votes or self.mode.watches
         )
         """Whether it asks for anything, beyond the built-in patches, that matters once its scope has ended."""
+        self.is_passing = False
+        """It is a scope's with a report or dump of its own, and is forgotten once nothing refers to it."""
+        self.lasting_settings = dataclasses.replace(settings, report=None, dump=None)
+
+    def lasting(self) -> Policy:
+        """The same, without the places for evidence."""
+        policy = copy.copy(self)
+        policy.settings, policy.is_passing = self.lasting_settings, False
+        return policy
 
     def guards_device(self, device: str) -> bool:
         chosen = self.settings.devices

@@ -24,6 +24,7 @@ def settle(ledger: Ledger) -> None:
         if not all(backend.may_sync(catalog.device_type(device)) for backend, device in _devices(ledger)):
             return
         held, records, inputs, closer_looks = ledger.held, ledger.records, ledger.inputs, ledger.closer_looks
+        _policies = ledger.policies  # kept until its faults have been worded
         ledger.clear()
         state.busy.discard(ledger)
         state.stand_ins.clear()
@@ -135,4 +136,4 @@ def check(*, step: bool = False) -> None:
 def before_read() -> None:
     """The host is about to read a device, or to wait for it."""
     if state.busy and nesting.thread.level < nesting.REWRITING:
-        refuse(first_fault(ledger for ledger in pending() if ledger.book.mode.at_reads))
+        refuse(first_fault(ledger for ledger in pending() if ledger.book.mode.is_prompt))

@@ -19,9 +19,10 @@ class Decoration:
     policy: Callable[[], Policy]
     around: Callable[[Callable[..., Any]], Callable[..., Any]]
     """Makes the same wrapper for another callable that takes the function's arguments."""
+    wrapper: Callable[..., Any]
 
-    def mark(self, wrapper: Callable[..., Any]) -> None:
-        setattr(wrapper, _ATTRIBUTE, self)
+    def mark(self) -> None:
+        setattr(self.wrapper, _ATTRIBUTE, self)
 
 
 def find(function: Any) -> Decoration | None:

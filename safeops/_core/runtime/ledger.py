@@ -35,6 +35,7 @@ class Ledger:
         self.records: dict[tuple[Backend, str], Record] = {}
         self.inputs: dict[int, Inputs] = {}  # copies for a dump, by the order of their check
         self.closer_looks: dict[int, Callable[[], Fault | None]] = {}  # for a check that only raises a suspicion
+        self.policies: set[object] = set()  # the sites of a scope's checks last only as long as its policy
         self.copier = Copier()
 
     def is_orphaned(self) -> bool:

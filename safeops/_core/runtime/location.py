@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
+from collections.abc import Iterable
 from types import FrameType
 from typing import NamedTuple
 
@@ -45,11 +47,13 @@ _NO_FRAME = Line("<backward pass>", 0)
 _origins: dict[str, int] = {}
 
 
+@functools.cache
 def is_compiled(file: str) -> bool:
     """Whether torch.compile wrote it."""
     return _GENERATED.fullmatch(file) is not None
 
 
+@functools.cache
 def origin(file: str) -> int:
     """The lower it is, the more a line of this file tells the user."""
     if (
@@ -81,6 +85,28 @@ def locate() -> Location:
             library, library_rank = Line(file, frame.f_lineno), rank
         frame = frame.f_back
     return joined(None, library)
+
+
+def in_compiled_code() -> bool:
+    """Whether a compiled graph made this call, with no code of the user's or of a library's between."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_compiled(file := frame.f_code.co_filename):
+        if origin(file) < _FRAMEWORK:
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+def chosen(lines: Iterable[Line]) -> tuple[Line | None, Line | None]:
+    """The user's line and the library's, as `locate` would pick them from a stack that was recorded earlier."""
+    library, library_rank = None, _HIDDEN
+    for line in lines:
+        rank = origin(line.file)
+        if rank == _USER:
+            return line, library
+        if rank < library_rank:
+            library, library_rank = line, rank
+    return None, library
 
 
 def joined(user: Line | None, library: Line | None) -> Location:

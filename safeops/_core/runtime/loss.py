@@ -14,11 +14,12 @@ from safeops._core.checks import rules
 from safeops._core.errors import ConfigError
 from safeops._core.evidence.arguments import BackendOf
 from safeops._core.runtime import nesting, screening
-from safeops._core.runtime.state import Scope
+from safeops._core.runtime.state import Scope, Tracer
 
 OP = "safe_loss"
 _Parameter = inspect.Parameter
 _SELF = {"self", "cls"}
+_Bounds = list[tuple[Backend, rules.Bound]]
 
 
 class LossSpec:
@@ -38,6 +39,7 @@ class LossSpec:
         self.labels, self.num_classes = labels, num_classes
         self.ignore = tuple(ignore) if isinstance(ignore, Iterable) else (ignore,)
         parameters = self.signature.parameters
+        self._layer = getattr(inspect.unwrap(function), "__self__", None)
         self._takes_self = next(iter(parameters), None) in _SELF
         open_ended = any(parameter.kind is _Parameter.VAR_KEYWORD for parameter in parameters.values())
         if isinstance(labels, str) and labels not in parameters and not open_ended:
@@ -102,54 +104,74 @@ class LossSpec:
             named = self._arguments(args, kwargs)
         except TypeError:  # the call itself will say what is wrong with it
             return args, kwargs
-        bounds = [
-            (backend, rules.loss_input(tensor, name))
-            for argument, value in named.items()
-            if argument != "self"
-            for backend, name, tensor in _tensors(backend_of, value, argument)
-            if backend.is_floating(tensor)
-        ]
-        bounds += self._label_bounds(backend_of, named, args, kwargs)
-        stand_ins = _apply(scope, backend_of, bounds, named)
+        stand_ins = _apply(scope, backend_of, self._input_bounds(backend_of, named, args, kwargs), named)
         return screening.substitute(stand_ins, (args, kwargs)) if stand_ins else (args, kwargs)
 
-    def _label_bounds(
+    def traced(
+        self, tracer: Tracer, options: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """The call with all its checks, as a compiler can trace it. Plain numbers, its constants, are left out."""
+        bounds = self._input_bounds(tracer.backend_of, self._arguments(args, kwargs), args, kwargs, traced=True)
+        args, kwargs = tracer.check(options, bounds, (args, kwargs))
+        result = function(*args, **kwargs)
+        tracer.check(options, _result_bounds(tracer.backend_of, result, traced=True), ())
+        return result
+
+    def ignored(self, named: Mapping[str, Any]) -> tuple[float, ...]:
+        """`ignore`, and the loss's own `ignore_index`."""
+        own = named.get("ignore_index", getattr(named.get("self", self._layer), "ignore_index", None))
+        return (*self.ignore, own) if isinstance(own, int) and own not in self.ignore else self.ignore
+
+    def _input_bounds(
         self,
         backend_of: BackendOf,
         named: dict[str, Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-    ) -> Iterator[tuple[Backend, rules.Bound]]:
+        traced: bool = False,
+    ) -> _Bounds:
+        bounds = [
+            (backend, rules.loss_input(tensor, name))
+            for argument, value in named.items()
+            if argument != "self"
+            for backend, name, tensor in _tensors(backend_of, value, argument, traced)
+            if backend.is_floating(tensor)
+        ]
         if self.labels is None:
-            return
+            return bounds
         if isinstance(self.labels, str):
             argument, labels = self.labels, named.get(self.labels)
         else:
             argument, labels = "labels", self._call(self.labels, named, args, kwargs)
         count = self.num_classes
         classes = class_count(self._call(count, named, args, kwargs) if callable(count) else count)
-        labels = _in_arrays(labels)
-        if labels is not None and not any(backend_of(leaf) for _, leaf in containers.leaves(labels)):
-            raise ConfigError(f"safe_loss: labels gave a {type(labels).__name__}, which holds no tensor or number.")
-        for backend, name, tensor in _tensors(backend_of, labels, argument):
-            yield (
-                backend,
-                rules.label(tensor, name, classes, self.ignore, floating=backend.is_floating(tensor)),
-            )
+        if not traced:
+            labels = _in_arrays(labels)
+            if labels is not None and not any(backend_of(leaf) for _, leaf in containers.leaves(labels)):
+                raise ConfigError(f"safe_loss: labels gave a {type(labels).__name__}, which holds no tensor or number.")
+        return bounds + [
+            (backend, rules.label(tensor, name, classes, self.ignored(named), floating=backend.is_floating(tensor)))
+            for backend, name, tensor in _tensors(backend_of, labels, argument, traced)
+        ]
 
     def check_result(self, scope: Scope, backend_of: BackendOf, result: Any, inputs: Any) -> None:
-        bounds = [
-            (backend, rules.loss(tensor, name))
-            for backend, name, tensor in _tensors(backend_of, _in_arrays(result), "result")
-            if backend.is_floating(tensor)
-        ]
-        _apply(scope, backend_of, bounds, inputs)
+        _apply(scope, backend_of, _result_bounds(backend_of, _in_arrays(result)), inputs)
+
+
+def _result_bounds(backend_of: BackendOf, result: Any, traced: bool = False) -> _Bounds:
+    return [
+        (backend, rules.loss(tensor, name))
+        for backend, name, tensor in _tensors(backend_of, result, "result", traced)
+        if backend.is_floating(tensor)
+    ]
 
 
 def class_count(value: Any) -> float:
     if value is None:
         return math.inf
     try:
+        if type(value) is int and value >= 1:  # a compiler's symbolic size too, which `int` would fix
+            return value
         if value >= 1 and int(value) == value:
             return int(value)
     except (TypeError, ValueError, OverflowError):
@@ -169,24 +191,24 @@ def _in_arrays(value: Any) -> Any:
     return [_in_arrays(item) for item in items] if items is value else value
 
 
-def _tensors(backend_of: BackendOf, value: Any, name: str) -> Iterator[tuple[Backend, str, Any]]:
+def _tensors(backend_of: BackendOf, value: Any, name: str, traced: bool) -> Iterator[tuple[Backend, str, Any]]:
     for path, leaf in containers.leaves(value, name):
         backend = backend_of(leaf)
-        if backend is not None and backend.has_values(leaf):
+        if backend is not None and (traced or backend.has_values(leaf)):
             yield backend, path, leaf
 
 
-def _apply(
-    scope: Scope, backend_of: BackendOf, bounds: list[tuple[Backend, rules.Bound]], inputs: Any
-) -> screening.StandIns:
+def _apply(scope: Scope, backend_of: BackendOf, bounds: _Bounds, inputs: Any) -> screening.StandIns:
     devices = [(backend, catalog.device_type(backend.device(bound.values))) for backend, bound in bounds]
     if not any(scope.policy.guards_device(device) for _, device in devices):
         return {}
-    if not all(backend.may_sync(device) for backend, device in devices):
+    captured = [(backend, device) for backend, device in devices if not backend.may_sync(device)]
+    if not all(screening.is_carried(backend, scope, device) for backend, device in captured):
         return {}
+    screen = screening.capture if captured else screening.apply
     stand_ins: screening.StandIns = {}
     with nesting.at_level(nesting.CHECKED):
         for backend in dict.fromkeys(backend for backend, _ in bounds):
             own = [bound for owner, bound in bounds if owner is backend]
-            stand_ins.update(screening.apply(screening.Call(backend, scope, OP, inputs, backend_of), own))
+            stand_ins.update(screen(screening.Call(backend, scope, OP, inputs, backend_of), own))
     return stand_ins

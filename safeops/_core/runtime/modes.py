@@ -17,6 +17,11 @@ class Mode(NamedTuple):
     watches: bool = False
     """The kernel itself is waited for, and compared with the CPU's."""
 
+    @property
+    def is_prompt(self) -> bool:
+        """A fault raises as soon as the host can know of it. In `raise`, those of compiled code and graphs may wait."""
+        return self.at_reads or not self.waits
+
 
 MODES = {
     mode.name: mode

@@ -56,6 +56,16 @@ def plan_for(policy: Policy, backend: Backend, guard: Guard, devices: Devices, o
     return plan
 
 
+def as_on(backend: Backend, guard: Guard, device: str) -> Guard:
+    """The guard with the ranges of this type of device."""
+    for exception in guard.ranges:
+        if exception.device == device and (
+            not exception.chips or chips.all_match(hardware.chips_of(backend, device), exception.chips)
+        ):
+            guard = dataclasses.replace(guard, checks=exception.change(guard.checks), ranges=())
+    return guard
+
+
 class Plan:
     """What the policies in force say about one op on one set of devices, worked out once.
 
@@ -66,21 +76,12 @@ class Plan:
         self.backend, self.guard, self.device, self.origin = backend, guard, devices[0], origin
         self.gradient = origin is not None
         self.disabled = policy.disables(guard.names)
-        self.remedy = None if self.disabled else self._find_remedy(policy)
-        self.guard = self._as_on("cpu" if self.remedy and self.remedy.kind == "cpu" else self.device)
+        self.remedy = None if self.disabled or guard.point else self._find_remedy(policy)
+        self.guard = as_on(backend, guard, "cpu" if self.remedy and self.remedy.kind == "cpu" else self.device)
         self.guarded = not self.disabled and (self.remedy is not None or any(map(policy.guards_device, devices)))
         # A scope's backward pass runs on other threads, and perhaps after the scope has ended.
         sources = (policy, *state.lingering) if self.gradient else (policy,)
-        self.debugged = self.device != "cpu" and any(source.mode.watches for source in sources)
-
-    def _as_on(self, device: str) -> Guard:
-        guard = self.guard
-        for exception in guard.ranges:
-            if exception.device == device and (
-                not exception.chips or chips.all_match(hardware.chips_of(self.backend, device), exception.chips)
-            ):
-                guard = dataclasses.replace(guard, checks=exception.change(guard.checks), ranges=())
-        return guard
+        self.debugged = self.device != "cpu" and not guard.point and any(source.mode.watches for source in sources)
 
     def _find_remedy(self, policy: Policy) -> Remedy | None:
         find_chips = functools.partial(hardware.chips_of, self.backend, self.device)
@@ -153,7 +154,10 @@ class Plan:
         gradient = self.gradient or guard.backward
         if guard.checks is None or (guard.only_in_loss and not scope.in_loss):
             return args, kwargs, None
-        if (gradient and not (state.busy or state.tainted)) or (device != "cpu" and not backend.may_sync(device)):
+        captured = device != "cpu" and not backend.may_sync(device)
+        if captured and not screening.is_carried(backend, scope, device):
+            return args, kwargs, None
+        if gradient and not (captured or state.busy or state.tainted):
             return args, kwargs, None
         try:
             bounds = guard.bounds(backend, args, kwargs)
@@ -165,8 +169,9 @@ class Plan:
         if gradient:
             stand_ins = screening.disarm(backend, bounds)
         else:
-            call = screening.Call(backend, scope, guard.op, (args, kwargs), written=kept[0] if kept else None)
-            stand_ins = screening.apply(call, bounds)
+            inputs, written = (args[:1], {}) if guard.point else (args, kwargs), kept[0] if kept else None
+            call = screening.Call(backend, scope, guard.op, inputs, written=written, point=guard.point)
+            stand_ins = (screening.capture if captured else screening.apply)(call, bounds)
         if not stand_ins:
             return args, kwargs, None
         rest, kwargs = screening.substitute(stand_ins, (args[len(kept) :], kwargs))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,7 @@ def _policy(base: settings.Settings, options: Mapping[str, Any]) -> Policy:
     if policy.mode.guards:
         for listener in state.on_new_policy:
             listener(policy)
+    state.sites.hold(policy.settings)
     return policy
 
 
@@ -29,15 +31,25 @@ def _changed() -> None:
     active = [scope.policy for scope in (innermost.get(), state.process) if scope]
     policies = (*active, *state.lingering, *state.policies.values())
     state.waits = bool(any(policy.mode.waits for policy in policies) or state.declared_skip or state.busy)
+    state.waits |= state.late
     for training in state.training.values():
         training.follow_policy()
+
+
+def expect_late_faults() -> None:
+    """Put in the checkpoints of `async`, which compiled code and graphs on a GPU need in any mode."""
+    if not state.late:
+        for listener in state.on_new_policy:
+            listener(Policy(settings.Settings(mode="async")))
+        state.late = state.waits = True
 
 
 def enable(options: Mapping[str, Any]) -> None:
     policy = _policy(settings.from_environment(), options)
     state.process = state.outside = Scope(policy, state.books[policy.mode])
     state.lingering = [policy for policy in state.lingering if policy.outlasts_scope]
-    state.policies, state.plans = {}, {}
+    state.policies.clear()
+    state.kept, state.plans = [], {}
     _changed()
 
 
@@ -52,18 +64,33 @@ def policy_for(options: Mapping[str, Any]) -> Policy:
     if outer is not None and not options:
         return outer.policy
     key = (outer.policy if outer else settings.variables(), *options.items())
-    if key not in state.policies:
+    policy = state.policies.get(key)
+    if policy is None:
         policy = state.policies[key] = _policy(outer.policy.settings if outer else settings.from_environment(), options)
+        policy.is_passing = "report" in options or "dump" in options or (outer is not None and outer.policy.is_passing)
+        if policy.is_passing:
+            weakref.finalize(policy, state.sites.release, policy.settings).atexit = False
+        else:
+            state.kept.append(policy)
         if policy.mode.votes:  # a decorated loss first runs after the forward pass that it may have to undo
             state.declared_skip = policy
         _changed()
-    return state.policies[key]
+    return policy
 
 
 def _linger(policy: Policy) -> None:
     """Backward runs after a scope has ended, and on other threads, so the scope's remedies stay on."""
     if not policy.mode.guards or policy in state.lingering or (state.process and state.process.policy is policy):
         return
+    if policy.is_passing:  # its report gets later events only while something holds it
+        state.latest[owners.running()] = policy
+        if policy in state.reporting:
+            return
+        state.reporting.add(policy)
+        state.plans = {}
+        if any(known.settings == policy.lasting_settings for known in state.lingering):
+            return
+        policy = policy.lasting()
     state.lingering = [policy, *state.lingering]
     state.plans = {}
     if state.process is None:
@@ -89,8 +116,30 @@ def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> It
         raise
     finally:  # after any other way out, such as Ctrl-C, a fault stays with its owner for a later checkpoint
         innermost.reset(token)
+        _keep_for_faults(scope)
     if mode.guards and (is_outermost or mode.votes):
         checkpoints.refuse(checkpoints.take(_finished(book)))
+
+
+@contextmanager
+def borrowed(policy: Policy) -> Iterator[None]:
+    """A decorator's scope, for one check in a compiled graph. That has no end to wait at, so its fault waits longer."""
+    _linger(policy)
+    outer = innermost.get() or state.process
+    book = outer.book if outer is not None and outer.policy.mode is policy.mode else state.books[policy.mode]
+    scope = Scope(policy, book, True, False, outer is not None and outer.training)
+    token = innermost.set(scope)
+    try:
+        yield
+    finally:
+        innermost.reset(token)
+        _keep_for_faults(scope)
+
+
+def _keep_for_faults(scope: Scope) -> None:
+    for ledger in list(state.busy) if scope.policy.is_passing else ():
+        if ledger.book is scope.book:
+            ledger.policies.add(scope.policy)
 
 
 def _finished(book: Book) -> list[Ledger]:

@@ -12,11 +12,13 @@ from safeops._core import catalog, containers
 from safeops._core.backend import Backend
 from safeops._core.checks import violations
 from safeops._core.checks.messages import Site
+from safeops._core.checks.points import Point
 from safeops._core.checks.rules import KINDS, Bound
 from safeops._core.checks.violations import Violation
 from safeops._core.errors import BadInputError, add_line
-from safeops._core.evidence import arguments, refusals
+from safeops._core.evidence import arguments, console, refusals
 from safeops._core.evidence.arguments import BackendOf, Inputs
+from safeops._core.policy.policy import Policy
 from safeops._core.runtime import checkpoints, iteration, location
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.modes import Mode
@@ -36,6 +38,12 @@ class Call(NamedTuple):
     inputs: Any  # all its arguments
     backend_of: BackendOf | None = None  # if those may be of other frameworks
     written: Any = None  # the argument that it changes in place
+    point: Point | None = None  # if it is a compiled graph's
+
+    def site(self, device: str, *, with_layer: bool = False) -> Site:
+        if self.point is not None:
+            return self.point.site(device, location.locate())
+        return Site(self.op, device, location.locate(), self.backend.current_layer() if with_layer else None)
 
     def backend_for(self, value: object) -> Backend | None:
         if self.backend.is_tensor(value):
@@ -48,7 +56,7 @@ def apply(call: Call, bounds: Sequence[Bound]) -> StandIns:
     backend, policy, reason = call.backend, call.scope.policy, None
     if policy.settings.native == "on" and backend.name in state.keepers:
         state.keepers[backend.name].insist()  # a failure during an import could only warn
-    if not policy.mode.waits:
+    if not (policy.mode.waits or (state.late and is_late(policy) and location.in_compiled_code())):
         suspects = backend.suspects(bounds)
     else:
         suspects, later = _split(backend, bounds)
@@ -63,10 +71,47 @@ def apply(call: Call, bounds: Sequence[Bound]) -> StandIns:
     for bound in suspects:
         error = _examine(call, bound)
         if error is not None:
-            if reason:
+            if reason and policy.mode.waits:
                 say_why_at_once(error, policy.mode, reason)
             raise iteration.unswallowed(error) from None
     return {}
+
+
+def is_late(policy: Policy) -> bool:
+    """Whether compiled code's checks wait as in `async`, although the mode's own do not."""
+    return not policy.mode.watches and policy.settings.native != "off"
+
+
+def is_carried(backend: Backend, scope: Scope, device: str) -> bool:
+    """Whether the graph that is being captured can carry checks. If not, the user is told."""
+    keeper = state.keepers.get(backend.name)
+    if scope.policy.disables([catalog.COMPILED]):
+        return False
+    if keeper is not None and keeper.captures(device):
+        return True
+    _say_unchecked(device, "only the native checks can be captured, by torch's own graphs (`safeops list` says more)")
+    return False
+
+
+def _say_unchecked(device: str, reason: str) -> None:
+    advice = "Check its inputs in a `safe_loss` around the replay, or debug without graphs."
+    console.notice(("capture", reason), f"safeops: a graph on {device} is captured unchecked, since {reason}. {advice}")
+
+
+def capture(call: Call, bounds: Sequence[Bound]) -> StandIns:
+    """Make the checks and their stand-ins a part of the graph. Values on the host are fixed now, and so read now."""
+    suspects, later = _split(call.backend, bounds)
+    for bound in suspects:
+        error = _examine(call, bound) if call.backend.device(bound.values) == "cpu" else None
+        if error is not None:
+            raise error
+    stand_ins: StandIns = {}
+    for device, waiting in later.items():
+        if state.keepers[call.backend.name].capture(*_waiting(call, device, waiting)):
+            _make_harmless(call.backend, waiting, stand_ins)
+        else:
+            _say_unchecked(device, f"the native kernel cannot test this argument of {call.op}")
+    return stand_ins
 
 
 def why_never_waits(backend: Backend, mode: Mode) -> str | None:
@@ -111,7 +156,7 @@ def _examine(call: Call, bound: Bound) -> BadInputError | None:
     violation = _violation(backend, bound)
     if violation is None:
         return None
-    site = Site(call.op, backend.device(bound.values), location.locate(), backend.current_layer())
+    site = call.site(backend.device(bound.values), with_layer=True)
     # Backward, and a remedy that outlived its scope, may be the work of any scope so far.
     settings = scope.policy.settings if scope.checks and not backend.in_backward() else None
     if KINDS[bound.rule.kind].warns or refusals.dump_folder(settings) is None:
@@ -152,7 +197,7 @@ def _defer(call: Call, ledger: Ledger, suspects: Sequence[Bound], later: dict[st
         error = _examine(call, bound)
         if error is None:
             continue
-        if _is_hopeless(bound) or call.scope.policy.mode.at_reads:
+        if _is_hopeless(bound) or call.scope.policy.mode.is_prompt:
             raise iteration.unswallowed(error) from None
         state.tainted = True
         checkpoints.hold(ledger, next(state.clock), error)
@@ -160,15 +205,22 @@ def _defer(call: Call, ledger: Ledger, suspects: Sequence[Bound], later: dict[st
     return stand_ins
 
 
+def _waiting(call: Call, device: str, bounds: Sequence[Bound]) -> tuple[list[Waiting], list[Any]]:
+    """The checks, and the stored values of each."""
+    site, settings = call.site(device), call.scope.policy.settings
+    tensors = [call.backend.stored(bound.values) for bound in bounds]
+    checks = [
+        Waiting(next(state.clock), site, settings, bound.rule, tuple(bound.values.shape), tuple(tensor.shape))
+        for bound, tensor in zip(bounds, tensors)
+    ]
+    return checks, tensors
+
+
 def leave_on_device(call: Call, ledger: Ledger, device: str, bounds: Sequence[Bound]) -> list[Waiting]:
     backend, settings = call.backend, call.scope.policy.settings
-    site, tensors = Site(call.op, device, location.locate()), [backend.stored(bound.values) for bound in bounds]
     assert backend.device_ops is not None
     with ledger.lock:
-        checks = [
-            Waiting(next(state.clock), site, settings, bound.rule, tuple(bound.values.shape), tuple(tensor.shape))
-            for bound, tensor in zip(bounds, tensors)
-        ]
+        checks, tensors = _waiting(call, device, bounds)
         if settings.dump and not all(KINDS[bound.rule.kind].warns for bound in bounds):
             copies = ledger.copier.inputs(call.backend_for, [bound.values for bound in bounds], call.inputs)
             ledger.inputs.update(zip((check.order for check in checks), copies))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -35,16 +37,32 @@ class Sites:
     """It grows with the program's lines, and not with its calls."""
 
     def __init__(self) -> None:
-        self._rows: list[SiteRow] = []
-        self._numbers: dict[SiteRow, int] = {}
-        self._lock = threading.Lock()
+        self._rows: dict[int, SiteRow] = {}
+        self._numbers: dict[Settings, dict[SiteRow, int]] = {}
+        self._holders: Counter[Settings] = Counter()
+        self._count = itertools.count()
+        self._lock = threading.RLock()  # `release` may run in the middle of any call, from the garbage collector
 
     def number(self, row: SiteRow) -> int:
         with self._lock:
-            if row not in self._numbers:
-                self._numbers[row] = len(self._rows)
-                self._rows.append(row)
-            return self._numbers[row]
+            numbers = self._numbers.setdefault(row.settings, {})
+            if row not in numbers:
+                numbers[row] = next(self._count)
+                self._rows[numbers[row]] = row
+            return numbers[row]
+
+    def hold(self, settings: Settings) -> None:
+        with self._lock:
+            self._holders[settings] += 1
+
+    def release(self, settings: Settings) -> None:
+        """Forget the rows of these settings, once each who held them has let go."""
+        with self._lock:
+            self._holders[settings] -= 1
+            if not self._holders[settings]:
+                del self._holders[settings]
+                for number in self._numbers.pop(settings, {}).values():
+                    del self._rows[number]
 
     def facts(
         self, order: int, site: Site, settings: Settings, rule: Rule, shape: Sequence[int], stored: Sequence[int]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, Callable, NamedTuple, Protocol
@@ -60,10 +61,33 @@ class Keeper(Protocol):
     def add(self, ledger: Ledger, checks: Sequence[Waiting], tensors: Sequence[Any]) -> bool:
         """As `Record.add`. False if the portable record must take these."""
 
+    def captures(self, device: str) -> bool:
+        """Whether the graph that is being captured on this device carries checks."""
+
+    def capture(self, checks: Sequence[Waiting], tensors: Sequence[Any]) -> bool:
+        """As `add`, for each replay of that graph."""
+
     def devices(self, ledger: Ledger) -> list[str]: ...
 
     def faults(self, ledger: Ledger, device: str) -> list[Fault]:
         """Wait for the ledger's checks on one of its devices, and empty that record."""
+
+
+class Tracer(Protocol):
+    """What decorators do while a compiler traces them. These methods are traced too."""
+
+    def enter(self, options: str) -> bool:
+        """False if the graph is to hold nothing of ours. Otherwise `leave` follows."""
+
+    def leave(self, options: str) -> None: ...
+
+    def note_block(self) -> None:
+        """A `with` block, whose options a graph cannot carry."""
+
+    def backend_of(self, value: object) -> Backend | None: ...
+
+    def check(self, options: str, bounds: Any, inputs: Any) -> Any:
+        """Returns the inputs to go on with."""
 
 
 class State:
@@ -74,6 +98,7 @@ class State:
         self.backends: list[Backend] = []
         self.training: dict[str, Training] = {}
         self.keepers: dict[str, Keeper] = {}
+        self.tracers: list[Tracer] = []
         self.sources: list[Callable[[], SafeOpsError | None]] = []
         """More places for each checkpoint to look, such as a counter that a compiled graph bumps."""
         self.on_new_policy: list[Callable[[Policy], None]] = []
@@ -99,6 +124,8 @@ class State:
         """Those of them with a portable record, which the native gate cannot look into."""
         self.stand_ins: dict[int, Any] = {}
         """Those of the forward pass, for its gradient to use again."""
+        self.late = False
+        """Compiled code or a captured graph runs on a GPU, so a fault may wait even in `raise`."""
         self.switch_off()
 
     def disown(self) -> None:
@@ -116,7 +143,11 @@ class State:
         self.passes: list[tuple[Scope | None, Any]] = []  # those two, for each backward pass that is running
         self.lingering: list[Policy] = []  # every scope's policy so far, latest first
         self.declared_skip: Policy | None = None  # of a scope, which need not have been entered yet
-        self.policies: dict[Any, Policy] = {}
+        self.policies: weakref.WeakValueDictionary[Any, Policy] = weakref.WeakValueDictionary()
+        self.kept: list[Policy] = []  # all of those but the `passing` ones, which a server may make without end
+        self.reporting: weakref.WeakSet[Policy] = weakref.WeakSet()  # the passing ones that have been entered
+        self.latest: weakref.WeakKeyDictionary[Any, Policy] = weakref.WeakKeyDictionary()
+        """Each owner's latest passing policy, whose backward pass and step may still be to come."""
         self.plans: dict[Any, Any] = {}
         self.waits = False  # a fault may be pending at an optimizer step
         self.last_sound: dict[str, tuple[str, Line]] = {}
@@ -144,7 +175,7 @@ class State:
         scope = innermost.get()
         if scope is not None:
             return [scope.policy.settings]
-        found = [policy.settings for policy in self.lingering]
+        found = [policy.settings for policy in (*self.reporting, *self.lingering)]
         if self.process is not None:
             found.append(self.process.policy.settings)
         elif not found:  # `safeops.ops` works without `enable`

@@ -79,7 +79,8 @@ class Kernels:
     def __init__(self) -> None:
         self.out_of_reach: Mapping[str, str] = {}
         self._libraries: dict[str, Any] = {}  # a library's kernels last only as long as it does
-        self._guarded: set[str] = set()
+        self.guards: dict[str, Guard] = {}
+        """By the name of each overload."""
         self.ungated: list[tuple[Any, str, Guard]] = []
         """The op, key and guard of each kernel that checks or reads, until the native gate is put in front of it."""
         # A kernel is never removed, so all that it will need is tried before the first one is added.
@@ -97,12 +98,11 @@ class Kernels:
     def guard(self, name: str, guard: Guard, composites: bool = True) -> bool:
         found = [op for op in overloads(name) if composites or not has_kernel(op, "CompositeImplicitAutograd")]
         for op in found:
-            if op.name() not in self._guarded:
-                self._register(op, guard)
-                self._guarded.add(op.name())
+            if op.name() not in self.guards:
+                self.guards[op.name()] = self._register(op, guard)
         return bool(found)
 
-    def _register(self, op: Any, guard: Guard) -> None:
+    def _register(self, op: Any, guard: Guard) -> Guard:
         first = schema_of(op).arguments[0].alias_info if schema_of(op).arguments else None
         guard = dataclasses.replace(
             guard,
@@ -124,6 +124,7 @@ class Kernels:
         elif guard.op == "masked_scatter" and has_kernel(op, "Autograd") and not overloads("masked_scatter_backward"):
             # Before torch 2.2 its gradient is no op that we could guard, so autograd must save the harmless mask.
             self._add_above_autograd(library, op, guard, _autograd)
+        return guard
 
     def _add_above_autograd(self, library: Any, op: Any, guard: Guard, onward: Onward) -> None:
         for device in _AUTOGRAD_DEVICES:

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/function.h>
 
 #include "declarations.h"
+#include "device.h"
 #include "interpreter.h"
 
 namespace torch::autograd {
@@ -20,8 +21,8 @@ enum Sign { NO_SIGN, MIXED_DEVICES, STRIDED_INT32, HALF_PRECISION };
 // What to do with the calls of one op, on one device, under one policy.
 struct Route {
   i64 action, guarded, hides_inner_ops, sign, warns, writes;
-  void* device;  // null for the CPU
-  i64 count;     // NONE if the op's checks are a Python function
+  Device* device;  // null for the CPU
+  i64 count;       // NONE if the op's checks are a Python function
   Check checks[2];
 };
 
@@ -38,8 +39,8 @@ struct Placement {
   bool on_host = false, on_several = false;
 };
 
-// The bits of a file's kind: its rank as `location.locate` orders them, then two flags.
-enum { USER = 0, HIDDEN = 3, RANK = 3, OURS = 4, ENGINE = 8 };
+// The bits of a file's kind: its rank as `location.locate` orders them, then three flags.
+enum { USER = 0, FRAMEWORK = 2, HIDDEN = 3, RANK = 3, OURS = 4, ENGINE = 8, COMPILED = 16 };
 
 inline i64 kind_of(const Object& frame, Object& file) {
   file = Object::own(PyFrame_GetCode(frame.get()))[NAME(co_filename)];
@@ -57,6 +58,17 @@ inline bool is_built_in_gradient() {
   }
   const auto node = torch::autograd::get_current_node();
   return !node || node->name() != links->stricter_gradient;
+}
+
+// As `location.in_compiled_code`.
+inline bool in_compiled_code() {
+  Object file;
+  for (auto frame = Object::share(PyEval_GetFrame()); !frame.is_none(); frame = Object::maybe(PyFrame_GetBack(frame.get()))) {
+    const i64 kind = kind_of(frame, file);
+    if (kind & COMPILED) return true;
+    if ((kind & RANK) < FRAMEWORK) break;
+  }
+  return false;
 }
 
 // The user's line, and the library's that made the call.
@@ -91,7 +103,8 @@ class Context {
     if (in_backward_ && !gradient && !in_scope)
       if (Object lent = links->state[NAME(backward)]; !lent.is_none()) scope_ = std::move(lent);
     policy_ = scope_[NAME(policy)];
-    const bool flags[] = {level > 0, gradient, scope_[NAME(checks)].is_true(), scope_[NAME(in_loss)].is_true(), placement.on_host};
+    const bool late = !placement.device.is_cpu() && links->state[NAME(late)].is_true() && in_compiled_code();
+    const bool flags[] = {level > 0, gradient, scope_[NAME(checks)].is_true(), scope_[NAME(in_loss)].is_true(), placement.on_host, late};
     i64 call = i64(placement.device.type()) << 8 | uint8_t(placement.device.index());
     for (bool flag : flags) call = call << 1 | flag;
     call_ = Object::own(PyLong_FromLongLong(call));

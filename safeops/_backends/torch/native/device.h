@@ -3,6 +3,7 @@
 // CUDA refuses waits, queries and allocations while a stream is captured, so callers ask `Stream::capturing` first.
 #pragma once
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -103,18 +104,26 @@ class Device {
     if (is_new) open_.emplace(owner, spare_record());
     Record& record = *open_[owner];
     launch(stream, bounds, count, &record, suspect);
-    size_t at = 0;
-    while (at < record.marked && record.marks[at].stream != stream.handle) at++;
-    if (at == record.marks.size()) {
-      void* event;
-      ok(driver.new_event(&event, WITHOUT_TIMING));
-      record.marks.push_back({nullptr, event});
-    }
-    record.marked = std::max(record.marked, at + 1);
-    record.marks[at].stream = stream.handle;
-    record.settled = false;
-    ok(driver.record_event(record.marks[at].event, stream.handle));
+    mark(stream, record);
     return is_new;
+  }
+
+  // Call it before a capture begins, with 1, and after its end, with -1.
+  void count_capture(int change) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    if (!replays_) replays_ = spare_record();
+    captures += change;
+  }
+
+  // A captured launch keeps its arguments, so all graphs write to one record, which is never anyone else's.
+  void check_in_graph(const Stream& stream, const Bound* bounds, size_t count, bool suspect) {
+    launch(stream, bounds, count, replays_, suspect);
+  }
+
+  // A graph has just been launched on the stream. Its record now belongs to the owner REPLAYS.
+  void note_replay(const Stream& stream) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    mark(stream, *(open_[REPLAYS] = replays_));
   }
 
   bool has_record(i64 owner) {
@@ -141,7 +150,7 @@ class Device {
     record->settled = true;
     std::lock_guard<std::mutex> lock(mutex_);
     collected_.erase(std::remove(collected_.begin(), collected_.end(), record), collected_.end());
-    spare_.push_back(record);
+    if (record != replays_) spare_.push_back(record);
   }
 
   // Whether every check that waits has finished and found nothing. This never waits.
@@ -164,8 +173,10 @@ class Device {
   }
 
   const Driver driver;
+  std::atomic<int> captures{0};  // those under way whose replays Python will report
 
  private:
+  static constexpr i64 REPLAYS = -1;
   static constexpr unsigned WITHOUT_TIMING = 2;
   static constexpr i64 MOST_BLOCKS = 1024;
   static constexpr size_t RECORDS_AT_A_TIME = 64;
@@ -185,6 +196,20 @@ class Device {
       const unsigned blocks = std::min((longest + THREADS - 1) / THREADS, MOST_BLOCKS);
       ok(driver.launch(kernel_, blocks, call.bounds, 1, THREADS, 1, 1, 0, stream.handle, parameters, nullptr));
     }
+  }
+
+  void mark(const Stream& stream, Record& record) {
+    size_t at = 0;
+    while (at < record.marked && record.marks[at].stream != stream.handle) at++;
+    if (at == record.marks.size()) {
+      void* event;
+      ok(driver.new_event(&event, WITHOUT_TIMING));
+      record.marks.push_back({nullptr, event});
+    }
+    record.marked = std::max(record.marked, at + 1);
+    record.marks[at].stream = stream.handle;
+    record.settled = false;
+    ok(driver.record_event(record.marks[at].event, stream.handle));
   }
 
   void zero(int* claimed, Fault* faults, size_t count) {
@@ -211,6 +236,7 @@ class Device {
   void *const context_, *const kernel_;
   std::mutex mutex_;
   std::map<i64, Record*> open_;
+  Record* replays_ = nullptr;
   std::vector<Record*> collected_, spare_;  // records are never freed: the driver may be gone by exit
 };
 

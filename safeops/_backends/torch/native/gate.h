@@ -7,7 +7,6 @@
 #include <optional>
 
 #include "context.h"
-#include "device.h"
 
 namespace safeops {
 
@@ -129,8 +128,9 @@ inline void substitute(AppliedCheck& applied, c10::IValue* arguments) {
 
 class Gate : public c10::OperatorKernel {
  public:
-  Gate(_object* guard, c10::SafeKernelFunction python, c10::DispatchKey key)
-      : guard_(guard), python_(std::move(python)), above_autograd_(key != c10::DispatchKey::BackendSelect) {}
+  // For the check that compiled graphs call, `guard` is a table of guards, by the text that is its last argument.
+  Gate(_object* guard, c10::SafeKernelFunction python, c10::DispatchKey key, bool is_point)
+      : guard_(guard), python_(std::move(python)), above_autograd_(key != c10::DispatchKey::BackendSelect), is_point_(is_point) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     if (!Py_IsInitialized()) return launch(op, keys, stack);
@@ -157,6 +157,12 @@ class Gate : public c10::OperatorKernel {
     } catch (const DriverError&) {  // the device has failed, and torch has the words for that
       return false;
     }
+    if (is_point_) {
+      const at::Tensor passed = arguments[0].toTensor();
+      stack->resize(arguments - stack->data());
+      stack->push_back(passed.is_same(given[0].toTensor()) ? passed.clone(at::MemoryFormat::Contiguous) : passed.contiguous());
+      return true;
+    }
     Inside level(route && route->hides_inner_ops);
     try {
       launch(op, keys, stack);
@@ -173,23 +179,29 @@ class Gate : public c10::OperatorKernel {
     if (placement.on_several) return false;
     AppliedChecks applied;
     std::optional<HeldLedger> owner;
-    bool in_doubt = false;
+    bool in_doubt = false, in_graph = false;
     {
       Gil gil;
-      const Context context(guard_, placement, inside);
+      _object* guard = guard_;
+      if (is_point_) guard = PyDict_GetItem(guard_, Object::own(PyUnicode_FromString(given.back().toStringRef().c_str())).get());
+      if (!guard) return false;
+      const Context context(guard, placement, inside);
       route = context.route;
       if (!route) return true;
       if (route->action == TO_PYTHON || shows(route->sign, given, placement)) return false;
       if (route->writes && context.may_be_weight(given[0].toTensor())) return false;
       if (route->action == PASS || route->action == TRY) return true;
+      in_graph = route->device && route->device->captures && Device::Stream(*route->device).capturing;
       if (route->action == DISARM) {
-        in_doubt = context.is_in_doubt();
+        in_doubt = in_graph || context.is_in_doubt();
         if (!in_doubt && !(route->device && context.anything_waits())) return true;
       }
       if (route->count == NONE) return false;
       for (i64 number = 0; number < route->count; number++)
         if (!declare(applied, route->checks[number], arguments)) return false;
-      if (route->device && (route->action == DEFER || route->action == VOTE) && !applied.empty()) {
+      if (in_graph) {
+        if (route->action != DISARM) context.describe(applied);
+      } else if (route->device && (route->action == DEFER || route->action == VOTE) && !applied.empty()) {
         if (route->action == VOTE && !context.step_surely_follows()) return false;
         Object ledger = context.ledger();
         if (ledger.is_none()) return false;
@@ -205,19 +217,22 @@ class Gate : public c10::OperatorKernel {
     }
     if (!on_device) return true;
 
-    Device& device = *static_cast<Device*>(route->device);
+    Device& device = *route->device;
     const Device::Stream stream(device);
-    if (stream.capturing || (route->action == DISARM && !in_doubt && device.is_clean())) return true;
+    if (stream.capturing && !in_graph) return false;
+    if (route->action == DISARM && !in_doubt && device.is_clean()) return true;
     c10::SmallVector<Bound, BOUNDS> bounds;
     for (AppliedCheck& each : applied) {
       if (each.tensor.is_cpu()) continue;
-      if (route->action != CHECK) substitute(each, arguments);
+      if (in_graph || route->action != CHECK) substitute(each, arguments);
       bounds.push_back(each.bound);
     }
     if (owner) {
       owner->is_new = device.check_later(stream, bounds.data(), bounds.size(), owner->number, route->warns);
     } else if (route->action == DISARM) {
       device.disarm(stream, bounds.data(), bounds.size());
+    } else if (in_graph) {
+      device.check_in_graph(stream, bounds.data(), bounds.size(), route->warns);
     } else {
       Fault fault;
       device.check_now(stream, bounds.data(), bounds.size(), fault);
@@ -244,7 +259,7 @@ class Gate : public c10::OperatorKernel {
 
   _object* const guard_;
   const c10::SafeKernelFunction python_;
-  const bool above_autograd_;
+  const bool above_autograd_, is_point_;
 };
 
 // `async` watches the ops that can read a device. Most of their calls cannot, and are far too many to send to Python.

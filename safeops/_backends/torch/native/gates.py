@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from safeops._backends.torch.adapter import STRICTER_GRADIENT
-from safeops._backends.torch.intercept import dispatcher, mechanism
+from safeops._backends.torch.intercept import checked, dispatcher, mechanism
 from safeops._backends.torch.native import routes
 from safeops._backends.torch.native.keeper import KEEPER
 from safeops._backends.torch.native.library import GateLibrary, NativeError
@@ -20,11 +21,17 @@ def load(path: Path) -> None:
 def cover() -> None:
     """Those that have none yet: torchvision's kernels come later than torch's."""
     kernels = mechanism.chosen()
-    assert KEEPER.library is not None and isinstance(kernels, dispatcher.Kernels)
+    assert isinstance(kernels, dispatcher.Kernels)
     while kernels.ungated:
         op, key, guard = kernels.ungated.pop()
-        name, _, overload = op.name().partition(".")
-        checking = None if guard.checks is None else guard
-        problem = KEEPER.library.add_gate(name.encode(), overload.encode(), key.encode(), checking)
-        if problem is not None:
-            raise NativeError(f"torch refused the gate of {name} ({problem.splitlines()[0]!r})")
+        _add(op, key, None if guard.checks is None else guard)
+    while checked.ungated:
+        _add(checked.ungated.pop(), "BackendSelect", checked.plain_guards)
+
+
+def _add(op: Any, key: str, guard: object) -> None:
+    assert KEEPER.library is not None
+    name, _, overload = op.name().partition(".")
+    problem = KEEPER.library.add_gate(name.encode(), overload.encode(), key.encode(), guard)
+    if problem is not None:
+        raise NativeError(f"torch refused the gate of {name} ({problem.splitlines()[0]!r})")

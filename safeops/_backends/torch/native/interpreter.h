@@ -18,6 +18,7 @@ extern _object* PyExc_Exception;
 void PyErr_SetInterrupt();
 _object* Py_BuildValue(const char*, ...);
 _object* PyUnicode_InternFromString(const char*);
+_object* PyUnicode_FromString(const char*);
 _object* PyLong_FromLongLong(long long);
 long long PyLong_AsLongLong(_object*);
 int PyObject_IsTrue(_object*);

@@ -5,18 +5,20 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.native import cuda
-from safeops._backends.torch.native.library import CFacts, CFault, CRange, CView, GateLibrary, NativeError
+from safeops._backends.torch.native.library import REPLAYS, CFacts, CFault, CRange, CView, GateLibrary, NativeError
 from safeops._core import catalog
 from safeops._core.checks.rules import KINDS, Number
 from safeops._core.errors import ConfigError, DeviceFaultError
 from safeops._core.evidence import console
+from safeops._core.runtime import checkpoints
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.records import Waiting
 from safeops._core.runtime.sites import MOST_DIMS, Fault
@@ -41,6 +43,9 @@ class NativeKeeper:
         """Why the library, or the kernel on some device, is not in use although it was wanted."""
         self._devices: dict[str, int | None] = {}  # None if the kernel failed there
         self._lock = threading.RLock()
+        self._captures: list[str] = []  # the device of each that is under way
+        self._replayers: dict[str, tuple[Ledger, int]] = {}  # who has a device's graph record, and since which check
+        self._replaying = threading.RLock()
 
     def insist(self) -> None:
         if self.failure is not None:
@@ -73,7 +78,46 @@ class NativeKeeper:
             self.give_up(device, str(error))
             return None
 
+    def begin_capture(self, device: str) -> bool:
+        """Call it before the capture itself begins. False if the graph cannot carry checks."""
+        address = self.address(device)
+        if address is not None and self.library is not None:
+            _raise_for(self.library.count_capture(address, 1), device)
+            self._captures.append(device)
+        return address is not None
+
+    def end_capture(self, device: str) -> None:
+        assert self.library is not None
+        self._captures.remove(device)
+        self.library.count_capture(self._devices[device], -1)
+
+    def captures(self, device: str) -> bool:
+        return any(device in (name, catalog.device_type(name)) for name in self._captures)
+
+    def capture(self, checks: Sequence[Waiting], tensors: Sequence[Any]) -> bool:
+        return self.captures(checks[0].site.device) and self._launch(REPLAYS, checks, tensors)
+
+    def replayer(self, device: str) -> Ledger | None:
+        return self._replayers.get(device, (None,))[0]
+
+    @contextmanager
+    def replaying(self, device: str, ledger: Ledger) -> Iterator[None]:
+        """Around a graph's launch. Its record is shared, so an earlier owner's replays are read first."""
+        assert self.library is not None
+        with self._replaying:
+            earlier = self.replayer(device)
+            if earlier is not None and earlier is not ledger:
+                checkpoints.settle(earlier)
+            with ledger.lock:
+                yield
+                _raise_for(self.library.note_replay(self._devices[device]), device)
+                self._replayers.setdefault(device, (ledger, next(state.clock)))
+                state.busy.add(ledger)
+
     def add(self, ledger: Ledger, checks: Sequence[Waiting], tensors: Sequence[Any]) -> bool:
+        return self._launch(ledger.number, checks, tensors)
+
+    def _launch(self, owner: int, checks: Sequence[Waiting], tensors: Sequence[Any]) -> bool:
         first = checks[0]
         address = None if first.settings.native == "off" else self.address(first.site.device)
         if address is None or self.library is None or not all(map(_fits_the_kernel, checks, tensors)):
@@ -84,18 +128,32 @@ class NativeKeeper:
             views = (CView * count)(*(_view(tensor) for _, tensor in chosen))
             ranges = (CRange * count)(*(CRange.of(check.rule) for check, _ in chosen))
             facts = (CFacts * count)(*(CFacts(*check.facts(state.sites)) for check, _ in chosen))
-            code = self.library.check_later(address, ledger.number, warns, count, views, ranges, facts)
+            code = self.library.check_later(address, owner, warns, count, views, ranges, facts)
             _raise_for(code, first.site.device)
         return True
 
     def devices(self, ledger: Ledger) -> list[str]:
         library, loaded = self.library, list(self._devices.items())
-        return [name for name, address in loaded if library and address and library.has_record(address, ledger.number)]
+        return [
+            name
+            for name, address in loaded
+            if library and address and (library.has_record(address, ledger.number) or self.replayer(name) is ledger)
+        ]
 
     def faults(self, ledger: Ledger, device: str) -> list[Fault]:
+        found = self._collect(ledger.number, device)
+        if self.replayer(device) is ledger:
+            order = self._replayers[device][1]  # the record has that of the capture
+            try:
+                found += [fault._replace(order=order) for fault in self._collect(REPLAYS, device)]
+            finally:
+                del self._replayers[device]
+        return found
+
+    def _collect(self, owner: int, device: str) -> list[Fault]:
         assert self.library is not None
         address, record, found = self._devices[device], ctypes.c_void_p(), (CFault * 2)()
-        _raise_for(self.library.collect(address, ledger.number, ctypes.byref(record), found), device)
+        _raise_for(self.library.collect(address, owner, ctypes.byref(record), found), device)
         if found[0].ready:
             state.tainted = True  # before the record goes, so that a gradient on another thread sees one or the other
         if record:

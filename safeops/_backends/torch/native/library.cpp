@@ -44,10 +44,10 @@ ENTRY const char* safeops_add_gate(const char* name, const char* overload, const
     const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
     const c10::DispatchKey key = c10::parseDispatchKey(key_name);
     auto python = op.getComputedKernelForDispatchKey(key);
+    const std::string space(*op.operator_name().getNamespace());
     auto gate = guard == &_Py_NoneStruct
                     ? torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ReadGate>(python, op.operator_name().name == "aten::copy_"))
-                    : torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Gate>(Object::share(guard).release(), python, key));
-    const std::string space(*op.operator_name().getNamespace());
+                    : torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Gate>(Object::share(guard).release(), python, key, space == "safeops"));
     auto* library = new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);  // its kernels last as it does
     Silence silence;
     c10::WarningUtils::WarningHandlerGuard quiet(&silence);
@@ -73,7 +73,7 @@ ENTRY int safeops_prove(Device* device, const char** wrong) {
   return status_of([&] { *wrong = prove(*device); });
 }
 
-// For bounds that Python has worked out. It has made sure that no graph is being captured.
+// For bounds that Python has worked out. During a capture they become the graph's, and the owner does not matter.
 ENTRY int safeops_check_later(Device* device, i64 owner, bool suspect, i64 count, const View* views, const Range* ranges,
                               const Facts* facts) {
   std::vector<Bound> bounds;
@@ -81,7 +81,22 @@ ENTRY int safeops_check_later(Device* device, i64 owner, bool suspect, i64 count
     bounds.push_back(make_bound(views[number], ranges[number]));
     bounds.back().facts = facts[number];
   }
-  return status_of([&] { device->check_later(Device::Stream(*device), bounds.data(), count, owner, suspect); });
+  return status_of([&] {
+    const Device::Stream stream(*device);
+    if (stream.capturing) device->check_in_graph(stream, bounds.data(), count, suspect);
+    else device->check_later(stream, bounds.data(), count, owner, suspect);
+  });
+}
+
+ENTRY int safeops_count_capture(Device* device, int change) {
+  return status_of([&] {
+    const Device::Stream stream(*device);
+    device->count_capture(change);
+  });
+}
+
+ENTRY int safeops_note_replay(Device* device) {
+  return status_of([&] { device->note_replay(Device::Stream(*device)); });
 }
 
 ENTRY bool safeops_has_record(Device* device, i64 owner) { return device->has_record(owner); }

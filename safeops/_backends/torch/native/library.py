@@ -13,6 +13,8 @@ from safeops._core.runtime.sites import MOST_DIMS
 
 NONE = -1
 MOST_CHECKS = 2
+REPLAYS = -1
+"""The owner of the record that every graph on a device writes to."""
 PARTS = ("offset", "first_offset", "offset_step")
 """The kind of rule for each `Part` of a check on offsets."""
 CFacts = c_longlong * (6 + MOST_DIMS)
@@ -84,6 +86,8 @@ _WITHOUT_GIL: dict[str, tuple[Any, ...]] = {
     "new_device": (c_void_p, c_void_p, c_int, c_void_p, c_void_p),
     "prove": (c_int, c_void_p, POINTER(c_char_p)),
     "check_later": (c_int, c_void_p, c_longlong, c_bool, c_longlong, POINTER(CView), POINTER(CRange), POINTER(CFacts)),
+    "count_capture": (c_int, c_void_p, c_int),
+    "note_replay": (c_int, c_void_p),
     "has_record": (c_bool, c_void_p, c_longlong),
     "collect": (c_int, c_void_p, c_longlong, POINTER(c_void_p), POINTER(CFault)),
     "recycle": (c_int, c_void_p, c_void_p),

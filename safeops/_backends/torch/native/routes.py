@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND, ENGINE_MODULES
+from safeops._backends.torch.intercept import checked
 from safeops._backends.torch.native.keeper import KEEPER
 from safeops._backends.torch.native.library import MOST_CHECKS, NONE, PARTS, Action, CCheck, CRange, CRoute
 from safeops._backends.torch.training.steps import STEPS
-from safeops._core.checks.declarations import FIXED_RANGES, Check, Checks
+from safeops._core.checks.declarations import FIXED_RANGES, Check, Checks, Measure
 from safeops._core.checks.guards import Guard
 from safeops._core.checks.messages import Site
 from safeops._core.checks.rules import KINDS, Rule
@@ -23,7 +24,7 @@ from safeops._core.runtime.location import Line
 from safeops._core.runtime.sites import SiteRow
 from safeops._core.runtime.state import innermost, state
 
-_OURS, _ENGINE = 4, 8
+_OURS, _ENGINE, _COMPILED = 4, 8, 16
 _routes: dict[bytes, CRoute] = {}  # the gate holds their addresses, so they are kept, each once
 _files: dict[str, int] = {}
 
@@ -37,12 +38,16 @@ class _Kind(NamedTuple):
     checks: bool
     in_loss: bool
     on_host: bool
+    late: bool  # compiled code on a GPU makes it
 
     @classmethod
     def of(cls, number: int) -> _Kind:
         assert KEEPER.library is not None
-        kind, index = KEEPER.library.device_type(number >> 13).decode(), number >> 5 & 0xFF
-        return cls(kind if kind == "cpu" else f"{kind}:{index}", *(bool(number >> bit & 1) for bit in range(4, -1, -1)))
+        kind, index = KEEPER.library.device_type(number >> 14).decode(), number >> 6 & 0xFF
+        return cls(kind if kind == "cpu" else f"{kind}:{index}", *(bool(number >> bit & 1) for bit in range(5, -1, -1)))
+
+    def waits(self, policy: Policy) -> bool:
+        return policy.mode.waits or (self.late and screening.is_late(policy))
 
     def plan(self, policy: Policy, guard: Guard, origin: str = "") -> pipeline.Plan:
         kind = self.device.partition(":")[0]
@@ -78,10 +83,12 @@ def _plan_route(policy: Policy, guard: Guard, kind: _Kind) -> CRoute:
         return CRoute(Action.TO_PYTHON)
     guard = plan.guard
     sign = guard.adapt.sign if guard.adapt else 0
-    writes = guard.writes and policy.mode.waits and kind.checks and not kind.gradient
+    writes = guard.writes and kind.waits(policy) and kind.checks and not kind.gradient
     if writes and guard.op == "embedding":  # it always writes to a weight
         return CRoute(Action.TO_PYTHON)
     route = CRoute(_action(policy, guard, kind), True, kind.checks, sign, False, writes, device, NONE)
+    if guard.point is not None:
+        route.count, route.checks[0] = 1, _at_point(guard.point.rule)
     checks = guard.checks.checks if isinstance(guard.checks, Checks) else ()
     is_data = len(checks) <= MOST_CHECKS and not any(callable(check.negative) for check in checks)
     if isinstance(guard.checks, Checks) and is_data:
@@ -99,7 +106,7 @@ def _action(policy: Policy, guard: Guard, kind: _Kind) -> Action:
         return Action.PASS
     if kind.device == "cpu":
         return Action.TRY if guard.cpu_checks else Action.CHECK
-    if not policy.mode.waits or screening.why_never_waits(BACKEND, policy.mode) is not None:
+    if not kind.waits(policy) or screening.why_never_waits(BACKEND, policy.mode) is not None:
         return Action.CHECK
     if policy.settings.dump:  # Python copies the arguments
         return Action.TO_PYTHON
@@ -118,15 +125,30 @@ def _declared(checks: Checks, check: Check) -> CCheck:
     return CCheck(at(check.argument), measure, *places, *traits, limits)
 
 
+def _at_point(rule: Rule) -> CCheck:
+    """The arguments are those of `safeops::checked`."""
+    places = (checked.HIGH, 0, NONE, NONE, NONE)
+    return CCheck(0, Measure.NUMBER, *places, rule.low < 0, False, True, CRange.of(rule))
+
+
 @internals.hidden_from_compiler
 def _site(*key: Any) -> int:
     """The row in the table of sites for one bound of a call."""
-    policy, guard, number, position, part, slot, dim, ignored, sized, *lines = key
+    policy, guard, number, *bound, sized, user_file, user_line, library_file, library_line = key
     kind = _Kind.of(number)
-    checks = kind.plan(policy, guard).guard.checks
-    assert isinstance(checks, Checks)
+    where = location.joined(user_file and Line(user_file, user_line), library_file and Line(library_file, library_line))
+    if guard.point is None:
+        site, rule = Site(guard.op, kind.device, where), _rule(kind.plan(policy, guard).guard.checks, sized, *bound)
+    else:
+        site, rule = guard.point.site(kind.device, where), guard.point.rule._replace(low=0)
+    row = state.plans[key] = state.sites.number(SiteRow(site, policy.settings, rule, bool(sized)))
+    return row
+
+
+def _rule(checks: Any, sized: bool, *bound: int) -> Rule:
+    position, part, slot, dim, ignored = bound
     check = checks.checks[position]
-    rule = Rule(
+    return Rule(
         PARTS[part] if part else check.kind,
         check.argument if slot == NONE else f"indices[{slot}]",
         *FIXED_RANGES.get(check.kind, (0, 0 if sized else math.inf)),
@@ -134,16 +156,13 @@ def _site(*key: Any) -> int:
         dim=dim if check.kind == "index" and dim != NONE else None,
         column=check.column,
     )
-    user, library = (file and Line(file, line) for file, line in (lines[:2], lines[2:]))
-    site = Site(guard.op, kind.device, location.joined(user, library))
-    row = state.plans[key] = state.sites.number(SiteRow(site, policy.settings, rule, bool(sized)))
-    return row
 
 
 @internals.hidden_from_compiler
 def _file_kind(frame: FrameType) -> int:
     file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
-    _files[file] = location.origin(file) | _OURS * module.startswith("safeops.") | _ENGINE * (module in ENGINE_MODULES)
+    flags = _OURS * module.startswith("safeops.") | _ENGINE * (module in ENGINE_MODULES)
+    _files[file] = location.origin(file) | flags | _COMPILED * location.is_compiled(file)
     return _files[file]
 
 

@@ -41,6 +41,7 @@ struct Panel {
   long launches, refusals;
   long spoil;               // the kernel finds nothing
   int (*on_wait)();         // the simulated device's sync; not 0 if that has faulted
+  void (*on_capture)(long);  // gives a captured launch its place in the graph; `run_captured` takes the number
 } panel;
 
 static std::recursive_mutex mutex;
@@ -115,6 +116,21 @@ CUresult cuMemsetD32(CUdeviceptr memory, unsigned value, size_t count) {
   return std::fill_n(reinterpret_cast<unsigned*>(memory), count, value), CUDA_SUCCESS;
 }
 
+struct Node {
+  Launch launch;  // a graph keeps a copy of the parameters
+  unsigned columns, rows;
+};
+static std::vector<Node> captured;
+
+static bool run(Node node, CUstream stream) {
+  Fault written{};
+  Fault* host = const_cast<Fault*>(node.launch.fault);
+  node.launch.fault = host ? &written : nullptr;
+  if (!blocks::run(node.launch, node.columns, node.rows)) return false;
+  if (written.ready) stream->queue.push_back([=] { *host = written; });
+  return true;
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned columns, unsigned rows, unsigned layers, unsigned threads, unsigned,
                         unsigned, unsigned, CUstream stream, void** parameters, void**) {
   static_assert(sizeof(Launch) <= 4096, "the limit on a kernel's parameters");
@@ -123,13 +139,14 @@ CUresult cuLaunchKernel(CUfunction function, unsigned columns, unsigned rows, un
   REQUIRE(function->context == current && stream->context == current, CUDA_ERROR_INVALID_HANDLE);
   REQUIRE(columns && rows && layers == 1 && threads == THREADS, CUDA_ERROR_INVALID_VALUE);
   panel.launches++;
-  if (stream->capturing || panel.spoil) return CUDA_SUCCESS;
-  Launch launch = *static_cast<Launch*>(parameters[0]);
-  Fault written{};
-  Fault* host = const_cast<Fault*>(launch.fault);
-  launch.fault = host ? &written : nullptr;
-  REQUIRE(blocks::run(launch, columns, rows), CUDA_ERROR_LAUNCH_FAILED);
-  if (written.ready) stream->queue.push_back([=] { *host = written; });
+  if (panel.spoil) return CUDA_SUCCESS;
+  Node node{*static_cast<Launch*>(parameters[0]), columns, rows};
+  if (stream->capturing) {
+    captured.push_back(node);
+    panel.on_capture(captured.size() - 1);
+    node.launch.fault = nullptr;  // the simulated ops behind it run even now, and need its stand-ins
+  }
+  REQUIRE(run(node, stream), CUDA_ERROR_LAUNCH_FAILED);
   return CUDA_SUCCESS;
 }
 
@@ -150,6 +167,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   IN_CONTEXT;
   stream = resolved(stream);
   REQUIRE(event->context == stream->context, CUDA_ERROR_INVALID_HANDLE);
+  REQUIRE(!stream->capturing, CUDA_ERROR_CAPTURED_EVENT);  // CUDA would refuse every later wait for this event
   event->stream = stream;
   stream->queue.push_back([event, number = ++event->recorded] { event->passed = std::max(event->passed, number); });
   return CUDA_SUCCESS;
@@ -187,6 +205,11 @@ void set_capturing(bool on) {
   LOCK;
   captures += on - own_stream()->capturing;
   own_stream()->capturing = on;
+}
+
+bool run_captured(long number) {
+  LOCK;
+  return run(captured.at(number), own_stream());
 }
 
 void queue_other_work() {

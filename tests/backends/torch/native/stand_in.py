@@ -13,13 +13,19 @@ import torch
 import safeops
 from safeops._backends.torch.native import cache, cuda
 from safeops._backends.torch.native.keeper import KEEPER
+from tests.backends.torch import graphs
 
 HERE = Path(__file__).parent
 _WAIT = ctypes.CFUNCTYPE(ctypes.c_int)
+_CAPTURE = ctypes.CFUNCTYPE(None, ctypes.c_long)
 
 
 class Panel(ctypes.Structure):
-    _fields_ = (*((name, ctypes.c_long) for name in ("launches", "refusals", "spoil")), ("on_wait", _WAIT))
+    _fields_ = (
+        *((name, ctypes.c_long) for name in ("launches", "refusals", "spoil")),
+        ("on_wait", _WAIT),
+        ("on_capture", _CAPTURE),
+    )
 
 
 def build():
@@ -75,6 +81,7 @@ def attach():
                 driver.set_capturing(False)
 
     driver.panel.on_wait = _WAIT(on_wait)
+    driver.panel.on_capture = _CAPTURE(lambda number: graphs.add_node(functools.partial(driver.run_captured, number)))
     simulator._sync, simulator._capturing = sync_both, capturing_both
     KEEPER.vendors["npu"] = cuda.Vendor(path, path)
     return driver

@@ -196,7 +196,7 @@ def test_nothing_that_cuda_refuses_is_called_during_a_capture(gpu, simulate, mon
     safeops.enable(mode=mode, **NO_REMEDY)
     CALLS["embedding"].run("npu", 1)
     table, ids = data("npu", 3), at("npu", 1)
-    with simulator._capturing():
+    with simulator._capturing():  # not through torch's graphs, so no replay would be seen
         table[ids].sum().backward()
         safeops.check()
         assert gpu.cuCtxSynchronize() == 900  # as CUDA would refuse it

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import sys
 import traceback
 import warnings
@@ -15,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import safeops
 from safeops._core.evidence.history import History
 from safeops._core.runtime.state import state
-from tests.backends.torch.skip import trainers
+from tests.backends.torch.skip import generated, trainers
 from tests.backends.torch.skip.training import (
     Net,
     adam,
@@ -335,6 +336,16 @@ def subgroups_decide_apart_and_may_take_different_numbers_of_steps():
     group = pairs([0, 1], [2, 3])
     train = training(lambda model: DistributedDataParallel(model, process_group=group), faulty=1)
     assert_drops_exactly(train, *((FAULTS, 5) if dist.get_rank() < 2 else ({}, 2)))
+
+
+@on(2)
+def generated_loops_end_as_if_without_their_bad_steps():
+    for seed in range(int(os.environ["GENERATED_LOOPS"])):
+        loop, place = generated.draw(seed, "skip", ["cpu"], generated.IN_A_STEP), (dist.get_rank(), seed % 2)
+        safeops.disable()
+        model = generated.Run(loop, True, DistributedDataParallel, *place)()
+        safeops.enable(mode="skip")
+        generated.Run(loop, False, DistributedDataParallel, *place)().assert_right(model, "skip")
 
 
 @on(4)

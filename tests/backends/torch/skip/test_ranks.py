@@ -12,13 +12,14 @@ from tests.backends.torch.skip import ranks
 from tests.process import environment
 
 
-def torchrun(size, folder):
+def torchrun(size, folder, loops=8):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     options = [f"--nproc-per-node={size}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", ranks.__name__, str(folder)]
-    with subprocess.Popen(command, env=environment(), cwd=folder, stderr=subprocess.PIPE, text=True) as job:
+    variables = environment(GENERATED_LOOPS=str(loops))
+    with subprocess.Popen(command, env=variables, cwd=folder, stderr=subprocess.PIPE, text=True) as job:
         try:
             return job.communicate(timeout=500)[1], job.returncode
         finally:
@@ -46,4 +47,10 @@ def test_on_every_rank(job, size, name):
 @pytest.mark.parametrize("size", ranks.SCENARIOS)
 def test_the_job_ends_cleanly(job, size):
     _, errors, status = job(size)
+    assert status == 0, errors
+
+
+@pytest.mark.slow
+def test_many_more_generated_loops(tmp_path):
+    errors, status = torchrun(2, tmp_path, loops=300)
     assert status == 0, errors

@@ -1,0 +1,159 @@
+"""Put a check in front of each guarded op as torch.compile traces it, before Inductor breaks it up and fuses it.
+
+At that moment an op still has its eager name and arguments, so its own declaration gives the bounds.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import sys
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safeops._backends.torch import internals
+from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.intercept import intervals
+from safeops._core import catalog, containers
+from safeops._core.checks import rules
+from safeops._core.checks.guards import Guard
+from safeops._core.checks.messages import Layer
+from safeops._core.checks.points import Point
+from safeops._core.checks.rules import KINDS, Bound
+from safeops._core.evidence import console
+from safeops._core.runtime import location, nesting, pipeline
+from safeops._core.runtime.location import Line
+
+OPTIONS = "safeops"
+"""The key, in a node's custom metadata, of the options of the decorator that it was traced under."""
+
+_POSITIONS = ("index", "id", "label")
+_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
+# The compiler names a layer by how it got there: from a variable, and perhaps through a decorator's closure.
+_ROOT = re.compile(r"^(.*\.(cell_contents(\._layer)?|__self__|_orig_mod)\b|[LG]\['\w+'\](\[\d+\])*)")
+_CHILD = re.compile(r"\._modules\['([^']*)'\]|\[(\d+)\]")
+# These run a subgraph as it is. The others, such as flex attention, turn theirs into the body of one kernel.
+_OPEN_SUBGRAPHS = frozenset({"cond", "while_loop", "invoke_subgraph", "wrap", "utils"})
+
+
+def placed(point: Point, meta: Mapping[str, Any]) -> Point:
+    """`point`, with the lines, the layer and the decorator that the compiler has noted for a node."""
+    frames = _FRAME.findall(meta.get("stack_trace") or "")
+    user, library = location.chosen(Line(file, int(number)) for file, number in reversed(frames))
+    layer = None
+    for path, kind in list((meta.get("nn_module_stack") or {}).values())[-1:]:
+        dotted = _CHILD.sub(lambda child: f".{child[1] or child[2]}", _ROOT.sub("", path)).lstrip(".")
+        layer = Layer(dotted or None, getattr(kind, "__name__", str(kind)))
+    options = (meta.get("custom") or {}).get(OPTIONS, point.options)
+    return point._replace(user=user, library=library, layer=layer, options=options)
+
+
+class Fuser:
+    """It serves one compilation."""
+
+    def __init__(self, guards: Mapping[str, Guard], calls: Mapping[str, str]) -> None:
+        self._guards, self._calls = guards, calls
+        self._done: dict[object, Tensor] = {}
+        self._busy = False
+
+    def traced(self, mode: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of an op on checked arguments, or NotImplemented if it needs no check here."""
+        guard, meta = self._guards.get(op.name()), internals.traced_node_meta()
+        if guard is None or guard.checks is None or self._busy or "stack_trace" not in meta:
+            return NotImplemented
+        if internals.is_decomposing(mode) or internals.is_left_to_torch(mode, op) or not _can_hold_an_op():
+            return NotImplemented
+        self._busy = True
+        try:
+            with mode:
+                args, kwargs = self._checked(mode, guard, meta, args, kwargs)
+                return op(*args, **kwargs)
+        finally:
+            self._busy = False
+
+    def _checked(self, mode: Any, guard: Guard, meta: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = [leaf for _, leaf in containers.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        devices = [tensor.device.type for tensor in tensors]
+        guard = pipeline.as_on(BACKEND, guard, next((kind for kind in devices if kind != "cpu"), "cpu"))
+        if guard.only_in_loss or any(tensor.layout != torch.strided or tensor.is_meta for tensor in tensors):
+            return args, kwargs
+        called = self._calls.get(next((node.name for node in meta.get("from_node") or ()), ""))
+        op = called if called in catalog.OPS and guard.op == "nll_loss" else guard.op
+        passed: dict[int, Tensor] = {}
+        try:
+            with nesting.unguarded():  # the tracer runs an op for real if all its arguments are constants
+                for bound in guard.bounds(BACKEND, args, kwargs):
+                    point = placed(Point(op, bound.rule, backward=guard.backward or BACKEND.in_backward()), meta)
+                    key = id(bound.source)
+                    passed[key] = self._through(mode, bound, passed.get(key, bound.source), point)
+        except Exception as error:
+            text = f"safeops: {op} is compiled unchecked, because its rule failed with {error!r}. Please report this."
+            console.notice(("fusing", op), text)
+        return containers.mapped(lambda value: passed.get(id(value), value), (args, kwargs))
+
+    def _through(self, mode: Any, bound: Bound, source: Tensor, point: Point) -> Tensor:
+        """What the op gets in place of `source`."""
+        rule, is_own = bound.rule, bound.values is bound.source
+        node = internals.traced_node(mode, source) if is_own else None
+        if BACKEND.is_empty(bound.values) or (node is not None and _holds(rule, intervals.of(node))):
+            return source
+        kind = "index" if rule.kind in _POSITIONS else rule.kind
+        key = (intervals.identity(node), kind, str((rule.low, rule.high, rule.ignore)), point.options)
+        if node is not None and key in self._done:
+            return self._done[key]
+        compact = _without_repeats(source) if is_own and bound.blames == rules.ELEMENT else source
+        passed = _emit(Bound(rule, compact if is_own else bound.values, compact, bound.blames), point)
+        self._done[key] = source if passed is compact else passed if compact is source else passed.expand(source.shape)
+        return self._done[key]
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    for dim, stride in enumerate(tensor.stride()):
+        if BACKEND.surely(stride == 0) and BACKEND.surely(tensor.shape[dim] > 1):
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def _emit(bound: Bound, point: Point) -> Tensor:
+    """Call the op that checks one bound. Returns what stands for its source from then on."""
+    derived = None if bound.values is bound.source else bound.values
+    low, high, text = described(bound.rule, point, bound.blames, derived is None and BACKEND.is_integer(bound.source))
+    if KINDS[bound.rule.kind].harmless is not None:
+        return torch.ops.safeops.checked.default(bound.source, derived, low, high, text)
+    torch.ops.safeops.watched.default(bound.source, derived, low, high, text)
+    return bound.source
+
+
+def described(rule: rules.Rule, point: Point, blames: str, on_integers: bool) -> tuple[Any, Any, str]:
+    """The last three arguments of a check's op."""
+    kind, low, high = KINDS[rule.kind], rule.low, rule.high
+    sized = not any(isinstance(end, float) for end in (low, high))
+    from_end = sized and not BACKEND.surely(low == 0)
+    plain = sized and on_integers and kind.brackets == "[)" and kind.harmless == 0 and blames == rules.ELEMENT
+    plain = plain and len(rule.ignore) < 2 and (not from_end or BACKEND.surely(low == -high))
+    ignore = tuple(value if isinstance(value, float) else int(value) for value in rule.ignore)
+    ends = (-from_end, 0) if sized else (end if isinstance(end, float) else int(end) for end in (low, high))
+    rule = rule._replace(ignore=ignore, **dict(zip(("low", "high"), ends)))
+    text = point._replace(rule=rule, sized=sized, blames=blames, plain=plain).text()
+    return (low, high, text) if sized else (0, 0, text)
+
+
+def _holds(rule: rules.Rule, interval: intervals.Interval) -> bool:
+    least, most = interval
+    if least is None or most is None or rule.kind not in _POSITIONS:
+        return False
+    return BACKEND.surely(least >= rule.low) and (rule.high is math.inf or BACKEND.surely(most < rule.high))
+
+
+def _can_hold_an_op() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        package, _, module = frame.f_globals.get("__name__", "").rpartition(".")
+        if package == internals.SUBGRAPH_OPS and module not in _OPEN_SUBGRAPHS:
+            return False
+        frame = frame.f_back
+    return True

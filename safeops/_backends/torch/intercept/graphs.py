@@ -1,0 +1,101 @@
+"""CUDA graphs. The native checks are captured with the work, and each replay leaves its faults for a checkpoint."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any, Callable
+
+import torch
+
+from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.native.keeper import KEEPER
+from safeops._backends.torch.training.steps import STEPS
+from safeops._core import catalog, patching
+from safeops._core.evidence import console
+from safeops._core.runtime import checkpoints, owners, scopes
+from safeops._core.runtime.ledger import Ledger
+from safeops._core.runtime.modes import MODES
+from safeops._core.runtime.state import innermost, state
+
+_Original = Callable[..., Any]
+_devices: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+"""For each graph that safeops saw captured: its device, if it carries checks."""
+_policies: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()  # they keep its sites
+_open: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _begin(kind: str, original: _Original, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    scope, device = state.current(), f"{kind}:{getattr(torch, kind).current_device()}"
+    _devices.pop(graph, None)
+    if scope is None or not scope.policy.mode.guards:
+        return original(graph, *args, **kwargs)
+    _devices[graph] = None
+    wanted = scope.policy.settings.native != "off" and not scope.policy.disables([catalog.COMPILED])
+    if not (wanted and KEEPER.begin_capture(device)):
+        return original(graph, *args, **kwargs)
+    _devices[graph] = device
+    _open.add(graph)
+    scopes.expect_late_faults()
+    try:
+        return original(graph, *args, **kwargs)
+    except BaseException:
+        _close(graph)
+        raise
+
+
+def _close(graph: Any) -> None:
+    if graph in _open:
+        _open.discard(graph)
+        _policies[graph] = list(state.policies.values())
+        KEEPER.end_capture(str(_devices[graph]))
+
+
+def _end(original: _Original, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(graph, *args, **kwargs)
+    finally:
+        _close(graph)
+
+
+def _replay(original: _Original, graph: Any, /) -> Any:
+    device = _devices.get(graph)
+    if device is None or not BACKEND.may_sync(catalog.device_type(device)):  # within a capture, it becomes a part
+        if graph not in _devices:
+            _say_unchecked()
+        return original(graph)
+    scopes.expect_late_faults()
+    with KEEPER.replaying(device, _ledger(device)):
+        return original(graph)
+
+
+def _say_unchecked() -> None:
+    scope = state.current()
+    if scope is not None and scope.checks and not scope.policy.disables([catalog.COMPILED]):
+        text = "safeops: a graph that was captured while it was off runs unchecked. Enable it before the capture."
+        console.notice("captured early", text)
+
+
+def _ledger(device: str) -> Ledger:
+    """The stand-ins are part of the graph, so even with safeops off, its fault must raise, as in `async`."""
+    in_backward = BACKEND.in_backward()
+    if in_backward and (forward := KEEPER.replayer(device)) is not None:
+        return forward
+    scope = (innermost.get() or state.backward if in_backward else None) or state.current()
+    book = scope.book if scope is not None and scope.checks and scope.policy.mode.guards else None
+    if book is None or (book.mode.votes and (STEPS.why_no_vote() or not STEPS.step_follows(()))):
+        book = state.books[MODES["async"]]
+    return checkpoints.ledger_in(book, state.owner() or owners.running())
+
+
+def watch(module: Any, kind: str) -> None:
+    """Wrap the graphs of a type of device, if it has any."""
+    graph = getattr(module, f"{kind.upper()}Graph", None)
+    if graph is not None:
+        patching.wrap(graph, "capture_begin", functools.partial(_begin, kind))
+        patching.wrap(graph, "capture_end", _end)
+        patching.wrap(graph, "replay", _replay)
+
+
+def install() -> None:
+    watch(torch.cuda, "cuda")

@@ -1,0 +1,37 @@
+"""Whatever the loop and wherever the fault, a run raises with its state clean, or ends as if without the bad steps."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import safeops
+from tests.backends.torch.skip.generated import Run, draw
+
+MODES = ("skip", "async", "skip", "defer", "skip", "raise")
+
+
+def check(seed, device):
+    mode = MODES[seed % len(MODES)]
+    loops = [draw(2 * seed + thread, mode, ("cpu", device.type)) for thread in range(1 + (seed % 5 == 0))]
+    models = [Run(loop, is_model=True)() for loop in loops]
+    safeops.enable(mode=mode)
+    runs = [Run(loop) for loop in loops]
+    if len(runs) == 1:
+        runs[0]()
+    else:
+        with ThreadPoolExecutor(len(runs)) as pool:
+            list(pool.map(Run.__call__, runs))
+    safeops.disable()
+    for run, model in zip(runs, models):
+        run.assert_right(model, mode)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_generated_loop(device, seed):
+    check(seed, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(30, 1000))
+def test_many_more(device, seed):
+    check(seed, device)
