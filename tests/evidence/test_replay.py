@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import struct
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -129,8 +130,10 @@ REFUSED = {
     "a flipped bit": (lambda: SAMPLE.read_bytes().replace(b'"step": 12', b'"step": 13'), "corrupt"),
     "a member that claims 4 GB": (lambda: with_directory_entry(24, b"\0\0\0\xf0"), "larger than a dump"),
     "a directory far past the end": (lambda: SAMPLE.read_bytes()[:-6] + b"\xff" * 4 + bytes(2), "is damaged"),
-    "a directory too long": (lambda: SAMPLE.read_bytes()[:-10] + struct.pack("<IIH", 9999, 0, 0), "than the file"),
+    "a directory too long": (lambda: SAMPLE.read_bytes()[:-10] + struct.pack("<IIH", 9999, 0, 0), "is damaged"),
     "thousands of members": (lambda: archived({"manifest.json": "", **{f"{n}": "" for n in range(2000)}}), "too many"),
+    "a directory of megabytes": (lambda: archived({f"{n}" * 9000: "" for n in range(99)}), "too many"),
+    "a lone array that claims a petabyte": (lambda: header(f"{{'shape': ({2**47},)}}"), "is not a safeops dump"),
     "a huge manifest": (lambda: with_manifest(" " * 2**20 + "{}"), "manifest is too large"),
     "deep nesting": (lambda: with_manifest("[" * 10**5), "not JSON"),
     "a million digits": (lambda: with_manifest('{"format": %s}' % ("9" * 10**6)), "no valid 'format'"),
@@ -155,6 +158,22 @@ def test_a_file_that_is_no_sound_dump_is_refused_in_one_line(replayed, name):
     status, output, errors = replayed(content())
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert reason in errors
+
+
+def test_a_size_that_a_file_only_claims_is_never_allocated(replayed):
+    bomb = archived({**members_of(SAMPLE), "values.npy": npy(np.zeros(2**21))}, zipfile.ZIP_DEFLATED)
+    claims = [bomb, typed(shape=f"({2**27},)")]
+    tracemalloc.start()
+    try:
+        assert [replayed(content)[0] for content in claims] == [2, 2]
+        assert tracemalloc.get_traced_memory()[1] < 2**21
+    finally:
+        tracemalloc.stop()
+
+
+def test_arrays_that_a_later_release_adds_are_passed_over(replayed):
+    status, output, _ = replayed(archived({**members_of(SAMPLE), "novelty.npy": npy(np.array(["text"]))}))
+    assert status == 1 and ERROR in output
 
 
 def test_a_dump_cut_anywhere_is_called_truncated(replayed):

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import json
 import math
 import os
 import stat
-import struct
 import warnings
 import zipfile
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 import numpy as np
 
@@ -23,11 +23,12 @@ from safeops._core.evidence.arguments import MOST_ARGUMENTS
 from safeops._core.runtime.location import Line, Location
 
 if TYPE_CHECKING:
+    from numpy.lib.npyio import NpzFile
     from numpy.typing import NDArray
 
-_END_RECORD = struct.Struct("<4s16x4s8xI6x")  # a zip64 locator's place, then the end record's mark and directory size
-_MOST_DIRECTORY_BYTES = 2**16
-_MOST_HEADER_BYTES = 2**10
+_ZIP_MARK = b"PK\3\4"
+_MOST_MEMBERS = 1500
+_MOST_HEADER_BYTES = 2**10 + 10  # of an array, with its mark and version
 _MOST_DIMS = 32  # as in NumPy 1
 _LONGEST_TEXT = 4000
 
@@ -66,17 +67,27 @@ class Dump(NamedTuple):
         return violation._replace(shape=self.shape, offset=offset, offenders=self.offenders, largest=self.largest)
 
 
+class _Rationed(io.BufferedReader):
+    """`zipfile` parses a directory of any length, which it takes in one read. Arrays are read in small parts."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is not None and size > dumps.MOST_MANIFEST_BYTES:
+            raise _damaged("it lists too many members, or too large a one")
+        return super().read(size)
+
+
 def read(path: str) -> Dump:
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
             raise RefusedError("is a folder; name one dump in it" if os.path.isdir(path) else "is not a plain file")
-        with open(path, "rb") as file:
+        with _Rationed(io.FileIO(path)) as file:
             _check_outline(file)
-            with zipfile.ZipFile(file) as archive:
+            with np.load(file, allow_pickle=False) as archive:
+                _check_members(archive.zip.infolist())
                 return _dump(archive)
     except OSError as error:
         raise RefusedError(f"cannot be read: {error.strerror}") from None
-    except (zipfile.BadZipFile, EOFError, NotImplementedError, UnicodeDecodeError):
+    except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError):
         raise _damaged("its archive is corrupt") from None
 
 
@@ -84,35 +95,35 @@ def _damaged(what: str) -> RefusedError:
     return RefusedError(f"is damaged: {what}")
 
 
-def _check_outline(file: IO[bytes]) -> None:
-    """Refuse what `zipfile` would be slow on: it parses a directory of any length before it can be asked."""
+def _check_outline(file: _Rationed) -> None:
     size = os.fstat(file.fileno()).st_size
     if size > dumps.MOST_BYTES:
         raise RefusedError(f"is too large: {size:,} bytes, where a dump has at most {dumps.MOST_BYTES // 2**20} MiB")
-    opening = file.read(30 + len(dumps.MANIFEST))  # the first member's header, then its name
-    if not size or not opening.startswith(b"PK\3\4"[:size]) or not dumps.MANIFEST.encode().startswith(opening[30:]):
+    # `numpy.load` would take a lone array too, and allocate it at once.
+    if not size or not _ZIP_MARK.startswith(file.read(len(_ZIP_MARK))):
         raise RefusedError("is not a safeops dump" if size else "is empty")
-    file.seek(max(size - _END_RECORD.size, 0))
-    locator, mark, directory = _END_RECORD.unpack(file.read().rjust(_END_RECORD.size))
-    if mark != b"PK\5\6":
+    if not zipfile.is_zipfile(file):
         raise RefusedError("is truncated")
-    if locator == b"PK\6\7" or directory > _MOST_DIRECTORY_BYTES:
+    file.seek(0)
+
+
+def _check_members(members: list[zipfile.ZipInfo]) -> None:
+    if dumps.MANIFEST not in (member.filename for member in members):
+        raise RefusedError("is not a safeops dump")
+    if len(members) > _MOST_MEMBERS:
         raise _damaged("it lists too many members")
-    if directory > size - _END_RECORD.size:
-        raise _damaged("its directory is larger than the file")
-
-
-def _dump(archive: zipfile.ZipFile) -> Dump:
-    members = archive.infolist()
     if any(member.compress_type != zipfile.ZIP_STORED or member.flag_bits & 1 for member in members):
         raise RefusedError("is compressed or encrypted, which a dump never is")
     if sum(max(member.file_size, member.compress_size) for member in members) > dumps.MOST_BYTES:  # they can overlap
         raise _damaged("its members are larger than a dump can be")
     if not all(0 <= member.header_offset < dumps.MOST_BYTES for member in members):
         raise _damaged("a member starts outside the file")
-    manifest = _manifest(archive)
-    arrays = {name[:-4]: _array(archive.read(name)) for name in set(archive.namelist()) if name.endswith(".npy")}
-    values, shape, start = arrays.get(dumps.VALUES), manifest.shape(), manifest.optional("start", manifest.whole)
+
+
+def _dump(archive: NpzFile) -> Dump:
+    """It loads only the arrays that it knows of, and each of them once."""
+    manifest, array = _manifest(archive), functools.cache(functools.partial(_array, archive))
+    values, shape, start = array(dumps.VALUES), manifest.shape(), manifest.optional("start", manifest.whole)
     rule = _rule(manifest.table("rule"))
     if values is None:
         raise _damaged("the checked values are missing")
@@ -133,7 +144,7 @@ def _dump(archive: zipfile.ZipFile) -> Dump:
         manifest.whole("offenders"),
         values,
         start,
-        [_input(_Table(entry, "inputs"), arrays) for entry in inputs],
+        [_input(_Table(entry, "inputs"), array) for entry in inputs],
         manifest.optional("largest", manifest.number),
     )
 
@@ -185,14 +196,12 @@ def _number(value: Any, name: str) -> Number:
     raise _invalid(name)
 
 
-def _manifest(archive: zipfile.ZipFile) -> _Table:
-    if dumps.MANIFEST not in archive.namelist():
-        raise _damaged("its manifest is missing")
-    if archive.getinfo(dumps.MANIFEST).file_size > dumps.MOST_MANIFEST_BYTES:
+def _manifest(archive: NpzFile) -> _Table:
+    if archive.zip.getinfo(dumps.MANIFEST).file_size > dumps.MOST_MANIFEST_BYTES:
         raise _damaged("its manifest is too large")
     try:
         # Converting a number of a million digits takes seconds, so it is cut to one that is still out of range.
-        fields = json.loads(archive.read(dumps.MANIFEST), parse_int=lambda digits: int(digits[:30]))
+        fields = json.loads(archive.zip.read(dumps.MANIFEST), parse_int=lambda digits: int(digits[:30]))
     except (ValueError, RecursionError):
         raise _damaged("its manifest is not JSON") from None
     manifest = _Table(fields, "format")
@@ -204,18 +213,25 @@ def _manifest(archive: zipfile.ZipFile) -> _Table:
     return manifest
 
 
-def _array(content: bytes) -> NDArray[Any]:
-    """`numpy.load` would allocate whatever size the header claims."""
-    stream = io.BytesIO(content)
+def _array(archive: NpzFile, name: str) -> NDArray[Any] | None:
+    member = f"{name}.npy"
+    if member not in archive.zip.namelist():
+        return None
+    with archive.zip.open(member) as stream:
+        header = io.BytesIO(stream.read(_MOST_HEADER_BYTES))
     try:
-        if np.lib.format.read_magic(stream) != (1, 0) or int.from_bytes(content[8:10], "little") > _MOST_HEADER_BYTES:
-            raise ValueError
         with warnings.catch_warnings():
             warnings.simplefilter("error")  # they quote the header
-            shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
-        if dtype.kind not in "biuf" or dtype.itemsize > 8 or len(shape) > _MOST_DIMS or min(shape, default=0) < 0:
-            raise ValueError
-        return np.frombuffer(content[stream.tell() :], dtype).reshape(shape, order="F" if fortran else "C")
+            # NumPy allocates whatever size a header claims, so the claim is compared with the member's size first.
+            version = np.lib.format.read_magic(header)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(header)
+            fits = math.prod(shape) * dtype.itemsize == archive.zip.getinfo(member).file_size - header.tell()
+            is_plain = dtype.kind in "biuf" and dtype.itemsize <= 8 and len(shape) <= _MOST_DIMS
+            if version != (1, 0) or not fits or not is_plain or min(shape, default=0) < 0:
+                raise ValueError
+            return archive[member]
+    except zipfile.BadZipFile:
+        raise
     except Exception:  # the header is Python source, and its parser raises errors of many types
         raise _damaged("one of its arrays is not a plain array of numbers") from None
 
@@ -249,8 +265,9 @@ def _site(manifest: _Table) -> Site:
     return Site(manifest.text("op"), manifest.text("device"), location, manifest.optional("layer", layer))
 
 
-def _input(entry: _Table, arrays: dict[str, NDArray[Any]]) -> Input:
-    array = entry.optional("array", entry.text)
-    if array is not None and array not in arrays:
+def _input(entry: _Table, array: Callable[[str], NDArray[Any] | None]) -> Input:
+    name = entry.optional("array", entry.text)
+    values = None if name is None else array(name)
+    if name is not None and values is None:
         raise _damaged("the values of an input are missing")
-    return Input(entry.text("name"), entry.text("text"), entry.optional("shape", entry.shape), arrays.get(array))
+    return Input(entry.text("name"), entry.text("text"), entry.optional("shape", entry.shape), values)
