@@ -1,4 +1,3 @@
-import codecs
 import dataclasses
 import random
 from importlib import metadata
@@ -52,10 +51,10 @@ def test_each_built_in_patch_has_sources_and_a_row_in_the_readme():
     assert [patch.name for patch in built_in if not patch.sources or patch.path.name not in readme] == []
 
 
-@pytest.mark.parametrize("encode", [lambda text: codecs.BOM_UTF8 + text.encode(), lambda text: text.encode("utf-16")])
-def test_a_file_saved_on_windows_reads_the_same(tmp_path, encode):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     path = tmp_path / SAMPLE.name
-    path.write_bytes(encode(SAMPLE.read_text().replace("\n", "\r\n")))
+    path.write_bytes(SAMPLE.read_text().replace("\n", "\r\n").encode(encoding))
     assert patches.read(path) == dataclasses.replace(patches.read(SAMPLE), path=path)
 
 

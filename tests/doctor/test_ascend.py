@@ -145,6 +145,12 @@ def test_a_version_file_is_read_up_to_the_limit_and_no_further(home):
     assert "is larger than 1 MiB" in problem
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "gbk"])
+def test_a_version_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "version.info").write_bytes("Version=24.1.rc2\r\n# 驱动\r\n".encode(encoding))
+    assert ascend_files.read_pairs(tmp_path / "version.info") == {"version": "24.1.rc2"}
+
+
 def test_a_fifo_in_place_of_a_version_file_does_not_block(home):
     os.mkfifo(home / "version.cfg")
     (problem,) = problems(check(home))

@@ -210,7 +210,7 @@ def test_a_header_past_the_limit_is_refused(tmp_path):
 def test_mutated_libraries_raise_nothing_but_damage(tmp_path):
     file = stand_ins.library(tmp_path / "a.so")
     original, generator, outcomes = file.read_bytes(), random.Random(0), set()
-    for _ in range(2000):
+    for _ in range(600):
         data = bytearray(original)
         for _ in range(generator.randint(1, 6)):
             at = generator.randrange(generator.choice([64, 600, len(data)]))

@@ -1,10 +1,12 @@
 """`SAFEOPS_REPORT`: which lines it gets, and that they stay whole."""
 
 import collections
+import os
 import subprocess
 import sys
 import threading
 
+import filelock
 import numpy as np
 import pytest
 import torch
@@ -132,10 +134,26 @@ def test_a_report_that_was_moved_away_starts_again(report):
 def test_a_writer_stuck_with_the_lock_does_not_stop_the_others(report, monkeypatch):
     monkeypatch.setattr(writer, "_PATIENCE", 0.02)
     report.parent.mkdir()
-    with report.open("ab") as stuck:
-        writer._lock(stuck.fileno(), True)
+    report.touch()
+    with filelock.FileLock(report.with_name(".events.jsonl.lock")), writer._turn(str(report)) as alone:
+        assert not alone
         refuse(np.array([3]), report=report)
     assert columns(report, "value") == [(3,)]
+
+
+def test_a_report_is_written_where_its_lock_cannot_be_made(report):
+    report.with_name(".events.jsonl.lock").mkdir(parents=True)
+    refuse(np.array([3]), report=report)
+    assert columns(report, "value") == [(3,)]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no named pipes in folders")
+def test_a_report_that_is_a_pipe_gets_its_lines_and_no_lock_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        refuse(np.array([3]), report=tmp_path / "pipe")
+        assert strict_json(reader.read())["value"] == 3
+    assert os.listdir(tmp_path) == ["pipe"]
 
 
 def test_threads_share_a_report(report):

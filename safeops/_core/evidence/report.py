@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,19 +11,6 @@ from safeops._core.evidence import console, ranks, stored
 
 FORMAT = 1
 _PATIENCE = 1.0  # seconds; a writer that was suspended while it held the lock must not stall the job
-
-if sys.platform == "win32":
-    import msvcrt
-
-    def _lock(descriptor: int, on: bool) -> None:
-        os.lseek(descriptor, 2**31 - 2, os.SEEK_SET)  # Windows keeps readers from locked bytes, so lock a far one
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if on else msvcrt.LK_UNLCK, 1)
-
-else:
-    import fcntl
-
-    def _lock(descriptor: int, on: bool) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if on else fcntl.LOCK_UN)
 
 
 def write(path: str, fields: dict[str, Any]) -> None:
@@ -42,7 +27,7 @@ def _append(path: str, line: bytes) -> None:
     # Opened for each line, so that no buffer dies with a killed process and the file can be rotated.
     descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
     try:
-        with _turn(descriptor) as alone:
+        with _turn(path) as alone:
             size = os.fstat(descriptor).st_size
             if size and os.path.isfile(path):
                 os.lseek(descriptor, size - 1, os.SEEK_SET)
@@ -61,19 +46,21 @@ def _append(path: str, line: bytes) -> None:
 
 
 @contextlib.contextmanager
-def _turn(descriptor: int) -> Iterator[bool]:
-    """Hold the file's lock if it can be had. Appending alone is not atomic on NFS or Windows."""
-    deadline, alone = time.monotonic() + _PATIENCE, False
-    while not alone and time.monotonic() < deadline:
-        try:
-            _lock(descriptor, True)
-            alone = True
-        except (BlockingIOError, PermissionError):
-            time.sleep(0.001)
-        except OSError:  # a file system without locks
-            break
-    try:
+def _turn(path: str) -> Iterator[bool]:
+    """Hold the report's lock if it can be had. Appending alone is not atomic on NFS or Windows."""
+    import filelock  # slow to import, and a clean run never needs it
+
+    with contextlib.ExitStack() as held:
+        alone = False
+        if os.path.isfile(path):  # not a terminal or a pipe
+            # The wait may time out, the folder may be read-only, and the file system may have no locks.
+            with contextlib.suppress(OSError, NotImplementedError):
+                held.enter_context(filelock.FileLock(_lock_file(path)).acquire(_PATIENCE, poll_interval=0.001))
+                alone = True
         yield alone
-    finally:
-        if alone:
-            _lock(descriptor, False)  # closing would not do, if another thread has forked meanwhile
+
+
+def _lock_file(path: str) -> str:
+    """Hidden, so that a pattern that collects the folder's reports does not take it for one."""
+    folder, name = os.path.split(os.path.realpath(path))
+    return os.path.join(folder, f".{name}.lock")

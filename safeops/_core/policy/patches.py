@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -88,7 +87,7 @@ def _files(path: Path) -> list[Path]:
 
 def read(path: Path, trusted: bool = False) -> Patch:
     """A `trusted` file's requirements are parsed only when they matter, which spares every start-up an import."""
-    table = _Table(path, _parse(path))
+    table = _Table(path, _parse(path, trusted))
     framework = catalog.choice(table.text("framework"), catalog.FRAMEWORKS, table.source("framework"))
     remedy = catalog.choice(table.text("remedy"), _REMEDIES, table.source("remedy"))
     ops = tuple(catalog.op_name(op, table.source("ops")) for op in table.texts("ops"))
@@ -131,7 +130,7 @@ def remedies_for(framework: str, op: str) -> tuple[str, ...]:
     return ("rewrite", "cpu") if (framework, op) == ("torch", "index_put") else ("cpu",)
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def _parse(path: Path, trusted: bool) -> dict[str, Any]:
     try:
         if not path.is_file():  # opening a pipe would wait for ever
             raise ConfigError(f"{path}: no such patch file or folder.")
@@ -141,14 +140,19 @@ def _parse(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: cannot read this patch file: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: a patch file may hold at most {MAX_BYTES // 1024} KiB.")
-    # Windows PowerShell's `>` writes UTF-16.
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return toml.loads(data.decode(encoding))
+        return toml.loads(data.decode() if trusted else _decoded(data))
     except UnicodeError:
         raise ConfigError(f"{path}: a patch file must be saved as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid TOML: {error}.") from None
+
+
+def _decoded(data: bytes) -> str:
+    """Windows PowerShell's `>` writes UTF-16."""
+    import json  # here, since the built-in patches are read at every start-up
+
+    return data.decode(json.detect_encoding(data))
 
 
 class _Table:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import stat
@@ -42,7 +43,7 @@ def read_pairs(file: Path) -> dict[str, str]:
         raise VersionFileError(file, f"cannot be read: {failure.strerror}") from None
     if len(data) > MAX_BYTES:
         raise VersionFileError(file, f"is larger than {MAX_BYTES >> 20} MiB, so it is no version file")
-    text = data.decode("utf-8-sig", errors="replace").replace("\0", "")
+    text = data.decode(json.detect_encoding(data), errors="replace").replace("\0", "")
     pairs = (line.partition("=") for line in text.splitlines())
     return {key.strip().lower(): value.strip().strip("\"'") for key, equals, value in pairs if equals}
 

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import stat
-import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+from elftools.elf.structs import ELFStructs
 
 # Real libraries have about 15 segments and 50 dynamic entries, however large their code is.
 MAX_SEGMENTS = 1024
 MAX_DYNAMIC_ENTRIES = 4096
 _MAX_NAME = 256
-
-_PT_LOAD, _PT_DYNAMIC = 1, 2
-_DT_STRTAB, _DT_SONAME = 5, 14
-_MACHINES = {3: "x86", 8: "mips", 21: "ppc64", 22: "s390", 40: "arm", 62: "x86_64", 183: "aarch64"}
-
-# By class, 32-bit then 64-bit. Padding skips the fields that are not needed.
-_HEADER = {1: "18xH8xII6xHHHH2x", 2: "18xH12xQQ6xHHHH2x"}
-_SEGMENT = {1: "III4xI12x", 2: "I4xQQ8xQ16x"}
-_DYNAMIC_ENTRY = {1: "II", 2: "QQ"}
 
 
 class DamagedError(Exception):
@@ -40,55 +33,57 @@ def read(path: Path) -> Library:
     if not stat.S_ISREG(path.stat().st_mode):  # opening a FIFO would block
         raise DamagedError("is not a regular file")
     with path.open("rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        identity = _take(file, 0, min(size, 6), size)
+        size = os.fstat(file.fileno()).st_size
+        identity = file.read(6)
         if not size:
             raise DamagedError("is empty")
         if len(identity) < 6 or identity[:4] != b"\x7fELF" or not {identity[4], identity[5]} <= {1, 2}:
             raise DamagedError("is not a shared library: it has no ELF header")
-        kind, order = identity[4], "<" if identity[5] == 1 else ">"
+        bits = 32 * identity[4]
+        layouts = _layouts(bits, little_endian=identity[5] == 1)
 
-        def table(layout: str, offset: int, count: int) -> list[tuple[int, ...]]:
-            row = struct.Struct(order + layout)
-            return list(row.iter_unpack(_take(file, offset, row.size * count, size)))
+        def table(layout: Any, offset: int, count: int) -> list[Any]:
+            if offset + layout.sizeof() * count > size:
+                raise DamagedError(f"is truncated: it ends inside its headers, after {size:,} bytes")
+            file.seek(offset)
+            return [layout.parse_stream(file) for _ in range(count)]
 
-        header = table(_HEADER[kind], 0, 1)[0]
-        machine, segments_at, sections_at, segment_size, segment_count, section_size, section_count = header
-        if segment_size != struct.calcsize(order + _SEGMENT[kind]) or not 0 < segment_count <= MAX_SEGMENTS:
+        (header,) = table(layouts.Elf_Ehdr, 0, 1)
+        if header.e_phentsize != layouts.Elf_Phdr.sizeof() or not 0 < header.e_phnum <= MAX_SEGMENTS:
             raise DamagedError("has a corrupt ELF header")
-        segments = table(_SEGMENT[kind], segments_at, segment_count)
-        loaded = [segment[1:] for segment in segments if segment[0] == _PT_LOAD]
-        end = max((offset + length for offset, _, length in loaded if length), default=0)
+        segments = table(layouts.Elf_Phdr, header.e_phoff, header.e_phnum)
+        loaded = [segment for segment in segments if segment.p_type == "PT_LOAD" and segment.p_filesz]
+        end = max((segment.p_offset + segment.p_filesz for segment in loaded), default=0)
         if end > size:
             raise DamagedError(
                 f"is truncated: it has {size:,} bytes and its code and data run to byte {end:,}, "
                 "so loading it can end in SIGBUS"
             )
 
-        entries: dict[int, int] = {}
-        for _, offset, _, length in [segment for segment in segments if segment[0] == _PT_DYNAMIC][:1]:
-            count = min(length // struct.calcsize(order + _DYNAMIC_ENTRY[kind]), MAX_DYNAMIC_ENTRIES)
-            entries = {entry[0]: entry[1] for entry in table(_DYNAMIC_ENTRY[kind], offset, count)}
+        entries = {}
+        if dynamic := next((segment for segment in segments if segment.p_type == "PT_DYNAMIC"), None):
+            count = min(dynamic.p_filesz // layouts.Elf_Dyn.sizeof(), MAX_DYNAMIC_ENTRIES)
+            entries = {entry.d_tag: entry.d_val for entry in table(layouts.Elf_Dyn, dynamic.p_offset, count)}
         soname = None
-        if _DT_STRTAB in entries and _DT_SONAME in entries:
-            soname = _string_at(file, entries[_DT_STRTAB] + entries[_DT_SONAME], loaded)
-    architecture = f"{32 * kind}-bit {_MACHINES.get(machine, f'machine {machine}')}"
-    return Library(architecture, soname, sections_at + section_size * section_count > size)
+        if "DT_STRTAB" in entries and "DT_SONAME" in entries:
+            soname = _string_at(file, entries["DT_STRTAB"] + entries["DT_SONAME"], loaded)
+    machine = header.e_machine  # a number, if it has no name
+    name = machine.removeprefix("EM_").lower() if isinstance(machine, str) else f"machine {machine}"
+    return Library(f"{bits}-bit {name}", soname, header.e_shoff + header.e_shentsize * header.e_shnum > size)
 
 
-def _take(file: BinaryIO, offset: int, length: int, size: int) -> bytes:
-    data = b""
-    if offset + length <= size:
-        file.seek(offset)
-        data = file.read(length)
-    if len(data) < length:
-        raise DamagedError(f"is truncated: it ends inside its headers, after {size:,} bytes")
-    return data
+@functools.cache
+def _layouts(bits: int, little_endian: bool) -> ELFStructs:
+    """`ELFFile` will not do: it reads the section table, which is the first thing that a cut library loses."""
+    layouts = ELFStructs(little_endian=little_endian, elfclass=bits)
+    layouts.create_basic_structs()
+    layouts.create_advanced_structs()
+    return layouts
 
 
-def _string_at(file: BinaryIO, address: int, loaded: list[tuple[int, ...]]) -> str | None:
-    for offset, start, length in loaded:
-        if start <= address < start + length:
-            file.seek(offset + address - start)
+def _string_at(file: BinaryIO, address: int, loaded: list[Any]) -> str | None:
+    for segment in loaded:
+        if segment.p_vaddr <= address < segment.p_vaddr + segment.p_filesz:
+            file.seek(segment.p_offset + address - segment.p_vaddr)
             return file.read(_MAX_NAME).partition(b"\0")[0].decode(errors="replace")
     return None

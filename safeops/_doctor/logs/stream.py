@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import gzip
 import io
 import itertools
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -65,7 +67,9 @@ def blocks(file: IO[bytes]) -> Iterator[str]:
         if head.startswith(magic):
             raise UnreadableError(f"is {kind}; give it as plain text or gzip")
     chunks = itertools.chain([head], chunks)
-    if encoding := _wide_encoding(head):
+    encoding = json.detect_encoding(head)
+    # A log that was emptied while its job wrote to it starts with NULs, which would pass for "utf-32-be".
+    if encoding not in ("utf-8", "utf-8-sig", "utf-32-be"):
         chunks = (text.encode() for text in codecs.iterdecode(chunks, encoding, errors="replace"))
     for chunk in _cut_between_words(chunks):
         # NULs are what is left of UTF-16 that was appended to a narrow file, and of a crash's unwritten pages.
@@ -93,17 +97,6 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
         raise UnreadableError(f"is a damaged gzip file: {error}") from None
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    """UTF-16 by its mark, or by the zero that goes with each ASCII character."""
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    sample = head[:256]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) // 4 and min(even, odd) < len(sample) // 16:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
 def _cut_between_words(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Blocks that end in white space, so that no character or colour code is split between two."""
     pending = bytearray()
@@ -117,19 +110,17 @@ def _cut_between_words(chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _decode(data: bytes) -> str:
-    try:
+    """On Chinese Windows, Python writes GBK and native libraries write UTF-8, into one file.
+
+    A detector such as charset-normalizer picks one encoding for it all, and takes UTF-8 with a torn end for GBK.
+    """
+    with contextlib.suppress(UnicodeDecodeError):
         return data.decode()
-    except UnicodeDecodeError:
-        # On Chinese Windows, Python writes GBK and native libraries write UTF-8, into one file.
-        return "".join(map(_decode_line, re.split(rb"(?<=\n)", data)))
+    return "".join(map(_decode_line, data.splitlines(keepends=True)))
 
 
 def _decode_line(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        pass
-    try:
-        return line.decode("gb18030")
-    except UnicodeDecodeError:
-        return line.decode(errors="replace")
+    for encoding in ("utf-8", "gb18030"):
+        with contextlib.suppress(UnicodeDecodeError):
+            return line.decode(encoding)
+    return line.decode(errors="replace")
