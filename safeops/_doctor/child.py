@@ -9,10 +9,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Callable
 
 _KEPT_OUTPUT = 1 << 20  # bytes, from the end of each stream
 
@@ -78,27 +79,47 @@ class Outcome:
 
 
 def run_python(
-    code: str, *arguments: str, timeout: float, variables: Mapping[str, str] | None = None, python: str | None = None
+    code: str,
+    *arguments: str,
+    timeout: float,
+    variables: Mapping[str, str] | None = None,
+    python: str | None = None,
+    on_record: Callable[[dict[str, Any]], None] = lambda record: None,
 ) -> Outcome:
     """Run `code` in a fresh interpreter, with `arguments` in `sys.argv[1:]`.
 
     The code may call `report(**fields)`. Each call is one of the outcome's `records`, even if the child
-    dies right after it. See `run_program` for the environment. `python` is another interpreter than
-    this one, in which the code cannot count on importing safeops.
+    dies right after it, and goes to `on_record` while the child runs. See `run_program` for the environment.
+    `python` is another interpreter than this one, in which the code cannot count on importing safeops.
     """
-    with tempfile.TemporaryDirectory(prefix="safeops-") as folder:
-        records = Path(folder, "records.jsonl")
-        records.touch()
+    records: list[dict[str, Any]] = []
+    with tempfile.TemporaryDirectory(prefix="safeops-") as folder, open(Path(folder, "records.jsonl"), "w+b") as file:
+
+        def collect() -> None:
+            *whole_lines, unfinished = file.read().split(b"\n")
+            file.seek(-len(unfinished), os.SEEK_CUR)
+            for record in map(json.loads, whole_lines):
+                records.append(record)
+                on_record(record)
+
         # A checkout that is not installed needs this folder. Another Python would find our frameworks in it too.
         home = [] if python else [str(Path(__file__).resolve().parents[2])]
-        command = [python or sys.executable, "-c", _PRELUDE, json.dumps(home), str(records), code, *arguments]
-        outcome = run_program(command, timeout=timeout, variables=variables)
-        *whole_lines, _cut_short = records.read_text(encoding="utf-8").split("\n")
-    return replace(outcome, records=tuple(map(json.loads, whole_lines)))
+        command = [python or sys.executable, "-c", _PRELUDE, json.dumps(home), str(file.name), code, *arguments]
+        outcome = run_program(command, timeout=timeout, variables=variables, meanwhile=collect)
+        collect()
+    return replace(outcome, records=tuple(records))
 
 
-def run_program(command: Sequence[str], *, timeout: float, variables: Mapping[str, str] | None = None) -> Outcome:
+def run_program(
+    command: Sequence[str],
+    *,
+    timeout: float,
+    variables: Mapping[str, str] | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> Outcome:
     """Run `command` for at most `timeout` seconds; raises OSError if it cannot be started.
+
+    `meanwhile` is called several times a second while it runs.
 
     The child inherits no safeops setting and is not guarded, even under `safeops run`, unless `variables`
     sets SAFEOPS_MODE.
@@ -116,8 +137,11 @@ def run_program(command: Sequence[str], *, timeout: float, variables: Mapping[st
             start_new_session=True,
         )
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(timeout)
+            deadline = time.monotonic() + timeout
+            while process.returncode is None and (left := deadline - time.monotonic()) > 0:
+                meanwhile()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(min(left, 0.1))
         finally:
             timed_out = process.returncode is None
             if timed_out:

@@ -20,6 +20,12 @@ def test_a_death_by_signal_is_a_result_that_keeps_earlier_records():
     assert (outcome.signal, outcome.ending) == ("SIGSEGV", "was killed by SIGSEGV")
 
 
+def test_a_record_is_passed_on_while_the_child_still_runs(tmp_path):
+    code = "import os, time; report(step=1)\nwhile not os.path.exists(sys.argv[1]): time.sleep(0.01)\nreport(step=2)"
+    outcome = run_python(code, str(tmp_path / "go"), timeout=60, on_record=lambda _: (tmp_path / "go").touch())
+    assert outcome.ok and outcome.records == ({"step": 1}, {"step": 2})
+
+
 def test_a_windows_crash_counts_as_a_signal():
     assert Outcome(0xC0000005, False, "", "").ending == "was killed by an access violation"
 

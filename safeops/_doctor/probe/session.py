@@ -5,16 +5,13 @@ from __future__ import annotations
 import json
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
 from safeops._core.errors import ConfigError
 from safeops._doctor import child
 from safeops._doctor.probe.inquiry import Defect, Result, Verdict
-from safeops._doctor.probe.journal import Journal
 from safeops._doctor.text import printable
 
 # `python -c` searches the current folder, where a checkout named `paddle` would hide the installed one.
@@ -22,8 +19,10 @@ _CODE = """\
 import json, sys
 sys.path[:] = json.loads(sys.argv[1])
 from safeops._doctor.probe import session, worker
-worker.Worker(session.Job(*json.loads(sys.argv[2])), sys.argv[3]).run()
+worker.Worker(session.Job(*json.loads(sys.argv[2])), sys.argv[3], report).run()
 """
+KNOWN = "known.json"
+"""The file in the probe's folder that gives each child the results of the earlier ones, by trial."""
 _WATCHDOG = "Timeout ("  # how `faulthandler` starts its last words
 # Ascend compiles a kernel at its first use, which can take a minute.
 CASE_SECONDS = 120.0
@@ -49,26 +48,34 @@ class Report(NamedTuple):
 
 
 def probe(framework: str, device: str | None, imports: Sequence[str], show: Callable[[str], None]) -> Report:
-    job = Job(framework, device, imports, CASE_SECONDS, START_SECONDS)
+    known: dict[str, Result] = {}
+    shown = None
+
+    def follow(record: dict[str, Any]) -> None:
+        nonlocal device, shown
+        device = record.get("device", device)
+        if record.get("progress") not in (None, shown):
+            shown = record["progress"]
+            show(f"{framework} on {device}: {shown}")
+
+    show(f"{framework}: starting")
     with tempfile.TemporaryDirectory(prefix="safeops-") as folder:
-        journal = Journal(Path(folder, "journal"))
-        with _progress(journal.path, framework, show):
-            while True:
-                arguments = json.dumps(sys.path, default=str), json.dumps(job), folder
-                outcome = child.run_python(_CODE, *arguments, timeout=_CHILD_SECONDS)
-                records = journal.news()
-                device = next((record["device"] for record in records if "device" in record), device)
-                last = records[-1] if records else {}
-                if "verdict" in last:
-                    return Report(device, _verdict(*last["verdict"]), last["pins"])
-                if "absent" in last:
-                    return Report(device)
-                if "progress" in last:
-                    death = Result("died", f"the process {_ending(outcome, job.case_seconds)}")
-                    journal.write(trial=last["trial"], result=death)
-                    journal.news()
-                elif "restart" not in last and "result" not in last:  # a child that died between cases still gained
-                    return Report(device, trouble=_trouble(records, _ending(outcome, job.start_seconds)))
+        while True:
+            Path(folder, KNOWN).write_text(json.dumps(known), encoding="utf-8")
+            job = Job(framework, device, imports, CASE_SECONDS, START_SECONDS)
+            arguments = json.dumps(sys.path, default=str), json.dumps(job), folder
+            outcome = child.run_python(_CODE, *arguments, timeout=_CHILD_SECONDS, on_record=follow)
+            records = outcome.records
+            known.update((record["trial"], Result(*record["result"])) for record in records if "result" in record)
+            last = records[-1] if records else {}
+            if "verdict" in last:
+                return Report(device, _verdict(*last["verdict"]), last["pins"])
+            if "absent" in last:
+                return Report(device)
+            if "progress" in last:
+                known[last["trial"]] = Result("died", f"the process {_ending(outcome, job.case_seconds)}")
+            elif "restart" not in last and "result" not in last:  # a child that died between cases still gained
+                return Report(device, trouble=_trouble(records, _ending(outcome, job.start_seconds)))
 
 
 def _verdict(defects: list[Any], sound: list[str], unsupported: list[str], quirks: list[Any], cases: int) -> Verdict:
@@ -90,28 +97,3 @@ def _trouble(records: Sequence[dict[str, Any]], ending: str) -> str:
     if step.startswith("--import"):
         raise ConfigError(trouble)
     return trouble
-
-
-@contextmanager
-def _progress(path: Path, framework: str, show: Callable[[str], None]) -> Iterator[None]:
-    """From a thread, since the main one must be in `run_python` for an interrupt to end the child."""
-    journal, done = Journal(path), threading.Event()
-
-    def follow() -> None:
-        shown, device, finished = None, None, False
-        while not finished:
-            finished = done.wait(0.1)
-            for record in journal.news():
-                device = record.get("device", device)
-                if record.get("progress") not in (None, shown):
-                    shown = record["progress"]
-                    show(f"{framework} on {device}: {shown}")
-
-    show(f"{framework}: starting")
-    thread = threading.Thread(target=follow, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()

@@ -1,4 +1,4 @@
-"""The probe's child process. It notes each step in the journal before taking it, as any may be its last."""
+"""The probe's child process. It reports each step before taking it, as any may be its last."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import contextlib
 import faulthandler
 import importlib
 import importlib.util
+import json
 import os
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Callable, NoReturn
 
 import safeops
 from safeops._core import catalog
@@ -22,10 +23,9 @@ from safeops._core.runtime.state import state
 from safeops._doctor.probe import cases, patch_files
 from safeops._doctor.probe.cases import Case
 from safeops._doctor.probe.inquiry import Inquiry, Remedies, Result
-from safeops._doctor.probe.journal import Journal
 from safeops._doctor.probe.kit import AbsentError, Kit
 from safeops._doctor.probe.problems import Draw
-from safeops._doctor.probe.session import Job
+from safeops._doctor.probe.session import KNOWN, Job
 
 _ABOUT_DTYPES = re.compile(r"dtype|data ?type|\bDT_[A-Z]|not implemented for '", re.IGNORECASE)
 
@@ -33,12 +33,11 @@ _ABOUT_DTYPES = re.compile(r"dtype|data ?type|\bDT_[A-Z]|not implemented for '",
 class Worker:
     kit: Kit
 
-    def __init__(self, job: Job, folder: str) -> None:
-        self._job, self._folder = job, Path(folder)
-        self._journal = Journal(self._folder / "journal")
-        records = self._journal.news()
-        self._known = {record["trial"]: Result(*record["result"]) for record in records if "result" in record}
-        self._device: str | None = next((record["device"] for record in records if "device" in record), job.device)
+    def __init__(self, job: Job, folder: str, report: Callable[..., None]) -> None:
+        self._job, self._folder, self._report = job, Path(folder), report
+        known = json.loads((self._folder / KNOWN).read_text(encoding="utf-8"))
+        self._known = {trial: Result(*result) for trial, result in known.items()}
+        self._device = job.device
         self._selected: str | None = None
         self._remedies: Remedies = {}
 
@@ -52,7 +51,7 @@ class Worker:
             self._device = self._device or self.kit.accelerator()
         if self._device is None:
             self._end(absent=True)
-        self._journal.write(device=self._device)
+        self._report(device=self._device)
         # The parent set `off`, so that an import of `safeops.auto` above would leave the kernels alone.
         os.environ.pop("SAFEOPS_MODE", None)
         safeops.disable()
@@ -69,12 +68,12 @@ class Worker:
         self._end(verdict=Inquiry(framework, by_op, self._attempt, kind).run(), pins=self._pins)
 
     def _end(self, **record: object) -> NoReturn:
-        self._journal.write(**record)
+        self._report(**record)
         os._exit(0)  # a framework's exit handlers may hang or crash on a faulted device
 
     @contextlib.contextmanager
     def _step(self, name: str) -> Iterator[None]:
-        self._journal.write(step=name)
+        self._report(step=name)
         try:
             with _limit(self._job.start_seconds):
                 yield
@@ -95,12 +94,12 @@ class Worker:
                 progress = (
                     f"trying {remedies[op]} for {op}" if op in remedies else f"{op} again, with remedies for others"
                 )
-            self._journal.write(trial=trial, progress=None if on_cpu and device != self._device else progress)
+            self._report(trial=trial, progress=None if on_cpu and device != self._device else progress)
             with _limit(self._job.case_seconds):
                 result, usable = self._try(case, catalog.device_type(device))
             if not usable:
                 self._end(trial=trial, result=result, restart=True)
-            self._journal.write(trial=trial, result=result)
+            self._report(trial=trial, result=result)
             self._known[trial] = result
         return self._known[trial]
 
