@@ -3,8 +3,9 @@
 PYTHON ?= python3
 # Where torch's device tests and the benchmarks run, such as cuda or npu.
 DEVICE ?=
+# How many suites run at once.
+JOBS ?= 2
 
-CURRENT := torch mindspore paddle
 OTHERS := torch-1.11 torch-2.1 torch-py313 mindspore-old paddle-old
 KERNEL := .venvs/kernel.built
 TORCH := .venvs/torch/bin
@@ -14,15 +15,34 @@ export OMP_NUM_THREADS ?= 1
 # Installs skip byte-compiling, so without the cache each of the tests' many processes would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-native test-all test-slow lint bench $(addprefix test-,$(CURRENT) $(OTHERS))
+# Each suite's output comes in one piece, where make can do that (4.0 and later), and a failure does not stop the rest.
+ifneq ($(filter test test-all test-torch test-native,$(MAKECMDGOALS)),)
+MAKEFLAGS += --jobs=$(JOBS) --keep-going $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
+endif
+
+# torch's suite runs in parts, which share the cores. test-torch-rest takes whatever no part names.
+PARTS := ops skip install
+PATHS_skip := tests/backends/torch/skip
+PATHS_install := tests/test_install.py tests/test_benchmarks.py tests/cli
+PATHS_ops := $(wildcard tests/backends/torch/test_*.py)
+TORCH_PARTS := $(addprefix test-torch-,$(PARTS) rest)
+NATIVE_PARTS := test-native-own test-native-again
+SUITES := $(addprefix test-,mindspore paddle $(OTHERS))
+
+.PHONY: demo test test-torch test-native test-all test-slow lint bench $(TORCH_PARTS) $(NATIVE_PARTS) $(SUITES)
 .PRECIOUS: .venvs/%/ready
 
 demo: .venvs/torch/demo-ready
 	@$(TORCH)/python -m safeops demo
 
-test: $(addprefix test-,$(CURRENT)) test-native
+# make starts them in this order, so the long ones belong first.
+test: test-torch test-mindspore test-native-own test-paddle
 
-test-all: test $(addprefix test-,$(OTHERS))
+test-all: test-native-again test $(addprefix test-,$(OTHERS))
+
+test-torch: $(TORCH_PARTS)
+
+test-native: $(NATIVE_PARTS)
 
 # The Arm test needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
 test-slow: .venvs/torch/ready $(KERNEL)
@@ -40,7 +60,11 @@ bench: .venvs/torch/bench-ready .venvs/mindspore/ready .venvs/paddle/ready $(KER
 TORCH_ALONE := tests/core tests/contract $(patsubst %,tests/backends/torch/test_%.py,\
 	checks reports rewrite fallback defer schedule subscripts every_release activation owners)
 NOT_CURRENT := -m "not slow and not current"
-test-torch: SELECT = $(ON_DEVICE)
+$(addprefix test-torch-,$(PARTS)): SELECT = $(PATHS_$(@:test-torch-%=%))
+test-torch-rest: SELECT = $(addprefix --ignore=,$(foreach part,$(PARTS),$(PATHS_$(part))))
+# The tests of torch's native checks, and then the other tests of its guards again, on those checks.
+test-native-own: SELECT = --native tests/contract tests/backends/torch/native
+test-native-again: SELECT = --native tests/backends tests/evidence --ignore=tests/backends/torch/native
 test-mindspore: SELECT = --framework=mindspore
 test-paddle: SELECT = --framework=paddle
 test-mindspore-old: SELECT = --framework=mindspore $(NOT_CURRENT)
@@ -49,12 +73,13 @@ test-paddle-old: SELECT = --framework=paddle $(NOT_CURRENT)
 test-torch-1.11 test-torch-2.1: SELECT = --device=cpu $(NOT_CURRENT) $(TORCH_ALONE) tests/backends/torch/test_mechanisms.py
 test-torch-py313: SELECT = $(NOT_CURRENT) $(TORCH_ALONE)
 
-$(addprefix test-,$(CURRENT) $(OTHERS)): test-%: .venvs/%/ready $(KERNEL)
-	.venvs/$*/bin/python -m pytest -q -p no:cacheprovider $(SELECT)
+$(SUITES): test-%: .venvs/%/ready $(KERNEL)
+	@echo "== $@"
+	@.venvs/$*/bin/python -m pytest -q -p no:cacheprovider $(SELECT)
 
-# The same tests again on torch's native checks, and those of the native path itself.
-test-native: .venvs/torch/ready $(KERNEL)
-	$(TORCH)/python -m pytest -q -p no:cacheprovider --native $(ON_DEVICE) tests/contract tests/backends tests/evidence
+$(TORCH_PARTS) $(NATIVE_PARTS): .venvs/torch/ready $(KERNEL)
+	@echo "== $@"
+	@$(TORCH)/python -m pytest -q -p no:cacheprovider $(ON_DEVICE) $(SELECT)
 
 INTERPRETER = $(PYTHON)
 $(addprefix .venvs/,$(addsuffix /ready,$(OTHERS))): INTERPRETER = "$$(.ci/find-python 3.9)"
