@@ -10,6 +10,7 @@ import safeops
 from safeops._core import catalog
 from safeops._core.runtime import checkpoints
 from safeops._core.runtime.state import state
+from safeops._pytest_plugin import simulate  # noqa: F401 - the fixture, which a checkout has no entry point for
 from tests.process import ROOT
 
 # What runs in every environment; the rest of the suite runs once, beside torch.
@@ -76,14 +77,6 @@ def fresh_safeops():
     with contextlib.suppress(RuntimeError):  # the test may have killed its device
         checkpoints.take(list(state.busy))  # the native records are outside Python
     state.reset()
-
-
-@pytest.fixture
-def simulate():
-    """`safeops.testing.simulate`, with the device healthy again after the test."""
-    safeops.testing.simulate().reset()
-    yield safeops.testing.simulate
-    safeops.testing.simulate().reset()
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import venv
 
 import pytest
@@ -104,6 +105,16 @@ def test_with_no_framework_list_skips_every_op_and_demo_asks_for_torch(installs,
     assert "active" not in output_of(listed)
     assert "no framework is installed" in listed.stdout
     assert "needs the `torch` extra" in demo.stdout
+
+
+def test_pytest_finds_the_plug_in_of_an_install_even_in_a_process_that_is_guarded_already(installs, tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "import numpy, safeops\n"
+        "def test_it(): safeops.safe_loss(lambda y: 0.0, labels='y', num_classes=3)(numpy.array([7]))\n"
+    )
+    command = [installs / "wheel" / "bin" / "safeops", "run", sys.executable, "-m", "pytest", "--safeops", "-Werror"]
+    done = run_python(*command, cwd=tmp_path, PYTHONPATH=str(installs / "wheel"), SAFEOPS_MODE="defer")
+    assert done.returncode == 1 and "FAILED test_it.py::test_it - safeops.BadIndexError" in done.stdout, done.stderr
 
 
 def nms_in(folder):
