@@ -12,8 +12,10 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from safeops._core.errors import ConfigError
+from safeops._core.terminal import inert
 
 _COMMANDS = {
     "run": "run a command with every Python process in it guarded",
@@ -27,9 +29,14 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(inert(message))  # it may quote the files that a shell's pattern matched
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else [*argv]  # not `list`, which the subcommand of that name hides
-    parser = argparse.ArgumentParser(prog="safeops", description="Guard fragile accelerator ops.")
+    parser = _Parser(prog="safeops", description="Guard fragile accelerator ops.")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -43,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = module.run(arguments)
         sys.stdout.flush()
     except ConfigError as error:
-        print(f"safeops: {error}", file=sys.stderr)
+        print(f"safeops: {inert(str(error))}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

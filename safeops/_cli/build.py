@@ -6,10 +6,10 @@ import argparse
 import importlib
 import importlib.util
 import os
-import sys
 
 from safeops._core import catalog
 from safeops._core.errors import ConfigError
+from safeops._core.evidence import console
 from safeops._core.runtime import scopes
 from safeops._core.runtime.state import state
 
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         scopes.enable({"native": "on"})
     except ConfigError:
-        print(f"safeops: cannot build, because {state.status['torch', catalog.NATIVE]}.", file=sys.stderr)
+        console.say(f"safeops: cannot build, because {state.status['torch', catalog.NATIVE]}.")
         return 1
     from safeops._backends.torch.native.cache import Cache
 

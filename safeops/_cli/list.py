@@ -12,10 +12,12 @@ from typing import NamedTuple
 from safeops import _backends, _nms
 from safeops._core import catalog, settings
 from safeops._core.catalog import names_of
+from safeops._core.evidence import console
 from safeops._core.policy.patches import Patch
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import scopes
 from safeops._core.runtime.state import state
+from safeops._core.terminal import inert
 from safeops._doctor import child
 from safeops._doctor.text import printable
 
@@ -33,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     policy = Policy(settings.from_environment())
+    for doubt in policy.doubts():
+        console.say(doubt)
     frameworks = {name: _inspect(name, policy) for name in catalog.FRAMEWORKS}
     devices = ", ".join(sorted(policy.settings.devices)) or "all"
     print(f"mode: {policy.mode.name}\ndevices: {devices}\nhost NMS: {_nms.implementation()}")
@@ -40,7 +44,10 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{name}: {framework.problem or 'guarded'}")
         if catalog.NATIVE in framework.ops:
             reason = framework.ops.pop(catalog.NATIVE)
-            print(f"{name}'s checks: " + (f"portable, because {reason}" if reason else "native, since they are built"))
+            print(
+                f"{name}'s checks: "
+                + (f"portable, because {inert(reason)}" if reason else "native, since they are built")
+            )
     found = [op for framework in frameworks.values() for op in framework.ops]
     _print_table("OP", [row for op in dict.fromkeys((*catalog.OPS, *found)) for row in _op(op, policy, frameworks)])
     _print_table("PATCH", [_patch(patch, policy, frameworks[patch.framework]) for patch in policy.patches])
@@ -113,4 +120,4 @@ def _print_table(title: str, rows: Sequence[tuple[str, str, str]]) -> None:
         width = max(len(row[0]) for row in rows)
         print()
         for name, status, detail in [(title, "STATUS", "DETAIL"), *rows]:
-            print(f"{name:{width}}  {status:7}  {detail}")
+            print(inert(f"{name:{width}}  {status:7}  {detail}"))

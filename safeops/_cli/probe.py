@@ -15,6 +15,7 @@ from safeops._core.errors import ConfigError
 from safeops._core.evidence import console
 from safeops._core.policy.policy import Policy
 from safeops._core.settings import Settings
+from safeops._core.terminal import inert
 from safeops._doctor.probe import patch_files, session
 from safeops._doctor.probe.inquiry import Defect, Verdict
 from safeops._doctor.text import paragraph, printable
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{advice}\nTo test the CPU's own kernels, pass --device cpu.")
     defects = [defect for report in reports if report.verdict for defect in report.verdict.defects]
     if any(defect.remedy for defect in defects):
-        variable = f"To use the patches, set SAFEOPS_PATCHES={folder}"
+        variable = f"To use the patches, set SAFEOPS_PATCHES={inert(str(folder))}"
         print(variable if folder else "To save the remedies as patch files, run this again with --write DIR.")
     return 1 if defects or any(report.trouble for report in reports) else 0
 

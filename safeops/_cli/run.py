@@ -12,6 +12,7 @@ from pathlib import Path
 from safeops._core import settings
 from safeops._core.errors import ConfigError
 from safeops._core.policy.policy import Policy
+from safeops._core.terminal import inert
 from safeops._doctor.child import Outcome
 
 _STARTUP = Path(__file__).resolve().parent / "startup"
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     killer = Outcome(status, timed_out=False, stdout="", stderr="").signal
     if killer is not None:
         advice = _ADVICE.get(killer, "A crash like this often means a broken installation:")
-        print(f"safeops: {command[0]} was killed by {killer}. {advice} run `safeops doctor`.", file=sys.stderr)
+        print(f"safeops: {inert(command[0])} was killed by {killer}. {advice} run `safeops doctor`.", file=sys.stderr)
     return 128 - status if status < 0 else status
 
 

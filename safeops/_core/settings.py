@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Callable, TypedDict, Union
 
 from safeops._core import catalog
 from safeops._core.errors import ConfigError, SafeOpsWarning
+from safeops._core.policy import devices
 from safeops._core.runtime.modes import MODES
+from safeops._core.terminal import inert
 
 _PREFIX = "SAFEOPS_"
+# `set` on Windows and Docker's `--env-file` keep the quotes that a shell would take off.
+_QUOTED = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)')\s*""")
 _Path = Union[str, "os.PathLike[str]"]
 
 
@@ -47,17 +52,17 @@ class Settings:
     trace: str = "off"
 
 
-def _words(value: Any, source: str) -> list[str]:
+def _text(value: Any) -> str:
     items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    return [word for item in items for word in str(item).replace(",", " ").lower().split()]
+    return ",".join(map(str, items))
 
 
-def _devices(value: Any, source: str) -> frozenset[str]:
-    return frozenset(map(catalog.device_type, _words(value, source)))
+def _words(value: Any) -> list[str]:
+    return _text(value).replace(",", " ").lower().split()
 
 
 def _fallback(value: Any, source: str) -> frozenset[str]:
-    ops = frozenset(catalog.op_name(word, source) for word in _words(value, source))
+    ops = frozenset(catalog.op_name(word, source) for word in _words(value))
     if "schedule" in ops:
         raise ConfigError(f"{source}: a schedule has no fallback. To train past its end, set schedule to hold.")
     return ops
@@ -65,7 +70,7 @@ def _fallback(value: Any, source: str) -> frozenset[str]:
 
 def _disable(value: Any, source: str) -> frozenset[str]:
     # Patch names are allowed here, so the policy validates these once it has read the patches.
-    return frozenset(catalog.kernel_name(word) or word for word in _words(value, source))
+    return frozenset(catalog.kernel_name(word) or inert(word) for word in _words(value))
 
 
 def _path(value: Any, source: str) -> str:
@@ -95,7 +100,7 @@ def _native(value: Any, source: str) -> str:
 
 _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "mode": lambda value, source: catalog.choice(str(value), MODES, source),
-    "devices": _devices,
+    "devices": lambda value, source: devices.parse(_text(value), source),
     "fallback": _fallback,
     "disable": _disable,
     "schedule": lambda value, source: catalog.choice(str(value), ("raise", "hold"), source),
@@ -109,9 +114,14 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
 _VARIABLES = {_PREFIX + name.upper(): name for name in _PARSERS}
 
 
+def _unquoted(text: str) -> str:
+    quoted = _QUOTED.fullmatch(text)
+    return quoted[1] or quoted[2] or "" if quoted else text
+
+
 def switched_off() -> bool:
     """Whether `SAFEOPS_MODE=off` is set, which overrides every argument and every other variable."""
-    return os.environ.get("SAFEOPS_MODE", "").strip().lower() == "off"
+    return _unquoted(os.environ.get("SAFEOPS_MODE", "")).strip().lower() == "off"
 
 
 def variables() -> tuple[str, ...]:
@@ -125,11 +135,11 @@ def from_environment() -> Settings:
     for variable in os.environ:
         if variable.upper().startswith(_PREFIX) and variable not in _VARIABLES:
             near = catalog.suggestion(variable.upper(), _VARIABLES)
-            warnings.warn(f"{variable} is not a safeops variable.{near}", SafeOpsWarning, stacklevel=2)
+            warnings.warn(f"{inert(variable)} is not a safeops variable.{near}", SafeOpsWarning, stacklevel=2)
     return Settings(
         **{
             name: _PARSERS[name](text, variable)
-            for (variable, name), text in zip(_VARIABLES.items(), variables())
+            for (variable, name), text in zip(_VARIABLES.items(), map(_unquoted, variables()))
             if text.strip()
         }
     )

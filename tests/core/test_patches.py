@@ -88,6 +88,12 @@ def test_a_bad_file_names_itself_the_key_and_what_is_allowed(tmp_path, changes, 
         safeops.enable(patches=write(tmp_path, **changes))
 
 
+def test_a_patch_for_no_known_device_opens_and_is_said_to_match_nothing(tmp_path, capsys):
+    safeops.enable(patches=write(tmp_path, devices='["cdua"]'))
+    said = capsys.readouterr().err
+    assert "the patch mine names 'cdua'" in said and "Did you mean 'cuda'?" in said
+
+
 def test_a_missing_path_is_an_error(tmp_path):
     with pytest.raises(safeops.ConfigError, match="typo: no such patch file"):
         safeops.enable(patches=tmp_path / "typo")

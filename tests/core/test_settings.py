@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 
 import safeops
@@ -37,6 +38,66 @@ def test_an_unknown_value_names_its_variable_and_the_way_out(monkeypatch, variab
     monkeypatch.setenv(variable, value)
     with pytest.raises(safeops.ConfigError, match=f"{variable}.*{said}"):
         safeops.enable()
+
+
+def refuses_a_bad_label():
+    try:
+        safeops.safe_loss(lambda labels: 0.0, labels="labels", num_classes=3)(np.array([7]))
+    except safeops.BadIndexError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize(
+    ("value", "meant"),
+    [
+        *[(value, "") for value in ("all", " ALL ", "*", '"all"', "all,cuda", '""')],
+        *[(value, "cpu") for value in ('"cpu"', "'CPU'", "[cpu]", "\u201ccpu\u201d", "cpu;")],
+        *[(value, "cuda cpu") for value in ("cuda;cpu", "['cuda:0', 'cpu']", "gpu:0,1,cpu", "cuda\uff0ccpu")],
+    ],
+)
+def test_devices_that_are_clear_are_guarded_without_a_word(monkeypatch, capsys, value, meant):
+    monkeypatch.setenv("SAFEOPS_DEVICES", value)
+    assert settings.from_environment().devices == set(meant.split())
+    assert refuses_a_bad_label()
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "value", ["0,1", "cuda,0", "auto", "none", "-cpu", "cuda|cpu", "cuda*", ":x", "all,xla", "\x1b"]
+)
+def test_devices_that_are_not_clear_are_refused(monkeypatch, value):
+    with pytest.raises(safeops.ConfigError, match=r"^devices: "):
+        safeops.enable(devices=value.split(","))
+    monkeypatch.setenv("SAFEOPS_DEVICES", value)
+    with pytest.raises(safeops.ConfigError, match=r"^SAFEOPS_DEVICES: "):
+        safeops.enable()
+
+
+def test_a_name_that_no_known_device_has_is_said_once(monkeypatch, capsys):
+    monkeypatch.setenv("SAFEOPS_DEVICES", "cpus,mlu")
+    safeops.enable()
+    with safeops.guard(max_skips=1):
+        assert not refuses_a_bad_label()
+    (said,) = capsys.readouterr().err.splitlines()
+    assert "(SAFEOPS_DEVICES) names 'cpus'" in said and said.endswith("Did you mean 'cpu'?")
+
+
+def test_all_in_a_scope_widens_what_the_process_guards():
+    safeops.enable(devices="cuda")
+    with safeops.guard(devices="all"):
+        assert refuses_a_bad_label()
+    assert not refuses_a_bad_label()
+
+
+def test_quotes_that_no_shell_took_off_are_forgiven(monkeypatch, tmp_path):
+    monkeypatch.setenv("SAFEOPS_MODE", '"defer"')
+    monkeypatch.setenv("SAFEOPS_REPORT", f"'{tmp_path / 'my log'}' ")
+    monkeypatch.setenv("SAFEOPS_DUMP", '""')
+    found = settings.from_environment()
+    assert (found.mode, found.report, found.dump) == ("defer", str(tmp_path / "my log"), None)
+    monkeypatch.setenv("SAFEOPS_MODE", '"off"')
+    assert settings.switched_off()
 
 
 def test_an_unknown_variable_warns_with_the_nearest_match(monkeypatch):

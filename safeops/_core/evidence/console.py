@@ -1,4 +1,4 @@
-"""Tell the user through `logging` and `warnings`, so that the console shows each thing once."""
+"""Tell the user through `logging`, `warnings` and standard error, in text that a terminal will not act on."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import contextlib
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 from safeops._core.errors import SafeOpsWarning
 from safeops._core.runtime.location import Line, locate
 from safeops._core.runtime.state import state
+from safeops._core.terminal import inert, inert_lines
 
 logger = logging.getLogger("safeops")
 logger.addHandler(logging.NullHandler())
@@ -19,7 +19,7 @@ logger.addHandler(logging.NullHandler())
 
 def log(level: int, text: str, line: Line, **attributes: Any) -> None:
     if logger.isEnabledFor(level):
-        record = logger.makeRecord(logger.name, level, line.file, line.number, "%s", (text,), None)
+        record = logger.makeRecord(logger.name, level, inert(line.file), line.number, "%s", (inert_lines(text),), None)
         vars(record).update(attributes)  # `extra` raises if the user's record factory sets a rank too
         logger.handle(record)
 
@@ -39,32 +39,15 @@ def shows_log() -> bool:
 
 
 def warn(text: str, line: Line) -> None:
-    """Warn of something just logged. Filters and `catch_warnings` always see it, the console only if it is news."""
-    captured = getattr(warnings.showwarning, "__module__", None) == "logging"  # by `logging.captureWarnings`
-    with contextlib.ExitStack() as stack:
-        if shows_log() or (captured and logger.isEnabledFor(logging.WARNING)):
-            stack.enter_context(_muted("showwarning" if captured else "formatwarning", text))
-        warnings.warn_explicit(text, SafeOpsWarning, line.file, line.number)
-
-
-@contextlib.contextmanager
-def _muted(hook: str, text: str) -> Iterator[None]:
-    """Make a display hook of `warnings` pass over this one text, since other threads use it meanwhile."""
-    usual = getattr(warnings, hook)
-    setattr(
-        warnings, hook, lambda message, *more, **named: "" if str(message) == text else usual(message, *more, **named)
-    )
-    try:
-        yield
-    finally:
-        setattr(warnings, hook, usual)
+    """Warn at the user's line. The log may have shown it too, but only a warning obeys filters and can be caught."""
+    warnings.warn_explicit(inert_lines(text), SafeOpsWarning, inert(line.file), line.number)
 
 
 def say(text: str) -> None:
     """Print on standard error, which may be closed, absent, or a file on a full disk."""
     if sys.stderr is not None:
         with contextlib.suppress(OSError, ValueError):
-            sys.stderr.write(f"{text}\n")  # in one piece, because ranks share a console
+            sys.stderr.write(f"{inert_lines(text)}\n")  # in one piece, because ranks share a console
             sys.stderr.flush()
 
 

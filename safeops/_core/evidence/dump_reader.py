@@ -23,7 +23,6 @@ from safeops._core.evidence.arguments import MOST_ARGUMENTS
 from safeops._core.runtime.location import Line, Location
 
 if TYPE_CHECKING:
-    from numpy.lib.npyio import NpzFile
     from numpy.typing import NDArray
 
 _ZIP_MARK = b"PK\3\4"
@@ -120,9 +119,9 @@ def _check_members(members: list[zipfile.ZipInfo]) -> None:
         raise _damaged("a member starts outside the file")
 
 
-def _dump(archive: NpzFile) -> Dump:
-    """It loads only the arrays that it knows of, and each of them once."""
-    manifest, array = _manifest(archive), functools.cache(functools.partial(_array, archive))
+def _dump(archive: Any) -> Dump:
+    """From what `numpy.load` returned. Only the arrays that this release knows of are loaded, each of them once."""
+    manifest, array = _manifest(archive.zip), functools.cache(functools.partial(_array, archive))
     values, shape, start = array(dumps.VALUES), manifest.shape(), manifest.optional("start", manifest.whole)
     rule = _rule(manifest.table("rule"))
     if values is None:
@@ -196,12 +195,12 @@ def _number(value: Any, name: str) -> Number:
     raise _invalid(name)
 
 
-def _manifest(archive: NpzFile) -> _Table:
-    if archive.zip.getinfo(dumps.MANIFEST).file_size > dumps.MOST_MANIFEST_BYTES:
+def _manifest(archive: zipfile.ZipFile) -> _Table:
+    if archive.getinfo(dumps.MANIFEST).file_size > dumps.MOST_MANIFEST_BYTES:
         raise _damaged("its manifest is too large")
     try:
         # Converting a number of a million digits takes seconds, so it is cut to one that is still out of range.
-        fields = json.loads(archive.zip.read(dumps.MANIFEST), parse_int=lambda digits: int(digits[:30]))
+        fields = json.loads(archive.read(dumps.MANIFEST), parse_int=lambda digits: int(digits[:30]))
     except (ValueError, RecursionError):
         raise _damaged("its manifest is not JSON") from None
     manifest = _Table(fields, "format")
@@ -213,7 +212,7 @@ def _manifest(archive: NpzFile) -> _Table:
     return manifest
 
 
-def _array(archive: NpzFile, name: str) -> NDArray[Any] | None:
+def _array(archive: Any, name: str) -> NDArray[Any] | None:
     member = f"{name}.npy"
     if member not in archive.zip.namelist():
         return None

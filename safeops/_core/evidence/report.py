@@ -17,7 +17,7 @@ def write(path: str, fields: dict[str, Any]) -> None:
     """Add one line. A failure warns once, and the next line is tried all the same: a full disk may be cleared."""
     try:
         _append(path, stored.encode({"format": FORMAT, **ranks.stamp(), **fields}) + b"\n")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         console.trouble(path, f"safeops cannot write its report to {path} ({console.reason(error)}). The run goes on.")
 
 

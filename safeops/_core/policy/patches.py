@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from safeops._core import catalog, toml
 from safeops._core.errors import ConfigError
+from safeops._core.terminal import inert
 
 if TYPE_CHECKING:
     from packaging.markers import Marker
@@ -82,11 +83,18 @@ def _files(path: Path) -> list[Path]:
         # Hidden files are editors' backups and the `._` companions that macOS leaves.
         return sorted(f for f in path.iterdir() if f.suffix.lower() == ".toml" and not f.name.startswith("."))
     except OSError as error:
-        raise ConfigError(f"{path}: cannot read this patch folder: {error.strerror}.") from None
+        raise ConfigError(f"{inert(str(path))}: cannot read this patch folder: {error.strerror}.") from None
 
 
 def read(path: Path, trusted: bool = False) -> Patch:
     """A `trusted` file's requirements are parsed only when they matter, which spares every start-up an import."""
+    try:
+        return _patch(path, trusted)
+    except ConfigError as error:  # it names the file, and may quote from it
+        raise ConfigError(inert(str(error))) from None
+
+
+def _patch(path: Path, trusted: bool) -> Patch:
     table = _Table(path, _parse(path, trusted))
     framework = catalog.choice(table.text("framework"), catalog.FRAMEWORKS, table.source("framework"))
     remedy = catalog.choice(table.text("remedy"), _REMEDIES, table.source("remedy"))
@@ -102,14 +110,14 @@ def read(path: Path, trusted: bool = False) -> Patch:
     for requirement in () if trusted else table.texts("requires"):
         if _requirement(requirement) is None:
             raise table.wrong("requires", f"cannot read {requirement!r}")
-    devices = tuple(map(catalog.device_type, table.texts("devices")))
+    devices = tuple(inert(catalog.device_type(name)) for name in table.texts("devices"))
     when = table.text("when") if "when" in table.values else None
     if when is not None and (when, framework, {*ops}, {*devices}) != (AI_CPU, "torch", {"index_put"}, {"npu"}):
         raise table.wrong("when", f"got {when!r} for {framework}'s {', '.join(ops)} on {', '.join(devices)}")
     if remedy == "hold" and table.texts("chips"):
         raise ConfigError(f"{table.source('chips')}: a schedule ends alike on every chip, so hold takes no chips.")
     return Patch(
-        name="-".join(path.stem.lower().split()),
+        name=inert("-".join(path.stem.lower().split())),
         path=path,
         summary=table.text("summary"),
         framework=framework,

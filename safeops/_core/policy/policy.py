@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Callable, NamedTuple
 
 from safeops._core import catalog
-from safeops._core.policy import chips, patches
+from safeops._core.policy import chips, devices, patches
 from safeops._core.runtime.modes import MODES
 from safeops._core.settings import Settings
 
@@ -32,6 +32,12 @@ class Policy:
             self.mode.votes or self.mode.watches
         )
         """Whether it asks for anything, beyond the built-in patches, that matters once its scope has ended."""
+
+    def doubts(self) -> list[str]:
+        """A sentence for each device name, in the settings or in a patch, that seems to match nothing."""
+        named = [(name, "devices (SAFEOPS_DEVICES)") for name in sorted(self.settings.devices)]
+        named += [(name, f"the patch {patch.name}") for patch in self.patches for name in patch.devices]
+        return [doubt for name, source in named if (doubt := devices.doubt(name, source))]
 
     def guards_device(self, device: str) -> bool:
         chosen = self.settings.devices

@@ -8,7 +8,6 @@ import gzip
 import io
 import itertools
 import json
-import re
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
