@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from safeops import _backends
+from safeops import _backends, _notebook
 from safeops._core import settings
+from safeops._core.evidence import console
 from safeops._core.evidence import events as _events
 from safeops._core.evidence.history import Event
 from safeops._core.policy.policy import Policy
@@ -42,8 +43,11 @@ def events() -> list[Event]:
 
 
 def _activate(policy: Policy) -> None:
+    for doubt in policy.doubts():
+        console.notice(doubt, doubt)
     _backends.activate(policy)
     ending.watch()
+    _notebook.watch()
     if policy.mode.waits:
         workers.watch_pools()
 
