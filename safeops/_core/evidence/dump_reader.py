@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import io
 import json
@@ -82,9 +83,10 @@ def read(path: str) -> Dump:
         with _Rationed(io.FileIO(path)) as file:
             _check_outline(file)
             with np.load(file, allow_pickle=False) as archive:
-                _check_members(archive.zip.infolist())
                 return _dump(archive)
     except OSError as error:
+        if error.errno == errno.EINVAL:  # `zipfile` in Python 3.9 seeks to an offset even if that is negative
+            raise _damaged("its archive is corrupt") from None
         raise RefusedError(f"cannot be read: {error.strerror}") from None
     except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError):
         raise _damaged("its archive is corrupt") from None
@@ -103,6 +105,8 @@ def _check_outline(file: _Rationed) -> None:
         raise RefusedError("is not a safeops dump" if size else "is empty")
     if not zipfile.is_zipfile(file):
         raise RefusedError("is truncated")
+    with zipfile.ZipFile(file) as archive:  # NumPy 1.19 prints a traceback after an archive that it could not open
+        _check_members(archive.infolist())
     file.seek(0)
 
 
