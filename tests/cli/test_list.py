@@ -18,7 +18,7 @@ def test_each_op_and_patch_is_active_or_skipped_with_the_reason(tmp_path):
     assert rows["nms"] == ["active", "torch"]
     assert rows["aten::cumsum"] == ["active", "torch; cpu (SAFEOPS_FALLBACK)"]
     assert rows["take"] == ["skipped", "turned off by SAFEOPS_DISABLE"]
-    assert rows["ascend-index-put"] == ["active", "rewrite for index_put on npu"]
+    assert rows["ascend-index-put"] == ["active", "rewrite for index_put on npu (chips Ascend*; ai-cpu)"]
     assert rows["old"][1].startswith("requires torch<1, found 2.")
 
 

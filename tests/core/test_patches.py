@@ -76,6 +76,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ({"when": '"ai-cpu"'}, "'when'.*gather on cuda.*Allowed: .ai-cpu., for torch's index_put on npu"),
         ({"when": '"jit"', "ops": '["index_put"]', "devices": '["npu"]'}, "'when': got 'jit'"),
         ({"format": "2"}, "'format'.*newer safeops"),
+        ({"format": '"1"'}, "'format': got '1'. Allowed: the number 1"),
         ({"format": "true"}, "'format'"),
         ({"summary": "oops"}, "not valid TOML.*line 1"),
         ({"summary": "[" * 20_000}, "not valid TOML"),

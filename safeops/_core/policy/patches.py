@@ -170,7 +170,8 @@ class _Table:
         self.path, self.values = path, values
         version = values.get("format", FORMAT)
         if type(version) is not int or version != FORMAT:
-            raise self.wrong("format", f"got {version!r}; a newer format needs a newer safeops")
+            advice = "; a newer format needs a newer safeops" if type(version) is int else ""
+            raise self.wrong("format", f"got {version!r}{advice}")
         for key in values:
             if key not in _KEYS:
                 near = catalog.suggestion(key.lower(), _KEYS)
