@@ -1,6 +1,8 @@
 """Precise errors and safe fallbacks for fragile accelerator ops, in PyTorch, MindSpore and Paddle.
 
 `import safeops.auto` guards the whole process. `guard` and `safe_loss` guard one function.
+
+PYTEST_DONT_REWRITE: pytest would otherwise warn that its plug-in's package is imported already, under `safeops run`.
 """
 
 import importlib as _importlib

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from safeops._core.catalog import FRAMEWORKS
+from safeops._core.terminal import inert
 
 _USER, _LIBRARY, _FRAMEWORK, _HIDDEN = range(4)
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))) + os.sep
@@ -30,7 +31,7 @@ class Line(NamedTuple):
         if installed:
             return f"{installed['path']}:{self.number}"
         try:
-            return f"{self.file.removeprefix(os.path.join(os.getcwd(), ''))}:{self.number}"
+            return inert(f"{self.file.removeprefix(os.path.join(os.getcwd(), ''))}:{self.number}")
         except OSError:  # the working directory was deleted
             return f"{self.file}:{self.number}"
 

@@ -44,15 +44,21 @@ def probe(simulate, monkeypatch, capsys):
     def run(*arguments, ops=None, **defects):
         npu = simulate(**defects)
 
-        def run_child(code, _, job, folder, timeout):
+        def run_child(code, _, job, folder, timeout, on_record):
+            records = []
+
+            def report(**record):
+                records.append(json.loads(json.dumps(record)))
+                on_record(records[-1])
+
             npu.reset()
             with monkeypatch.context() as patched, pytest.raises(Exit):
                 patched.setattr(os, "_exit", leave)
                 patched.setattr(sys, "path", list(sys.path))
                 patched.setattr(KIT, "rows", [row for row in KIT.rows if ops is None or row.op in ops.split()])
-                worker.Worker(session.Job(*json.loads(job)), folder).run()
+                worker.Worker(session.Job(*json.loads(job)), folder, report).run()
             safeops.disable()
-            return child.Outcome(0, False, "", "")
+            return child.Outcome(0, False, "", "", tuple(records))
 
         with monkeypatch.context() as patched:
             patched.setattr(child, "run_python", run_child)
