@@ -1,4 +1,3 @@
-import codecs
 import dataclasses
 import random
 from importlib import metadata
@@ -52,10 +51,10 @@ def test_each_built_in_patch_has_sources_and_a_row_in_the_readme():
     assert [patch.name for patch in built_in if not patch.sources or patch.path.name not in readme] == []
 
 
-@pytest.mark.parametrize("encode", [lambda text: codecs.BOM_UTF8 + text.encode(), lambda text: text.encode("utf-16")])
-def test_a_file_saved_on_windows_reads_the_same(tmp_path, encode):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     path = tmp_path / SAMPLE.name
-    path.write_bytes(encode(SAMPLE.read_text().replace("\n", "\r\n")))
+    path.write_bytes(SAMPLE.read_text().replace("\n", "\r\n").encode(encoding))
     assert patches.read(path) == dataclasses.replace(patches.read(SAMPLE), path=path)
 
 
@@ -77,6 +76,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encode):
         ({"when": '"ai-cpu"'}, "'when'.*gather on cuda.*Allowed: .ai-cpu., for torch's index_put on npu"),
         ({"when": '"jit"', "ops": '["index_put"]', "devices": '["npu"]'}, "'when': got 'jit'"),
         ({"format": "2"}, "'format'.*newer safeops"),
+        ({"format": '"1"'}, "'format': got '1'. Allowed: the number 1"),
         ({"format": "true"}, "'format'"),
         ({"summary": "oops"}, "not valid TOML.*line 1"),
         ({"summary": "[" * 20_000}, "not valid TOML"),
@@ -87,6 +87,12 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encode):
 def test_a_bad_file_names_itself_the_key_and_what_is_allowed(tmp_path, changes, said):
     with pytest.raises(safeops.ConfigError, match=f"mine.toml.*{said}"):
         safeops.enable(patches=write(tmp_path, **changes))
+
+
+def test_a_patch_for_no_known_device_opens_and_is_said_to_match_nothing(tmp_path, capsys):
+    safeops.enable(patches=write(tmp_path, devices='["cdua"]'))
+    said = capsys.readouterr().err
+    assert "the patch mine names 'cdua'" in said and "Did you mean 'cuda'?" in said
 
 
 def test_a_missing_path_is_an_error(tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from safeops._core import catalog, toml
 from safeops._core.errors import ConfigError
+from safeops._core.terminal import inert
 
 if TYPE_CHECKING:
     from packaging.markers import Marker
@@ -83,12 +83,19 @@ def _files(path: Path) -> list[Path]:
         # Hidden files are editors' backups and the `._` companions that macOS leaves.
         return sorted(f for f in path.iterdir() if f.suffix.lower() == ".toml" and not f.name.startswith("."))
     except OSError as error:
-        raise ConfigError(f"{path}: cannot read this patch folder: {error.strerror}.") from None
+        raise ConfigError(f"{inert(str(path))}: cannot read this patch folder: {error.strerror}.") from None
 
 
 def read(path: Path, trusted: bool = False) -> Patch:
     """A `trusted` file's requirements are parsed only when they matter, which spares every start-up an import."""
-    table = _Table(path, _parse(path))
+    try:
+        return _patch(path, trusted)
+    except ConfigError as error:  # it names the file, and may quote from it
+        raise ConfigError(inert(str(error))) from None
+
+
+def _patch(path: Path, trusted: bool) -> Patch:
+    table = _Table(path, _parse(path, trusted))
     framework = catalog.choice(table.text("framework"), catalog.FRAMEWORKS, table.source("framework"))
     remedy = catalog.choice(table.text("remedy"), _REMEDIES, table.source("remedy"))
     ops = tuple(catalog.op_name(op, table.source("ops")) for op in table.texts("ops"))
@@ -103,14 +110,14 @@ def read(path: Path, trusted: bool = False) -> Patch:
     for requirement in () if trusted else table.texts("requires"):
         if _requirement(requirement) is None:
             raise table.wrong("requires", f"cannot read {requirement!r}")
-    devices = tuple(map(catalog.device_type, table.texts("devices")))
+    devices = tuple(inert(catalog.device_type(name)) for name in table.texts("devices"))
     when = table.text("when") if "when" in table.values else None
     if when is not None and (when, framework, {*ops}, {*devices}) != (AI_CPU, "torch", {"index_put"}, {"npu"}):
         raise table.wrong("when", f"got {when!r} for {framework}'s {', '.join(ops)} on {', '.join(devices)}")
     if remedy == "hold" and table.texts("chips"):
         raise ConfigError(f"{table.source('chips')}: a schedule ends alike on every chip, so hold takes no chips.")
     return Patch(
-        name="-".join(path.stem.lower().split()),
+        name=inert("-".join(path.stem.lower().split())),
         path=path,
         summary=table.text("summary"),
         framework=framework,
@@ -131,7 +138,7 @@ def remedies_for(framework: str, op: str) -> tuple[str, ...]:
     return ("rewrite", "cpu") if (framework, op) == ("torch", "index_put") else ("cpu",)
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def _parse(path: Path, trusted: bool) -> dict[str, Any]:
     try:
         if not path.is_file():  # opening a pipe would wait for ever
             raise ConfigError(f"{path}: no such patch file or folder.")
@@ -141,14 +148,19 @@ def _parse(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: cannot read this patch file: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: a patch file may hold at most {MAX_BYTES // 1024} KiB.")
-    # Windows PowerShell's `>` writes UTF-16.
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return toml.loads(data.decode(encoding))
+        return toml.loads(data.decode() if trusted else _decoded(data))
     except UnicodeError:
         raise ConfigError(f"{path}: a patch file must be saved as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid TOML: {error}.") from None
+
+
+def _decoded(data: bytes) -> str:
+    """Windows PowerShell's `>` writes UTF-16."""
+    import json  # here, since the built-in patches are read at every start-up
+
+    return data.decode(json.detect_encoding(data))
 
 
 class _Table:
@@ -158,7 +170,8 @@ class _Table:
         self.path, self.values = path, values
         version = values.get("format", FORMAT)
         if type(version) is not int or version != FORMAT:
-            raise self.wrong("format", f"got {version!r}; a newer format needs a newer safeops")
+            advice = "; a newer format needs a newer safeops" if type(version) is int else ""
+            raise self.wrong("format", f"got {version!r}{advice}")
         for key in values:
             if key not in _KEYS:
                 near = catalog.suggestion(key.lower(), _KEYS)
