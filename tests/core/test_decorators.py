@@ -270,5 +270,5 @@ def test_a_scopes_own_report_is_forgotten_once_nothing_refers_to_it(tmp_path):
     with pytest.warns(safeops.SafeOpsWarning):
         safeops.ops.nms([[0, 0, 1, float("nan")]], [1.0], 0.5)
     # The last one's backward pass could still follow.
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["decorated", "request-49"]
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["decorated", "request-49"]
     assert len(state.policies) == 2 and len(state.lingering) == 1

@@ -136,3 +136,5 @@ def install() -> None:
     for kind in classes.family(Optimizer):
         if hasattr(vars(kind).get("step"), "hooked"):
             _intercept(kind)
+    for running in STEPS.note_unwrapped_step():
+        _count(running)

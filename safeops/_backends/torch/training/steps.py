@@ -20,7 +20,7 @@ from safeops._backends.torch.training.skip import buffers, modules, phase, ranks
 from safeops._backends.torch.training.skip.inheritance import Inheritance
 from safeops._backends.torch.training.weights import weights_of
 from safeops._core.errors import ConfigError, SafeOpsError
-from safeops._core.runtime import checkpoints, scopes
+from safeops._core.runtime import checkpoints, location, nesting, scopes
 from safeops._core.runtime.gradients import Pairs
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
@@ -53,6 +53,7 @@ class TorchSteps(Steps):
         super().__init__()
         self.optimizers = weights.Optimizers()
         self._hook: Any = None  # on every module, while `skip` is in force
+        self._in_unwrapped_step = False
 
     def new_round(self) -> Round:
         return _Round()
@@ -66,6 +67,13 @@ class TorchSteps(Steps):
             self._hook = None
             buffers.forget()
             phase.forget()
+
+    def note_unwrapped_step(self) -> list[Optimizer]:
+        """The optimizer whose step began before safeops was first used, as by a decorator in its closure, if any."""
+        selves = () if nesting.thread.stepping else location.selves()
+        running = [each for each in selves if isinstance(each, Optimizer)][:1]
+        self._in_unwrapped_step = bool(running)
+        return running
 
     def has_peers(self) -> bool:
         return ranks.has_peers()
@@ -95,6 +103,8 @@ class TorchSteps(Steps):
                 outer.add(outputs)
             yield
             return
+        if self._in_unwrapped_step and self.note_unwrapped_step():  # it will go ahead, whatever is found later
+            checkpoints.refuse(checkpoints.first_fault(checkpoints.pending() + checkpoints.pending(votes=True)))
         self.note_backward()
         latest.close_pass()
         backward = passes.Pass(outputs, ranks.counts() if self.skipping else {})

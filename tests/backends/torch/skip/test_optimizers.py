@@ -10,6 +10,7 @@ import safeops
 from safeops._core.runtime.state import state
 from tests.backends.torch.skip.training import Net, adam, assert_drops_exactly, assert_same, batch, loss_of, state_of
 from tests.process import output_of, run_script
+from tests.process import output_of, run_script
 
 
 class Counting(optim.SGD):
@@ -182,3 +183,22 @@ def test_a_script_that_turns_skip_on_late_is_covered(tmp_path):
         print(len(optimizer.state), [event.kind for event in safeops.events()])
     """
     assert output_of(run_script(tmp_path, source)).strip() == "0 ['fault', 'skip']"
+
+
+@pytest.mark.parametrize("mode", ["skip", "defer"])
+def test_a_step_whose_closure_is_the_first_to_use_safeops_is_counted_and_kept_clean(tmp_path, mode):
+    source = f"""
+        import torch, safeops
+        from safeops._core.runtime.state import state
+
+        def closure():
+            safeops.enable(mode="{mode}")
+            table(torch.tensor([3])).sum().backward()
+
+        table = torch.nn.Embedding(3, 1, _weight=torch.zeros(3, 1))
+        try:
+            torch.optim.Adam(table.parameters(), fused=True).step(closure)
+        except safeops.BadIndexError:
+            print(state.step, table.weight.any().item())
+    """
+    assert output_of(run_script(tmp_path, source)) == "1 False\n"
