@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable
 
 import torch
@@ -247,6 +248,72 @@ def call_kernel(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
 def resolved_kernel(op: Any, key: Any) -> Any:
     """The Python dispatcher's choice for a key: a function, or the key of a kernel."""
     return op._dispatch_cache[key] if key in op._dispatch_cache else op._get_dispatch(key)
+
+
+# For tracing, which needs a torch whose compiler can work under a dispatch mode. `can_trace` tells.
+
+THREAD_BODY = "_bootstrap_inner"  # the standard library's, in every release; unlike `run`, no subclass replaces it
+MODULE_CALL = _find("nn.Module._call_impl.__code__")
+count_dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 0)
+no_subclasses = _find("_C.DisableTorchFunction")
+is_lazy_zero = _find("Tensor._is_zerotensor", lambda tensor: False)  # such a tensor has no memory
+
+
+def can_trace() -> bool:
+    return _find("utils._python_dispatch.TorchDispatchMode.ignore_compile_internals") is not None
+
+
+def dispatch_mode_class() -> Any:
+    return torch.utils._python_dispatch.TorchDispatchMode
+
+
+def dispatch_modes() -> list[Any]:
+    """This thread's, from the bottom of the stack."""
+    return [_C._get_dispatch_stack_at(index) for index in range(count_dispatch_modes())]
+
+
+def set_dispatch_modes(modes: Iterable[Any]) -> None:
+    while count_dispatch_modes():
+        _C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the ops in the block from modes and subclasses."""
+    with no_subclasses(), _C._DisableTorchDispatch() if count_dispatch_modes() else contextlib.nullcontext():
+        yield
+
+
+def kernel_of(op: Any) -> Callable[..., Any] | None:
+    """The op as a built-in function. None for one that takes functions, such as `cond`."""
+    return getattr(op, "_op", None)
+
+
+@functools.cache
+def _lazy_keys() -> Any:
+    return KeySet(Key.Conjugate) | KeySet(Key.Negative) | KeySet(Key.ZeroTensor)
+
+
+def as_without_mode(op: Any) -> Any:
+    """A context for a mode to run `op` in. torch switches off more for a mode than it would for the op's kernel.
+
+    Kernels that conjugate lazily, as that of `pinv` does, would be wrong, and a library's would miss autocast.
+    """
+    excluded = _C._dispatch_tls_local_exclude_set() - _lazy_keys()
+    if op.namespace != "aten":
+        with _C._RestorePythonTLSSnapshot():
+            callers = _C._dispatch_tls_local_exclude_set()
+        for key in (Key.AutocastCPU, Key.AutocastCUDA, Key.AutocastPrivateUse1, Key.AutocastXPU, Key.AutocastMPS):
+            if not callers.has(key) and _C._dispatch_has_kernel(op.name()) and not has_kernel(op, key):
+                excluded = excluded - KeySet(key)
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+
+
+def is_custom(node: Any) -> bool:
+    """Whether an autograd node is that of a `torch.autograd.Function`."""
+    return hasattr(node, "_forward_cls")
 
 
 # For the waiting modes.
