@@ -90,6 +90,15 @@ def _take_turns(crew: Crew, rows: Sequence[Row], number: int, measure: str) -> N
             row["samples"].setdefault(name, []).append(times)
 
 
+def first_calls(workload: str, device: str, names: Sequence[str]) -> dict[str, float]:
+    """The seconds that the first call takes in each variant, with no other worker running."""
+    seconds = {}
+    for name in ("stock", *names):
+        with workers.crew(workload, [name], device) as crew:
+            seconds[name] = crew[name].ask("first_call")
+    return seconds
+
+
 def counts(workload: str, device: str, wanted: Mapping[str, Sequence[str]]) -> dict[str, dict[str, int]]:
     """For each variant, the counts that are wanted of one call, such as "syncs"."""
     with workers.crew(workload, list(wanted), device) as crew:

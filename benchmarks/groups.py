@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,10 @@ Row = dict[str, Any]
 FRAMEWORKS = ("torch", "mindspore", "paddle")
 IDLE_TARGET = 1.01  # for ops that are not guarded, and for SAFEOPS_MODE=off
 SKIP_TARGET = 1.05
-LAUNCH_TARGETS = {"portable": 2.5, "portable defer": 4}  # for each checked call, in a step of lookups and losses
+TRACE_TARGET = 3
+COMPILED_TARGET, COLD_COMPILE_TARGET = 1.02, 1.10
+# For each checked call, in a step of lookups and losses.
+LAUNCH_TARGETS = {"portable": 2.5, "portable async": 4, "portable defer": 4}
 
 
 class Run(NamedTuple):
@@ -77,7 +81,7 @@ def step(workload: str, target: float, budget: float, run: Run) -> Iterator[Row]
 
 
 def gpu_step(workload: str, in_raise: float, in_defer: float, run: Run) -> Iterator[Row]:
-    """The targets are what a prototype of the native path reached on an H100. It had no `skip`."""
+    """The targets are what a prototype of the native path reached on an H100. It had no `async` or `skip`."""
     workload = f"torch.gpu.{workload}"
     goals = {"native": in_raise, "native defer": in_defer} if run.on_cuda else {}
     targets = {name: goals.get(name) for name in variants.in_each_mode(run.paths(workload)[0])}
@@ -96,9 +100,28 @@ def modes(run: Run) -> Iterator[Row]:
     ):
         targets: dict[str, float | None] = {}
         for path in run.paths(workload):
-            targets.update({f"{path} defer": None, f"{path} skip": run.target(target)})
+            targets.update({f"{path} async": None, f"{path} defer": None, f"{path} skip": run.target(target)})
         (row,) = run.resolve(workload, targets, budget)
         yield {**row, "table": "modes"}
+
+
+def trace(run: Run) -> Iterator[Row]:
+    """`detect_anomaly` does less: it sees only the backward pass, and only NaN."""
+    (row,) = run.resolve("torch.gpt2:step", {"trace": run.target(TRACE_TARGET), "detect anomaly": None}, 100)
+    yield {**row, "table": "trace"}
+
+
+def compiled(run: Run) -> Iterator[Row]:
+    """Each variant compiles once, alone and with an empty cache. The timed crews load that, the control stock's."""
+    workload, paths = "torch.gpt2:compiled_step", run.paths("torch")
+    # Inductor keeps its precompiled headers outside the cache, so the first variant would build them for all.
+    children.evaluate("torch", "import torch", "torch.compile(lambda x: x.exp().sum())(torch.ones(64)).item()")
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {variants.CACHES: folder}
+        seconds = run.call(comparisons.first_calls, workload, paths, **caches)
+        yield {"table": "compiling", "seconds": seconds, "target": COLD_COMPILE_TARGET}
+        (row,) = run.resolve(workload, dict.fromkeys(paths, run.target(COMPILED_TARGET)), 120, **caches)
+    yield {**row, "table": "compiled"}
 
 
 def ops(framework: str, seconds: float, run: Run) -> Iterator[Row]:
@@ -200,6 +223,8 @@ GROUPS: dict[str, Group] = {
     "mindspore": functools.partial(step, "mindspore.classifier:step", 1.05, 50),
     "paddle": functools.partial(step, "paddle.classifier:step", 1.05, 30),
     "modes": modes,
+    "trace": trace,
+    "compiled": compiled,
     "torch-ops": functools.partial(ops, "torch", 8),
     "mindspore-ops": functools.partial(ops, "mindspore", 5),
     "paddle-ops": functools.partial(ops, "paddle", 4),

@@ -19,14 +19,18 @@ LEGEND = (
 )
 HEADINGS = {
     "native": "Native",
+    "native async": "Native `async`",
     "native defer": "Native `defer`",
     "native skip": "Native `skip`",
     "portable": "Portable",
+    "portable async": "Portable `async`",
     "portable defer": "Portable `defer`",
     "portable skip": "Portable `skip`",
     "blocking": "`CUDA_LAUNCH_BLOCKING=1`",
     "assert": "`assert`",
     "dispatch mode": "`TorchDispatchMode`",
+    "trace": "`SAFEOPS_TRACE=nan`",
+    "detect anomaly": "`detect_anomaly`",
     "off": "`SAFEOPS_MODE=off`",
     "rewrite": "Rewrite",
     "fallback": "Fallback",
@@ -124,8 +128,17 @@ def _unguarded(row: Row) -> Cells:
     return {**cells, **_times(row), **_noise(row)}
 
 
-def _off(row: Row) -> Cells:
+def _plain_step(row: Row) -> Cells:
     return {"Step": row["name"], "Target": verdict(row), **_times(row), **_noise(row)}
+
+
+def compiling(row: Row) -> Cells:
+    """A cold compile is too slow to repeat, so there is no interval and no control."""
+    seconds, target = row["seconds"], row["target"]
+    ratios = {HEADINGS[path]: seconds[path] / seconds["stock"] for path in _PATHS if path in seconds}
+    outcome = resolution.MET if max(ratios.values()) <= target else resolution.MISSED
+    cells = {"Target": _judged(f"{target:.2f}", outcome) + " in one run", "Stock": duration(seconds["stock"])}
+    return {**cells, **{heading: f"{ratio:.2f}" for heading, ratio in ratios.items()}}
 
 
 def costs(row: Row) -> Iterator[Cells]:
@@ -197,9 +210,12 @@ def op_summary(rows: Sequence[Row]) -> Iterator[Cells]:
 _TABLES: dict[str, tuple[str, Callable[[Row], Cells]]] = {
     "gpu": ("Steps of a GPU's size", _gpu_step),
     "steps": ("Whole steps", _step),
-    "modes": ("`defer` and `skip` on clean steps", _mode),
+    "modes": ("`async`, `defer` and `skip` on clean steps", _mode),
+    "trace": ("Tracing NaN", _plain_step),
+    "compiling": ("The first compiled step, with an empty cache, once in each variant", compiling),
+    "compiled": ("Compiled steps", _plain_step),
     "unguarded": ("Ops that are not guarded", _unguarded),
-    "off": ("Switched off", _off),
+    "off": ("Switched off", _plain_step),
     "rewrite": ("The rewrite, over the stock kernel", _op),
     "fallback": ("The fallback to the host, over the stock kernel", _op),
     "imports": ("Import time", _import),

@@ -17,22 +17,27 @@ _PORTABLE, _NATIVE = {"SAFEOPS_NATIVE": "off"}, {"SAFEOPS_NATIVE": "on"}
 # Those that begin with `import safeops.auto`, and their settings.
 SETTINGS = {
     "portable": _PORTABLE,
+    "portable async": {**_PORTABLE, "SAFEOPS_MODE": "async"},
     "portable defer": {**_PORTABLE, "SAFEOPS_MODE": "defer"},
     "portable skip": {**_PORTABLE, "SAFEOPS_MODE": "skip"},
     "native": _NATIVE,
+    "native async": {**_NATIVE, "SAFEOPS_MODE": "async"},
     "native defer": {**_NATIVE, "SAFEOPS_MODE": "defer"},
     "native skip": {**_NATIVE, "SAFEOPS_MODE": "skip"},
+    "trace": {**_PORTABLE, "SAFEOPS_TRACE": "nan"},
     "off": {"SAFEOPS_MODE": "off"},
     "rewrite": _PORTABLE,
     "fallback": {**_PORTABLE, "SAFEOPS_FALLBACK": "index_put,index,gather,embedding,nms"},
 }
+CACHES = "BENCHMARK_CACHES"
+"""A variable that names a folder for the compiler's caches, if they must outlast one comparison."""
 NATIVE_STATUS = "native checks"
 _REWRITE = 'summary = "Benchmark"\nframework = "torch"\nops = ["index_put"]\ndevices = ["{}"]\nremedy = "rewrite"\n'
 
 
 def in_each_mode(path: str) -> list[str]:
-    """The variants for `raise`, `defer` and `skip`."""
-    return [path, f"{path} defer", f"{path} skip"]
+    """The variants for `raise`, `async`, `defer` and `skip`."""
+    return [path, f"{path} async", f"{path} defer", f"{path} skip"]
 
 
 def before_framework(variant: str) -> None:
@@ -40,7 +45,8 @@ def before_framework(variant: str) -> None:
     if variant == "blocking":
         os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
     # With one cache, a variant could run the graph that another had compiled.
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath(f"inductor-{variant.replace(' ', '-')}")
+    name = f"inductor-{'stock' if variant == 'control' and CACHES in os.environ else variant.replace(' ', '-')}"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath(os.path.join(os.environ.get(CACHES, ""), name))
 
 
 @contextlib.contextmanager
@@ -56,6 +62,8 @@ def in_force(variant: str, framework: str, device: str) -> Iterator[None]:
             importlib.import_module("safeops.auto")
         if variant == "dispatch mode":
             stack.enter_context(importlib.import_module("benchmarks.workloads.torch.modes").Checker())
+        if variant == "detect anomaly":
+            stack.enter_context(importlib.import_module("torch").autograd.set_detect_anomaly(True))
         yield
     verify(variant, framework)
 
@@ -70,6 +78,8 @@ def verify(variant: str, framework: str) -> None:
         raise RuntimeError(f"{variant} ran on the portable path ({why_portable}); --portable-only leaves it out")
     if not variant.startswith("native") and why_portable is None:
         raise RuntimeError(f"{variant} ran on the native path")
+    if variant == "trace" and not sys.modules["safeops._backends.torch.internals"].dispatch_modes():
+        raise RuntimeError("trace ran with no tracer")
     kinds = {event.kind for event in sys.modules["safeops"].events()} if guards else set()
     if kinds & {"fault", "skip"} or (variant in ("rewrite", "fallback") and variant not in kinds):
         raise RuntimeError(f"{variant} ran with the wrong events: {kinds}")

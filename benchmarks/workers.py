@@ -34,8 +34,11 @@ class _Bench:
         self.calls = [variants.call_of(variant, case) for case in self.cases]
         self.framework = framework
         self.synchronize = framework.synchronizer(device)
-        for call in self.calls:  # a first call does more than the others, and may compile
-            call()
+        # A first call does more than the others, and may compile.
+        self._first = [timing.seconds_per_call(call, 1, self.synchronize) for call in self.calls]
+
+    def first_call(self) -> float:
+        return self._first[0]
 
     def settle(self) -> None:
         self.synchronize()

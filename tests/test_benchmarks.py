@@ -160,6 +160,24 @@ def test_backward_and_the_checkpoint_are_charged_to_the_checked_calls():
     assert cells["Host time for each call"] == "100 µs (50.0 µs to 150 µs)"
 
 
+@pytest.mark.parametrize(("portable", "expected"), [(43, "met"), (45, "**missed**")])
+def test_a_cold_compile_is_judged_on_the_slower_path(portable, expected):
+    cells = tables.compiling({"seconds": {"stock": 40, "native": 20, "portable": portable}, "target": 1.1})
+    assert (cells["Target"], cells["Native"]) == (f"1.10, {expected} in one run", "0.50")
+
+
+def test_every_mode_that_a_group_asks_for_has_its_setting_and_its_column():
+    for name in (*variants.in_each_mode("native")[1:], *variants.in_each_mode("portable")[1:]):
+        assert variants.SETTINGS[name]["SAFEOPS_MODE"] == name.split()[1]
+        assert name.split()[1] in tables.HEADINGS[name]
+
+
+def test_a_process_with_no_tracer_cannot_pass_for_one_that_traces(monkeypatch):
+    monkeypatch.setattr(state, "status", {("torch", "index"): None})
+    with pytest.raises(RuntimeError, match="trace ran with no tracer"):
+        variants.verify("trace", "torch")
+
+
 def test_steps_of_a_gpus_size_run_unasked_only_on_cuda():
     on_cpu, on_cuda = (groups.Run(device, False, 1) for device in ("cpu", "cuda:1"))
     assert {*groups.chosen(None, on_cuda)} - {*groups.chosen(None, on_cpu)} == {*groups.chosen(["gpu"], on_cpu)}
@@ -256,7 +274,7 @@ def test_a_quick_run_gives_a_table_its_rounds_and_a_chart(tmp_path, capsys, monk
 def test_a_quick_run_gives_the_costs_of_each_mode(tmp_path, capsys):
     assert main(["--quick", "--only", "costs", "--results", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
-    for mode, syncs in ("raise", 8), ("defer", 1), ("skip", 1):
+    for mode, syncs in ("raise", 8), ("async", 1), ("defer", 1), ("skip", 1):
         assert f"| A step of lookups and losses | 8 | `{mode}` | 0 +{syncs} | " in printed
 
 
