@@ -7,6 +7,7 @@ from safeops._core.runtime.state import state
 
 
 def install() -> None:
+    from safeops._backends.torch import tracing
     from safeops._backends.torch.intercept import mechanism
     from safeops._backends.torch.ops import embedding, indexing, losses
     from safeops._backends.torch.training import hooks, schedule
@@ -16,15 +17,18 @@ def install() -> None:
     state.status.update({("torch", op): None for op in indexing.ON_DEMAND})
     hooks.install()
     schedule.install()
+    tracing.install()
 
 
 def prepare(policy: Policy) -> None:
+    from safeops._backends.torch import tracing
     from safeops._backends.torch.intercept import mechanism, reads
     from safeops._backends.torch.native import activation
     from safeops._backends.torch.ops import indexing
     from safeops._backends.torch.training import hooks
 
     hooks.prepare(policy.mode)
+    tracing.prepare(policy)
     if policy.mode.at_reads:
         reads.install()
     if policy.mode.watches:

@@ -22,6 +22,7 @@ class Policy:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.mode = MODES[settings.mode]
+        self.traces = self.mode.guards and settings.trace == "nan"
         self.patches = patches.load(settings.patches) if self.mode.guards else ()
         if self.mode.guards:
             allowed = (*catalog.OPS, catalog.COMPILED, *(patch.name for patch in self.patches))

@@ -37,7 +37,12 @@ def settle(ledger: Ledger) -> None:
         for suspected in _firsts(faults):
             fault = closer_looks[suspected.order]() if suspected.order in closer_looks else suspected
             error = fault and refusals.record(
-                fault.site, fault.violation, fault.settings, inputs.get(fault.order), order=suspected.order
+                fault.site,
+                fault.violation,
+                fault.settings,
+                inputs.get(fault.order),
+                order=suspected.order,
+                values=fault.values,
             )
             if error:
                 hold(ledger, suspected.order, error)

@@ -37,7 +37,7 @@ def check(backend: Backend, policy: Policy, pairs: Pairs, totals: Sequence[Any],
                 ledger.closer_looks[waiting.order] = look
                 ledger.inputs.pop(waiting.order, None)
             elif backend.suspects([bound]) and (fault := look()):
-                error = refusals.record(fault.site, fault.violation, fault.settings)
+                error = refusals.record(fault.site, fault.violation, fault.settings, values=fault.values)
                 assert error is not None
                 return checkpoints.hold(ledger, fault.order, error)
     return None
@@ -49,5 +49,5 @@ def _first_bad(backend: Backend, policy: Policy, pairs: Pairs, name_of: Callable
         if violation is not None:
             rule = violation.rule._replace(argument=f"{name_of(weight)}.grad")
             site = Site(OP, backend.device(gradient), location.locate())
-            return Fault(next(state.clock), site, policy.settings, violation._replace(rule=rule))
+            return Fault(next(state.clock), site, policy.settings, violation._replace(rule=rule), gradient)
     return None

@@ -21,6 +21,7 @@ class _Thread(threading.local):
     scaling = False  # a loss scaler is stepping, and deals with its own overflows
     learning = False  # a model's forward pass has begun, and only its loss is expected before the backward pass
     stepping = False  # an optimizer inside another, or a subclass's `super().step()`, is part of the same step
+    traced_scopes = 0  # those that are open and trace NaN; several tasks may share the thread
 
 
 thread = _Thread()

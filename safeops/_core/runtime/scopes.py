@@ -10,7 +10,7 @@ from typing import Any
 
 from safeops._core import settings
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, owners
+from safeops._core.runtime import checkpoints, nesting, owners
 from safeops._core.runtime.ledger import Book, Ledger
 from safeops._core.runtime.state import Scope, innermost, state
 
@@ -31,6 +31,13 @@ def _changed() -> None:
     state.waits = bool(any(policy.mode.waits for policy in policies) or state.declared_skip or state.busy)
     for training in state.training.values():
         training.follow_policy()
+    _follow_tracing()
+
+
+def _follow_tracing(opened: int = 0) -> None:
+    nesting.thread.traced_scopes += opened
+    for listener in state.on_trace_change:
+        listener()
 
 
 def enable(options: Mapping[str, Any]) -> None:
@@ -81,6 +88,8 @@ def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> It
         loss, training = loss or outer.in_loss, training or outer.training
     scope = Scope(policy, book, True, loss, training)
     token = innermost.set(scope)
+    if policy.traces:
+        _follow_tracing(+1)
     try:
         yield scope
     except Exception as error:
@@ -89,6 +98,8 @@ def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> It
         raise
     finally:  # after any other way out, such as Ctrl-C, a fault stays with its owner for a later checkpoint
         innermost.reset(token)
+        if policy.traces:
+            _follow_tracing(-1)
     if mode.guards and (is_outermost or mode.votes):
         checkpoints.refuse(checkpoints.take(_finished(book)))
 

@@ -169,6 +169,9 @@ def leave_on_device(call: Call, ledger: Ledger, device: str, bounds: Sequence[Bo
             Waiting(next(state.clock), site, settings, bound.rule, tuple(bound.values.shape), tuple(tensor.shape))
             for bound, tensor in zip(bounds, tensors)
         ]
+        for listener in state.on_waiting_check if call.scope.policy.traces else ():
+            for check, bound in zip(checks, bounds):
+                listener(check.order, bound)
         if settings.dump and not all(KINDS[bound.rule.kind].warns for bound in bounds):
             copies = ledger.copier.inputs(call.backend_for, [bound.values for bound in bounds], call.inputs)
             ledger.inputs.update(zip((check.order for check in checks), copies))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safeops._core.checks.messages import Site
 from safeops._core.checks.rules import Number, Rule
@@ -22,6 +22,7 @@ class Fault(NamedTuple):
     site: Site
     settings: Settings  # the scope may have ended by the time that the fault is read
     violation: Violation
+    values: Any = None  # the tensor, if a closer look has just read it
 
 
 class SiteRow(NamedTuple):

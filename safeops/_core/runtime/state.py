@@ -79,6 +79,10 @@ class State:
         self.on_new_policy: list[Callable[[Policy], None]] = []
         """Called with each policy, other than `off`, before it comes into force."""
         self.explainers: list[Explainer] = []
+        self.on_trace_change: list[Callable[[], None]] = []
+        """Called on a thread when it may have to start or stop tracing."""
+        self.on_waiting_check: list[Callable[[int, Any], None]] = []
+        """Called with the order and the bound of each check that Python leaves on a device, if its policy traces."""
         self.sites = Sites()
         self.clock = itertools.count()
         """Numbers the checks that wait, so that the first fault wins."""

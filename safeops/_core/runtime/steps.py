@@ -11,6 +11,7 @@ from safeops._core import catalog, errors
 from safeops._core.backend import Backend
 from safeops._core.errors import BadInputError, SafeOpsError
 from safeops._core.evidence import events
+from safeops._core.evidence.origins import Origin
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import checkpoints, gradients, location, owners
 from safeops._core.runtime.modes import Mode
@@ -195,13 +196,16 @@ def undroppable(fault: SafeOpsError, reason: str) -> SafeOpsError:
 
 def encode(fault: SafeOpsError) -> str:
     """A fault as text for the other ranks, who should not have to unpickle anything."""
-    attributes = {name: value for name, value in vars(fault).items() if name in BadInputError.__annotations__}
+    names = {*BadInputError.__annotations__, "origin"}
+    attributes = {name: value for name, value in vars(fault).items() if name in names}
     return json.dumps([type(fault).__name__, str(fault), attributes], default=str)
 
 
 def decode(text: str, rank: int) -> SafeOpsError:
     kind, message, attributes = json.loads(text)
     attributes = {name: tuple(value) if isinstance(value, list) else value for name, value in attributes.items()}
+    if attributes.get("origin"):
+        attributes["origin"] = Origin(*attributes["origin"])
     if _ON_RANK not in message:  # a fault is voted on again if a later step reuses its forward pass
         message += f"{_ON_RANK} {rank}."
     fault: SafeOpsError = getattr(errors, kind)(message, **attributes)

@@ -31,7 +31,7 @@ from safeops._backends.torch.internals import (
     schema_of,
 )
 from safeops._backends.torch.remedies.host import Launcher, device_types
-from safeops._core import catalog
+from safeops._core import catalog, containers
 from safeops._core.checks.guards import Guard
 from safeops._core.runtime import checkpoints, pipeline
 from safeops._core.runtime.state import state
@@ -142,6 +142,8 @@ class Kernels:
                 devices = () if is_copy else readable_devices(keys, args, kwargs)
                 route = routes[keys.raw_repr()] = (onward(op, keys), devices)
             launch, devices = route
+            if not devices and key != "BackendSelect":
+                devices = _devices_under_tracer(keys, args, kwargs)
             if reads and state.busy and key == "BackendSelect" and is_plain(keys) and reads(*args, **kwargs):
                 checkpoints.before_read()
             return run(BACKEND, guard, devices, launch, args, kwargs) if devices else launch(*args, **kwargs)
@@ -212,6 +214,15 @@ def is_plain(keys: Any) -> bool:
 
 def readable_devices(keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> pipeline.Devices:
     return device_types((args, kwargs)) if is_plain(keys) else ()
+
+
+def _devices_under_tracer(keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> pipeline.Devices:
+    """Above autograd, a dispatch mode makes every call look like a subclass's. Ours must not switch a guard off."""
+    modes = internals.dispatch_modes()
+    if not modes or not all(getattr(mode, "is_transparent", False) for mode in modes):
+        return ()
+    tensors = [leaf for _, leaf in containers.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    return readable_devices(keys - KeySet(Key.Python), args, kwargs) if all(map(BACKEND.has_values, tensors)) else ()
 
 
 def _redispatch(op: Any, keys: Any, after: Any) -> Launcher:

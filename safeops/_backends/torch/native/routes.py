@@ -101,7 +101,7 @@ def _action(policy: Policy, guard: Guard, kind: _Kind) -> Action:
         return Action.TRY if guard.cpu_checks else Action.CHECK
     if not policy.mode.waits or screening.why_never_waits(BACKEND, policy.mode) is not None:
         return Action.CHECK
-    if policy.settings.dump:  # Python copies the arguments
+    if policy.settings.dump or policy.traces:  # Python copies the arguments, or notes where they came from
         return Action.TO_PYTHON
     return Action.VOTE if policy.mode.votes else Action.DEFER
 
