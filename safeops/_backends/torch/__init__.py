@@ -9,6 +9,7 @@ from safeops._core.runtime.state import state
 
 
 def install() -> None:
+    from safeops._backends.torch import tracing
     from safeops._backends.torch.intercept import compiler, decorators, graphs, mechanism
     from safeops._backends.torch.ops import embedding, indexing, losses
     from safeops._backends.torch.training import hooks, schedule
@@ -22,15 +23,18 @@ def install() -> None:
         compiler.install()
         state.tracers.append(decorators.TRACER)
         graphs.install()
+    tracing.install()
 
 
 def prepare(policy: Policy) -> None:
+    from safeops._backends.torch import tracing
     from safeops._backends.torch.intercept import mechanism, reads
     from safeops._backends.torch.native import activation
     from safeops._backends.torch.ops import indexing
     from safeops._backends.torch.training import hooks
 
     hooks.prepare(policy.mode)
+    tracing.prepare(policy)
     if policy.mode.at_reads:
         reads.install()
     if policy.mode.watches:

@@ -11,7 +11,7 @@ from typing import Any
 
 from safeops._core import settings
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, owners
+from safeops._core.runtime import checkpoints, nesting, owners
 from safeops._core.runtime.ledger import Book, Ledger
 from safeops._core.runtime.state import Scope, innermost, state
 
@@ -34,6 +34,13 @@ def _changed() -> None:
     state.waits |= state.late
     for training in state.training.values():
         training.follow_policy()
+    _follow_tracing()
+
+
+def _follow_tracing(opened: int = 0) -> None:
+    nesting.thread.traced_scopes += opened
+    for listener in state.on_trace_change:
+        listener()
 
 
 def expect_late_faults() -> None:
@@ -108,6 +115,8 @@ def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> It
         loss, training = loss or outer.in_loss, training or outer.training
     scope = Scope(policy, book, True, loss, training)
     token = innermost.set(scope)
+    if policy.traces:
+        _follow_tracing(+1)
     try:
         yield scope
     except Exception as error:
@@ -117,6 +126,8 @@ def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> It
     finally:  # after any other way out, such as Ctrl-C, a fault stays with its owner for a later checkpoint
         innermost.reset(token)
         _keep_for_faults(scope)
+        if policy.traces:
+            _follow_tracing(-1)
     if mode.guards and (is_outermost or mode.votes):
         checkpoints.refuse(checkpoints.take(_finished(book)))
 

@@ -221,6 +221,9 @@ def leave_on_device(call: Call, ledger: Ledger, device: str, bounds: Sequence[Bo
     assert backend.device_ops is not None
     with ledger.lock:
         checks, tensors = _waiting(call, device, bounds)
+        for listener in state.on_waiting_check if call.scope.policy.traces else ():
+            for check, bound in zip(checks, bounds):
+                listener(check.order, bound)
         if settings.dump and not all(KINDS[bound.rule.kind].warns for bound in bounds):
             copies = ledger.copier.inputs(call.backend_for, [bound.values for bound in bounds], call.inputs)
             ledger.inputs.update(zip((check.order for check in checks), copies))

@@ -57,7 +57,7 @@ def _closure_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Closure | None
 def _step(step: Callable[..., Any], optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if nesting.thread.stepping:
         return step(optimizer, *args, **kwargs)
-    closure = _closure_of(args, kwargs)
+    closure, STEPS.in_unwrapped_step = _closure_of(args, kwargs), False
 
     def own_step(replacement: Closure) -> Any:
         if args:

@@ -20,7 +20,7 @@ from safeops._backends.torch.training.skip import buffers, modules, phase, ranks
 from safeops._backends.torch.training.skip.inheritance import Inheritance
 from safeops._backends.torch.training.weights import weights_of
 from safeops._core.errors import ConfigError, SafeOpsError
-from safeops._core.runtime import checkpoints, location, nesting, scopes
+from safeops._core.runtime import checkpoints, location, scopes
 from safeops._core.runtime.gradients import Pairs
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
@@ -53,7 +53,7 @@ class TorchSteps(Steps):
         super().__init__()
         self.optimizers = weights.Optimizers()
         self._hook: Any = None  # on every module, while `skip` is in force
-        self._in_unwrapped_step = False
+        self.in_unwrapped_step = False
 
     def new_round(self) -> Round:
         return _Round()
@@ -70,9 +70,8 @@ class TorchSteps(Steps):
 
     def note_unwrapped_step(self) -> list[Optimizer]:
         """The optimizer whose step began before safeops was first used, as by a decorator in its closure, if any."""
-        selves = () if nesting.thread.stepping else location.selves()
-        running = [each for each in selves if isinstance(each, Optimizer)][:1]
-        self._in_unwrapped_step = bool(running)
+        running = [each for each in location.selves() if isinstance(each, Optimizer)][:1]
+        self.in_unwrapped_step = bool(running)
         return running
 
     def has_peers(self) -> bool:
@@ -103,7 +102,7 @@ class TorchSteps(Steps):
                 outer.add(outputs)
             yield
             return
-        if self._in_unwrapped_step and self.note_unwrapped_step():  # it will go ahead, whatever is found later
+        if self.in_unwrapped_step and self.note_unwrapped_step():  # it will go ahead, whatever is found later
             checkpoints.refuse(checkpoints.first_fault(checkpoints.pending() + checkpoints.pending(votes=True)))
         self.note_backward()
         latest.close_pass()

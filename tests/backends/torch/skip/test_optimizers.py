@@ -10,7 +10,6 @@ import safeops
 from safeops._core.runtime.state import state
 from tests.backends.torch.skip.training import Net, adam, assert_drops_exactly, assert_same, batch, loss_of, state_of
 from tests.process import output_of, run_script
-from tests.process import output_of, run_script
 
 
 class Counting(optim.SGD):
