@@ -6,6 +6,7 @@ In a waiting mode that copy is the stand-in. `watched` is for values that need n
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -53,11 +54,8 @@ def _screened(source: Tensor, derived: Tensor | None, low: int, high: int, text:
     guard, options = _guard(text)
     if source.is_meta:
         return source
-    call = (BACKEND, guard, (source.device.type,), _first, (source, derived, low, high), {})
-    if options is None:
-        return pipeline.run(*call)
-    with scopes.borrowed(scopes.policy_for(options)):
-        return pipeline.run(*call)
+    with contextlib.nullcontext() if options is None else scopes.borrowed(scopes.policy_for(options)):
+        return pipeline.run(BACKEND, guard, (source.device.type,), _first, (source, derived, low, high), {})
 
 
 def _checked(source: Tensor, *rest: Any) -> Tensor:

@@ -135,9 +135,9 @@ def described(rule: rules.Rule, point: Point, blames: str, on_integers: bool) ->
     from_end = sized and not BACKEND.surely(low == 0)
     plain = sized and on_integers and kind.brackets == "[)" and kind.harmless == 0 and blames == rules.ELEMENT
     plain = plain and len(rule.ignore) < 2 and (not from_end or BACKEND.surely(low == -high))
-    ignore = tuple(value if isinstance(value, float) else int(value) for value in rule.ignore)
-    ends = (-from_end, 0) if sized else (end if isinstance(end, float) else int(end) for end in (low, high))
-    rule = rule._replace(ignore=ignore, **dict(zip(("low", "high"), ends)))
+    ends = (-from_end, 0) if sized else (low, high)
+    start, end, *ignore = (number if isinstance(number, float) else int(number) for number in (*ends, *rule.ignore))
+    rule = rule._replace(low=start, high=end, ignore=tuple(ignore))
     text = point._replace(rule=rule, sized=sized, blames=blames, plain=plain).text()
     return (low, high, text) if sized else (0, 0, text)
 
