@@ -44,8 +44,27 @@ OPS = (
     "matrix_nms",
     "nonzero",
     "masked_select",
+    "bernoulli",
+    "poisson",
+    "normal",
+    "repeat_interleave",
+    "max_unpool",
+    "multi_margin_loss",
+    "multilabel_margin_loss",
+    "segment_reduce",
+    "grid_sample",
+    "pack_padded_sequence",
+    "sparse_coo_tensor",
+    "sparse_compressed_tensor",
+    "_grouped_mm",
+    "_assert_async",
     "schedule",
 )
+
+UNREPEATABLE = frozenset(
+    {"multinomial", "bernoulli", "poisson", "normal", "multiclass_nms", "matrix_nms", "_grouped_mm"}
+)
+"""Two sound kernels may disagree on these: they draw at random, or leave an order or a part of their result open."""
 
 NATIVE = "native checks"
 READS = "host reads"

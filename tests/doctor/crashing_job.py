@@ -9,10 +9,6 @@ import torch.nn.functional as F
 
 import safeops.testing
 
-# The simulated device would run these with the CPU's check, which a GPU lacks. Taking them away leaves the
-# fallback as the only way to that check.
-ABSENT = ["aten::bernoulli", "aten::poisson", "aten::repeat_interleave", "aten::_validate_compressed_sparse_indices"]
-
 
 def on(values):
     return torch.tensor(values, device="npu")
@@ -49,7 +45,7 @@ CALLS = {
 
 
 def ending(name):
-    safeops.testing.simulate(missing=ABSENT)
+    safeops.testing.simulate()
     message, lines = "", []
     try:
         CALLS[name]()

@@ -15,11 +15,11 @@ from tests.process import output_of, run_python, run_script
 
 pytestmark = pytest.mark.simulated
 
-# What the error must say. The second form is torch's own on the CPU, for as long as the op has no guard.
+# What the error must say.
 ERRORS = {
-    "assert_async": r"Error: _?assert_async|single nonzero value, but got zero",
+    "assert_async": r"BadValueError: _assert_async: the condition is 0",
     "bce": r"BadValueError: binary_cross_entropy: .* 1\.5 at input\[1\]",
-    "bernoulli": r"BadValueError: bernoulli: .*1\.5|p_in >= 0 && p_in <= 1",
+    "bernoulli": r"BadValueError: bernoulli: .*1\.5",
     "compiled_embedding": r"BadIndexError: embedding: id 50 at input\[1\]",
     "compiled_index_put": r"BadIndexError: index_put: index 7 ",
     "cross_entropy": r"BadIndexError: cross_entropy: label 3 at target\[1\]",
@@ -30,13 +30,13 @@ ERRORS = {
     "index_copy": r"BadIndexError: index_copy: index 7 ",
     "index_put_accumulate": r"BadIndexError: index_put: index 7 ",
     "masked_scatter": r"Error: masked_scatter: .*3",
-    "multi_margin": r"BadIndexError: multi_margin_loss: .*3|target out of range",
+    "multi_margin": r"BadIndexError: multi_margin_loss: .*3",
     "multinomial": r"BadValueError: multinomial: .*NaN",
     "one_hot": r"BadIndexError: one_hot: label 3 ",
-    "poisson": r"BadValueError: poisson: .*-1|invalid Poisson rate",
-    "repeat_negative": r"Error: repeat_interleave: .*-1|repeats can not be negative",
+    "poisson": r"BadValueError: poisson: .*-1",
+    "repeat_negative": r"Error: repeat_interleave: .*-1",
     "scatter_add": r"BadIndexError: scatter_add: index 7 ",
-    "sparse_checked": r"BadIndexError: .*5|`0 <= col_indices < ncols` is not satisfied",
+    "sparse_checked": r"BadIndexError: sparse_compressed_tensor: index 5 at col_indices\[1\]",
     "static_cache_overflow": r"BadIndexError: index_copy: index 4 ",
 }
 NAMES = sorted(log.stem.removeprefix("h200_") for log in CRASHES.glob("h200_*.log"))

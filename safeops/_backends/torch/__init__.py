@@ -8,11 +8,12 @@ from safeops._core.runtime.state import state
 
 def install() -> None:
     from safeops._backends.torch.intercept import mechanism
-    from safeops._backends.torch.ops import embedding, indexing, losses
+    from safeops._backends.torch.ops import assertions, embedding, indexing, losses, sampling, segments, sparse
     from safeops._backends.torch.training import hooks, schedule
 
-    for table in (indexing.GUARDS, embedding.GUARDS, losses.GUARDS):
-        mechanism.install(table)
+    for family in (indexing, embedding, losses, sampling, segments, assertions):
+        mechanism.install(family.GUARDS)
+    sparse.install()
     state.status.update({("torch", op): None for op in indexing.ON_DEMAND})
     hooks.install()
     schedule.install()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from math import inf
 
 import torch
 from torch import Tensor
@@ -19,6 +20,13 @@ def harmless(bound: Bound, source: Tensor, value: Number) -> Tensor:
         return source - source[:1]
     if rule.kind == "offset_step":
         return source * (source[1:] >= source[:-1]).all()
+    if rule.kind == "assertion":
+        return torch.ones_like(source)
+    if rule.kind in ("count", "part", "total"):  # the sum must stay right, so a bad row's first part takes it all
+        bad = rule.offenders(bound.values)
+        first = torch.arange(source.shape[-1], device=source.device) == 0
+        rows = bad[..., None] if rule.kind == "total" else bad.any(-1, keepdim=True)
+        return torch.where(rows, (first * (rule.high - 1)).to(source.dtype), source)
     if bound.blames != rules.ELEMENT and rule.kind != "offset":
         return source.masked_fill(bound.culprits(source, functools.partial(reading.comparable, rule)), value)
     stored = reading.stored(source)
@@ -32,5 +40,5 @@ def _in_range(rule: Rule, values: Tensor, value: Number) -> Tensor:
         kept = reading.clamped(rule, wide)
         return (torch.where(wide == rule.ignore[0], wide, kept) if rule.ignore else kept).to(values.dtype)
     if KINDS[rule.kind].brackets == "[]":
-        return values.nan_to_num(value).clamp(rule.low, rule.high)
+        return values.nan_to_num(value, inf, -inf).clamp(rule.low, rule.high)
     return values.masked_fill(rule.offenders(reading.comparable(rule, values)), value)

@@ -53,7 +53,12 @@ def subscript(tensor: str) -> Size:
     return Size(Measure.SUBSCRIPT, tensor)
 
 
-FIXED_RANGES: dict[str, tuple[Number, Number]] = {"probability": (0, 1), "soft_target": (0, 1), "box": (-inf, inf)}
+FIXED_RANGES: dict[str, tuple[Number, Number]] = {
+    "probability": (0, 1),
+    "soft_target": (0, 1),
+    "magnitude": (0, inf),
+    "box": (-inf, inf),
+}
 """The kinds that need no size."""
 
 

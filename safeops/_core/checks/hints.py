@@ -20,7 +20,27 @@ _FIXED = {
     "box": "NMS runs, but a NaN can keep duplicates or drop good boxes. The model may have diverged.",
     "gradient": "The loss can be finite where its gradient is not, as with sqrt, norm or log at 0.",
     "loss": "The inputs held no NaN, so look in the loss for an overflow, log(0) or a division by zero.",
+    "first_pointer": "Pointers start at 0. After slicing, subtract the first pointer from them all.",
+    "last_pointer": "The last pointer is the number of stored values. After slicing, subtract the first from them all.",
+    "index_step": "With invariants checked, the indices of each row or column must rise. Sort them, and sum repeats.",
+    "group_size": "In this layout the kernel needs each group to start on 16 bytes. Pad the groups.",
+    "point": "The gradient cannot place this point. A division by a depth of 0, or a diverged model, makes NaN.",
+    "finite_point": "The gradient cannot reflect this point. Look for a division by 0, or a diverged model.",
+    "assertion": "The code at this line made the check itself, so look at how it computes the condition.",
 }
+_ROIS = "boxes_num has one count for each image, and the counts add up to the number of boxes."
+_BY_OP = {
+    "poisson": "A rate cannot be negative. If this is a logarithm, apply exp first.",
+    "normal": "A standard deviation cannot be negative. If this is its logarithm, apply exp or softplus first.",
+    "repeat_interleave": "No count of repeats can be negative, and output_size, if given, is their sum.",
+    "max_unpool": "Each index is a place in one plane of the output. Pass the pool's input size as output_size.",
+    "segment_reduce": "Lengths add up to the size of the data. Offsets and segment ids start from 0, and never fall.",
+    "pack_padded_sequence": "Each length is from 1 to the number of time steps. Check batch_first, and truncation.",
+    "sparse_coo_tensor": "Indices count from 0 within the stated size. After slicing, subtract where the slice starts.",
+    "sparse_compressed_tensor": "Pointers rise from 0 to the number of values, and indices stay within the size.",
+    "_grouped_mm": "offs holds where each group ends: the running sum of the groups' sizes.",
+}
+"""For the ops whose faults, other than NaN, have one likely cause."""
 
 
 def hint(op: str, violation: Violation, module: str | None) -> str:
@@ -33,6 +53,14 @@ def hint(op: str, violation: Violation, module: str | None) -> str:
         return "Logits overflow easily in half precision; scale them and take the softmax in float32."
     if math.isnan(value):
         return _DIVERGED
+    if op in _BY_OP:
+        return _BY_OP[op]
+    if kind in ("count", "total"):
+        return _ROIS
+    if kind == "probability" and op == "bernoulli":
+        if -1e-2 < value < 1 + 1e-2:
+            return "This looks like rounding in an earlier step. Clamp it to [0, 1]."
+        return "These look like logits or percentages. Apply sigmoid first, or divide by 100."
     if kind == "probability":
         if -1e-2 < value < 1 + 1e-2:
             return "This looks like rounding in an earlier step. Clamp it to [0, 1], or use the loss that takes logits."
@@ -42,7 +70,7 @@ def hint(op: str, violation: Violation, module: str | None) -> str:
     if kind == "id":
         return _id_hint(violation, module)
     if kind == "index":
-        return _index_hint(violation)
+        return _index_hint(op, violation)
     return _label_hint(op, violation)
 
 
@@ -57,10 +85,16 @@ def _id_hint(violation: Violation, module: str | None) -> str:
     return "The table is too small for these ids. Check that the vocabulary matches the model."
 
 
-def _index_hint(violation: Violation) -> str:
+def _index_hint(op: str, violation: Violation) -> str:
     rule, value = violation.rule, violation.value
     if rule.high == 0:
         return "This dimension is empty, so no index fits it."
+    if value == rule.high and (op == "index_copy" or (op == "index_put" and violation.consecutive)):
+        return (
+            f"This writes past the end, as when a cache of {rule.high} positions is full. Enlarge it, or stop sooner."
+        )
+    if value == rule.high and op == "index_put":
+        return "This writes one past the end. A cache that is full, or a class count one too small, does this."
     if value == rule.high:
         return "The index equals the size. Ids that count from 1, or a class count one too small, do this."
     if value < 0 and rule.low == 0:

@@ -42,14 +42,17 @@ def _number(value: Number) -> str:
 def _headline(op: str, violation: Violation) -> str:
     rule, kind = violation.rule, KINDS[violation.rule.kind]
     value = _number(violation.value)
+    place = f"{rule.argument}{list(violation.position) or ''}"
+    limits = f"{kind.brackets[0]}{rule.low}, {rule.high}{kind.brackets[1]}"
+    text = kind.problem.format(
+        value=value, place=place, range=limits, high=rule.high, most=rule.high - 1, text=rule.text
+    )
     if "{value}" in kind.problem:
-        return f"{op}: {kind.problem.format(value=value, high=rule.high)}"
-    text = kind.problem.format(range=f"{kind.brackets[0]}{rule.low}, {rule.high}{kind.brackets[1]}")
+        return f"{op}: {text}"
     if rule.dim is not None:
         text += f" for dim {rule.dim}"
     if rule.ignore:
         text += f" and is not the ignored {' or '.join(map(str, rule.ignore))}"
-    place = f"{rule.argument}{list(violation.position) or ''}"
     nouns = f"{kind.noun}s".replace("indexs", "indices")
     tally = f"{violation.offenders} of {math.prod(violation.shape)} {nouns}"
     if violation.largest is not None and violation.largest > max(violation.value, rule.high):

@@ -7,6 +7,7 @@ explains, defers and replays them all. A declaration, or a backend's own functio
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import inf
 from typing import Any, Callable, NamedTuple
 
@@ -45,7 +46,22 @@ KINDS = {
     "gradient": Kind("value", "()", False, None, "is not finite"),
     "soft_target": Kind("value", "[]", False, None, warns=True),
     "box": Kind("value", "[]", False, None, "is not a number", warns=True),
+    "magnitude": Kind("value", "[]", False, 1, "is not a number >= 0"),
+    "count": Kind("count", "[)", False, 0),
+    "length": Kind("length", "[)", False, 0),
+    "part": Kind("length", "[)", False, 0),
+    "total": Kind("sum", "[)", False, 0, "the sum of {place} is {value}, but the size to fill is {most}"),
+    "boundary": Kind("offset", "[)", True, 0),
+    "boundary_step": Kind("step", "[)", False, 0, "makes the offsets fall"),
+    "first_pointer": Kind("offset", "[)", True, 0, "is not 0"),
+    "last_pointer": Kind("offset", "[)", True, 0, "{place} ends at {value}, but there are {most} values"),
+    "index_step": Kind("step", "[)", False, 0, "leaves the indices unsorted or repeated"),
+    "group_size": Kind("group size", "[)", False, 0, "is not a multiple of {text}"),
+    "point": Kind("value", "[]", False, 0, "is not a number"),
+    "finite_point": Kind("value", "()", False, 0, "is not finite"),
+    "assertion": Kind("condition", "[)", False, 1, "the condition is {value}: {text}"),
 }
+_LONGEST_TEXT = 500
 
 
 class Rule(NamedTuple):
@@ -58,6 +74,8 @@ class Rule(NamedTuple):
     ignore: tuple[Number, ...] = ()
     dim: int | None = None  # the dimension that an index selects along
     column: int | None = None  # the values are `argument[..., column]`
+    text: str = ""  # for the kind's `problem`
+    at_once: bool = False  # no stand-in would be sound, so no mode may wait
 
     def admits(self, least: Number, most: Number) -> bool:
         """Whether values with these extremes are in range. False for NaN. Takes no account of `ignore`."""
@@ -129,6 +147,11 @@ def label(
     return Bound(rule, values, values if source is None else source)
 
 
+def batch_index(values: Any, source: Any, argument: str, images: int, column: int | None = 0) -> Bound:
+    """The number of each box's image."""
+    return Bound(Rule("batch_index", argument, 0, images, column=column), values, source, ROW)
+
+
 def offsets(values: Any, argument: str, ids: int) -> list[Bound]:
     """Where each bag starts: at 0 first, never falling, and at most at the end of the ids."""
     ends = {"offset": ids + 1, "first_offset": 1, "offset_step": ids + 1}
@@ -137,6 +160,63 @@ def offsets(values: Any, argument: str, ids: int) -> list[Bound]:
 
 def mask_count(selected: Any, mask: Any, argument: str, available: int) -> Bound:
     return Bound(Rule("mask_count", argument, 0, available), selected, mask, WHOLE)
+
+
+def counts(values: Any, argument: str, size: int | None, *, kind: str = "count", exact: bool = True) -> list[Bound]:
+    """Parts that fill `size` along their last dimension, or unless `exact` fit into it.
+
+    With no size they decide the shape of the result, which a stand-in must not make up.
+    """
+    if size is None:
+        return [Bound(Rule(kind, argument, 0, inf, at_once=True), values, values)]
+    parts = Bound(Rule(kind, argument, 0, size + 1), values, values)
+    return [parts, total(values.sum(-1), values, argument, size, exact=exact)]
+
+
+def total(sums: Any, source: Any, argument: str, size: int, *, exact: bool = True) -> Bound:
+    return Bound(Rule("total", argument, size if exact else 0, size + 1), sums, source, ROW)
+
+
+def boundaries(values: Any, steps: Any, argument: str, size: Number) -> list[Bound]:
+    """Where parts begin or end: within `size`, and never falling. `steps` has each one's rise from the one before."""
+    return [
+        Bound(Rule("boundary", argument, 0, size + 1), values, values, WHOLE),
+        Bound(Rule("boundary_step", argument, 0, inf), steps, values, WHOLE),
+    ]
+
+
+def pointers(values: Any, steps: Any, argument: str, count: int) -> list[Bound]:
+    """Where each row or column of a compressed sparse tensor starts: from 0 up to the count of its values."""
+    return [
+        Bound(Rule("first_pointer", argument, 0, 1), values[..., :1], values),
+        *boundaries(values, steps, argument, count),
+        Bound(Rule("last_pointer", argument, count, count + 1), values[..., -1], values),
+    ]
+
+
+def label_lists(values: Any, argument: str, classes: int, source: Any = None) -> Bound:
+    """Rows of labels, each of which ends at its first -1."""
+    return Bound(Rule("label", argument, -1, classes), values, values if source is None else source)
+
+
+def assertion(holds: Any, source: Any, argument: str, message: str) -> Bound:
+    """`holds` is 1 or 0. The message is the program's, and ends up on terminals and in logs."""
+    text = "".join(letter if letter.isprintable() else "?" for letter in " ".join(message[:_LONGEST_TEXT].split()))
+    return Bound(Rule("assertion", argument, 1, 2, text=text or "no message was given"), holds, source, WHOLE)
+
+
+def at_once(bounds: Iterable[Bound]) -> list[Bound]:
+    return [bound._replace(rule=bound.rule._replace(at_once=True)) for bound in bounds]
+
+
+def magnitude(values: Any, argument: str) -> Bound:
+    """A rate or a standard deviation."""
+    return Bound(Rule("magnitude", argument, 0, inf), values, values)
+
+
+def points(values: Any, argument: str, *, finite: bool) -> Bound:
+    """Where to sample an image."""
+    return Bound(Rule("finite_point" if finite else "point", argument, -inf, inf), values, values)
 
 
 def probability(values: Any, argument: str) -> Bound:

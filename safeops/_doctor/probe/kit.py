@@ -16,6 +16,10 @@ class Row(NamedTuple):
     problem: str  # a key of `PROBLEMS`
     call: Callable[..., Any]
 
+    def suits(self, device: str) -> bool:
+        """Most devices have no sparse tensors at all, which is no defect that a patch could mend."""
+        return not self.op.startswith("sparse") or device in ("cpu", "cuda")
+
 
 class Variant(NamedTuple):
     shape: str = "plain"

@@ -167,6 +167,89 @@ def _certain_draw(draw: Draw) -> Problem:
     return Problem((weights,), lambda weights: weights.argmax(1)[:, None], (0,))
 
 
+def _certain(highest: int, draw: Draw) -> Problem:
+    """Chances of 0 or 1, or rates of 0, which leave chance no part."""
+    return Problem((draw.random.randint(highest + 1, size=(draw.count, _WIDTH)) * 1.0,), lambda given: given, (0,))
+
+
+def _no_spread(draw: Draw) -> Problem:
+    means = draw.values(draw.count, _WIDTH)
+    return Problem((means, np.zeros_like(means)), lambda means, _: means, (0, 1))
+
+
+def _repeats(draw: Draw) -> Problem:
+    repeats = draw.random.randint(3, size=draw.count, dtype=np.int64)
+    return Problem((draw.values(draw.count, _WIDTH), repeats), lambda x, _: np.repeat(x, repeats, 0), (0,), (0,))
+
+
+def _unpooling(draw: Draw) -> Problem:
+    """Two planes of 2 by 2, each value of which goes to its own place in a plane of 4 by 4."""
+    places = np.stack([draw.random.permutation(16)[:4] for _ in range(2)]).astype(np.int64)
+
+    def answer(pooled: Array, _: Array) -> Array:
+        planes = np.zeros((2, 16))
+        planes[np.arange(2)[:, None], places] = pooled.reshape(2, 4)
+        return planes.reshape(1, 2, 4, 4)
+
+    return Problem((draw.values(1, 2, 2, 2, odd=True), places.reshape(1, 2, 2, 2)), answer, (0,), (0,))
+
+
+def _margins(as_lists: bool, draw: Draw) -> Problem:
+    """One label for each row. The scores differ by less than the margin, so the loss is smooth."""
+    labels = draw.picks(CLASSES) if draw.count else np.ones(1, np.int64)
+
+    def answer(scores: Array, _: Array) -> Array:
+        return ((1 - scores[np.arange(len(labels)), labels, None] + scores).sum(1) - 1) / CLASSES
+
+    lists = np.column_stack([labels, np.full((len(labels), CLASSES - 1), -1)])
+    return Problem((draw.fractions(len(labels), CLASSES), lists if as_lists else labels), answer, (0,), (0,))
+
+
+def _segments(draw: Draw) -> Problem:
+    lengths = np.array([1, 0, 3], np.int64)
+
+    def answer(data: Array, _: Array) -> Array:
+        return np.stack([part.sum(0) for part in np.split(data, lengths.cumsum()[:-1])])
+
+    return Problem((draw.values(4, _WIDTH), lengths), answer, (0,), (0,))
+
+
+def _pixels(draw: Draw) -> Problem:
+    """A grid of the centres of pixels, in an image of 5 by 5 whose corners are at -1 and 1."""
+    x, y = draw.random.randint(5, size=(2, 2, _WIDTH))
+    grid = np.stack([x, y], -1)[None] / 2 - 1
+    return Problem((draw.values(1, 2, 5, 5), grid), lambda image, _: image[:, :, y, x], (0, 1), (0,))
+
+
+def _sequences(draw: Draw) -> Problem:
+    lengths = np.array([4, 2, 1], np.int64)
+    return Problem((draw.values(4, 3, 2), lengths), lambda x, _: x[np.arange(4)[:, None] < lengths], (0,), (0,))
+
+
+def _sparse(compressed: bool, draw: Draw) -> Problem:
+    """The entries of a matrix of 4 by `CLASSES`: their rows or the pointers to those, their columns and values."""
+    rows, columns = np.nonzero(draw.random.rand(4, CLASSES) < 0.5)
+
+    def answer(_: Array, __: Array, values: Array) -> Array:
+        dense = np.zeros((4, CLASSES))
+        dense[rows, columns] = values
+        return dense
+
+    first = np.searchsorted(rows, np.arange(5)) if compressed else rows
+    return Problem((first.astype(np.int64), columns.astype(np.int64), draw.values(len(rows), odd=True)), answer, (2,))
+
+
+def _groups(draw: Draw) -> Problem:
+    """Two groups of rows, each with a matrix of its own. Every row spans a multiple of 16 bytes."""
+    left, right = (draw.random.randint(-2, 3, shape) * 1.0 for shape in ((16, 8), (2, 8, 8)))
+    ends = np.array([8, 16], np.int64)
+    return Problem((left, right, ends), lambda a, b, _: np.concatenate([a[:8] @ b[0], a[8:] @ b[1]]), (0, 1))
+
+
+def _truth(draw: Draw) -> Problem:
+    return Problem((np.ones(1),), lambda condition: condition, (0,), (), ("float", "int", "bool"))
+
+
 def _transcripts(draw: Draw) -> Problem:
     """Logits of (time, batch, class) and a transcript for each of two sequences. The answer sums over every path."""
     steps, targets = 4, np.array([[1, 1 if draw.shape == "duplicates" else 2], [2, 1]], np.int64)
@@ -253,6 +336,20 @@ PROBLEMS: dict[str, Callable[[Draw], Problem]] = {
     "binary": functools.partial(_binary_loss, lambda chances: chances),
     "binary logits": functools.partial(_binary_loss, lambda logits: 1 / (1 + np.exp(-logits))),
     "draw": _certain_draw,
+    "coins": functools.partial(_certain, 1),
+    "no arrivals": functools.partial(_certain, 0),
+    "no spread": _no_spread,
+    "repeats": _repeats,
+    "unpooling": _unpooling,
+    "margins": functools.partial(_margins, False),
+    "margins of lists": functools.partial(_margins, True),
+    "segments": _segments,
+    "pixels": _pixels,
+    "sequences": _sequences,
+    "sparse coordinates": functools.partial(_sparse, False),
+    "sparse rows": functools.partial(_sparse, True),
+    "groups": _groups,
+    "truth": _truth,
     "transcripts": _transcripts,
     "roi mean": functools.partial(_regions, 4, np.mean, False),
     "roi max": functools.partial(_regions, 3, np.max, False),

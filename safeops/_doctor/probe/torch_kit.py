@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 import torch
 import torch.nn.functional as F
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from safeops._backends.torch.adapter import BACKEND
 from safeops._doctor.probe.kit import SUBSCRIPTS, AbsentError, Kit, Row, assign
@@ -17,6 +18,23 @@ from safeops._doctor.probe.problems import CLASSES, FILL, IOU
 
 def _ctc_loss(logits: Any, targets: Any) -> Any:
     return F.ctc_loss(logits.log_softmax(2), targets, [len(logits)] * 2, [targets.shape[1]] * 2, reduction="none")
+
+
+def _asserted(condition: Any) -> Any:
+    torch._assert_async(condition)
+    return condition
+
+
+def _from_coordinates(rows: Any, columns: Any, values: Any) -> Any:
+    return torch.sparse_coo_tensor(torch.stack([rows, columns]), values, (4, CLASSES)).to_dense()
+
+
+def _from_rows(*parts: Any) -> Any:
+    return torch.sparse_csr_tensor(*(part.contiguous() for part in parts), size=(4, CLASSES)).to_dense()  # type: ignore[call-arg]
+
+
+def _grouped(left: Any, right: Any, ends: Any) -> Any:
+    return torch._grouped_mm(left.contiguous(), right.contiguous(), ends.int().contiguous())
 
 
 _ROWS = (
@@ -59,6 +77,27 @@ _ROWS = (
     ),
     Row("multinomial", "multinomial", "draw", lambda x: x.multinomial(1)),
     Row("ctc_loss", "ctc_loss", "transcripts", _ctc_loss),
+    Row("bernoulli", "bernoulli", "coins", torch.bernoulli),
+    Row("poisson", "poisson", "no arrivals", torch.poisson),
+    Row("normal", "normal", "no spread", torch.normal),
+    Row("repeat_interleave", "repeat_interleave", "repeats", lambda x, repeats: x.repeat_interleave(repeats, 0)),
+    Row("max_unpool", "max_unpool2d", "unpooling", lambda x, i: F.max_unpool2d(x, i, (2, 2))),
+    Row("multi_margin_loss", "multi_margin_loss", "margins", lambda x, i: F.multi_margin_loss(x, i, reduction="none")),
+    Row(
+        "multilabel_margin_loss",
+        "multilabel_margin_loss",
+        "margins of lists",
+        lambda x, i: F.multilabel_margin_loss(x, i, reduction="none"),
+    ),
+    Row("segment_reduce", "segment_reduce", "segments", lambda x, n: torch.segment_reduce(x, "sum", lengths=n)),
+    Row("grid_sample", "grid_sample", "pixels", lambda x, grid: F.grid_sample(x, grid, "bilinear", "border", True)),
+    Row(
+        "pack_padded_sequence", "pack_padded_sequence", "sequences", lambda x, n: pack_padded_sequence(x, n.cpu()).data
+    ),
+    Row("sparse_coo_tensor", "sparse_coo_tensor", "sparse coordinates", _from_coordinates),
+    Row("sparse_compressed_tensor", "sparse_csr_tensor", "sparse rows", _from_rows),
+    Row("_assert_async", "_assert_async", "truth", _asserted),
+    *([Row("_grouped_mm", "_grouped_mm", "groups", _grouped)] if hasattr(torch, "_grouped_mm") else []),
 )
 
 

@@ -85,6 +85,54 @@ def _bad_probabilities(arguments: Arguments) -> bool:
     return not all(((arguments[name] >= 0) & (arguments[name] <= 1)).all() for name in ("self", "target"))
 
 
+def _harmless_chances(arguments: Arguments) -> Arguments:
+    if "p" not in arguments:
+        return _filled(0, "self")(arguments)
+    return _filled(0, "p")(arguments) if isinstance(arguments["p"], torch.Tensor) else {}
+
+
+def _bad_repeats(arguments: Arguments) -> bool:
+    """With no `output_size`, the host reads the repeats and refuses them itself."""
+    return arguments.get("output_size") is not None and bool((arguments["repeats"] < 0).any())
+
+
+def _harmless_repeats(arguments: Arguments) -> Arguments:
+    size = arguments.get("output_size")
+    return {} if size is None else {"repeats": arguments["repeats"].new_full((1,), size)}
+
+
+def _bad_offsets(offsets: torch.Tensor | None, size: int) -> bool:
+    return offsets is not None and (_outside(offsets, size + 1) or bool((offsets.diff() < 0).any()))
+
+
+def _bad_segments(arguments: Arguments) -> bool:
+    """Unless the call is `unsafe`, the host checks the lengths."""
+    lengths, size = arguments.get("lengths"), arguments["data"].shape[arguments.get("axis", 0)]
+    if lengths is not None and (arguments.get("unsafe") or "grad" in arguments):
+        return _bad_offsets(lengths.cumsum(-1), size)
+    return _bad_offsets(arguments.get("offsets"), size)
+
+
+def _harmless_segments(arguments: Arguments) -> Arguments:
+    given = [name for name in ("lengths", "offsets") if arguments.get(name) is not None]
+    return _filled(0, *given)(arguments) if _bad_segments(arguments) else {}
+
+
+def _bad_groups(arguments: Arguments) -> bool:
+    left, right = arguments["self"], arguments["mat2"]
+    return _bad_offsets(arguments.get("offs"), left.shape[0] if right.dim() == 3 else right.shape[left.dim() - 2])
+
+
+def _bad_grid(arguments: Arguments) -> bool:
+    grid, padding = arguments["grid"], arguments["padding_mode"]
+    lost = ~grid.isfinite() if padding == 2 else grid.isnan()
+    return arguments["interpolation_mode"] == 0 and padding != 0 and bool(lost.any())
+
+
+def _no_entries(arguments: Arguments) -> Arguments:
+    return {**_filled(0, "compressed_idx")(arguments), "plain_idx": arguments["plain_idx"][..., :0], "nnz": 0}
+
+
 _BY_OP = {
     "index index_put": Trap(_harmless_indices),
     "gather scatter scatter_add scatter_reduce take put": Trap(_filled(0, "index")),
@@ -93,11 +141,18 @@ _BY_OP = {
     "embedding": Trap(_filled(0, "indices"), _bad_ids),
     "aten::embedding_renorm_": Trap(_filled(0, "indices")),
     "embedding_bag": Trap(_harmless_bags, _bad_bags),
-    "nll_loss aten::multi_margin_loss aten::multi_margin_loss_backward": Trap(_filled(0, "target")),
+    "nll_loss multi_margin_loss multilabel_margin_loss": Trap(_filled(0, "target")),
     "binary_cross_entropy": Trap(_filled(0, "self", "target"), _bad_probabilities),
-    "multinomial aten::_assert_async": Trap(_filled(1, "self")),
+    "multinomial poisson _assert_async": Trap(_filled(1, "self")),
     "roi_align roi_pool ps_roi_align ps_roi_pool": Trap(_filled(0, "rois"), _bad_rois),
     "ctc_loss": Trap(_filled(0, "targets"), _bad_ctc_targets),
+    "bernoulli": Trap(_harmless_chances),
+    "repeat_interleave": Trap(_harmless_repeats, _bad_repeats),
+    "max_unpool": Trap(_filled(0, "indices")),
+    "segment_reduce": Trap(_harmless_segments, _bad_segments),
+    "_grouped_mm": Trap(lambda arguments: _filled(0, *{"offs"} & set(arguments))(arguments), _bad_groups),
+    "aten::grid_sampler_2d_backward": Trap(_filled(0, "grid"), _bad_grid),
+    "sparse_compressed_tensor": Trap(_no_entries),
 }
 RULES = {kernel: rule for ops, rule in _BY_OP.items() for op in ops.split() for kernel in KERNELS.get(op, [op])}
 

@@ -20,7 +20,7 @@ from safeops.testing._torch.runtime import DeviceModule
 _KEY = "PrivateUse1"
 _NO_CONTEXT = contextlib.nullcontext()
 # torch would build these from other ops, or look for a vendor's `_overrideable` kernel.
-_VENDOR = ("aten::convolution", "aten::convolution_backward", "aten::embedding")
+_VENDOR = ("aten::convolution", "aten::convolution_backward", "aten::embedding", "aten::_grouped_mm")
 # The host does these by itself, without the device.
 _BOOKKEEPING = {"aten::empty", "aten::empty_strided", "aten::resize_", "aten::set_", "aten::record_stream"}
 _COMPOSITE_KEYS = (

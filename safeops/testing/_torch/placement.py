@@ -45,7 +45,7 @@ def check_mixed(kernel: str, arguments: Arguments, written: list[str], device: s
     if runs_on_host(kernel, arguments) and arguments["values"].is_cpu:
         return  # unlike a read, a write copies its indices to the host
     for name, value in arguments.items():
-        if name.endswith("_lengths") or (name == "indices" and kernel in _INDEXING):
+        if name.endswith("_lengths") or name == "p" or (name == "indices" and kernel in _INDEXING):
             continue
         takes_scalar = name not in written and (kernel not in RULES or name in ("value", "values"))
         if name == "values" and kernel in _INDEXING and _fills_mask(arguments):

@@ -109,6 +109,7 @@ CALLS = {
         "target",
         (0, 1),
     ),
+    "multi_margin_loss": Call("multi_margin_loss", lambda d, v: F.multi_margin_loss(data(d, 2, 3), at(d, v)), "target"),
     "binary_cross_entropy": Call(
         "binary_cross_entropy",
         lambda d, v: F.binary_cross_entropy(data(d, 2), at(d, v).float()),

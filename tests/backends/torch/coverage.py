@@ -8,10 +8,13 @@ import torch.nn.functional as F
 from torchvision import ops
 
 import safeops
+from safeops._core import catalog
 from safeops._core.evidence.history import History
 from safeops._core.runtime.state import state
+from tests.backends.torch.bad_calls import CASES, IMAGE
 
 MODES = ("eager", "graph")
+SPARSE = ("sparse_coo_tensor", "sparse_compressed_tensor")
 _ROWS, _PAIR = torch.ones(3), torch.ones(2)
 
 
@@ -58,11 +61,23 @@ _CHECKED = {
     "batched_nms": lambda x: ops.batched_nms(_boxes(x), _PAIR, x, 0.5),
     **{name: _roi(name) for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")},
 }
+_CHECKED.update({op: CASES[op].run for op in catalog.OPS if op in CASES})
 if hasattr(torch.Tensor, "scatter_reduce_"):
     _CHECKED["scatter_reduce"] = lambda x: _ROWS.scatter_reduce(0, x, _PAIR, "amax")
 
 # These have nothing to check, and their one remedy leaves no trace on the CPU.
 _REMEDIED = {"nonzero": lambda x: x.nonzero(), "masked_select": lambda x: x.masked_select(x > 0)}
+
+
+class _Model(torch.nn.Module):
+    """A trace keeps only its module's tensors differentiable."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.image = function, IMAGE
+
+    def forward(self, x):
+        return self.function(x)
 
 
 def guarded(op, mode):
@@ -72,25 +87,33 @@ def guarded(op, mode):
         if op == "schedule":
             return _schedule_is_guarded()  # a scheduler runs in Python, whatever runs the model
         function = _CHECKED.get(op) or _REMEDIED.get(op)
-        if function is None:
+        if function is None:  # a name that torch does have needs a call here
+            assert not any(hasattr(owner, op) for owner in (torch, F, ops)) or op == "scatter_reduce"
             return None
+        if op in SPARSE and _is_out_of_reach(op):  # the bad call would crash
+            return False
         if mode == "graph":
-            function = torch.jit.trace(function, torch.tensor([0, 1]), check_trace=False)
-        return _is_checked(function) if op in _CHECKED else _is_intercepted(op, function)
+            function = torch.jit.trace(_Model(function), torch.tensor([0, 1]), check_trace=False)
+        return _is_checked(op, function) if op in _CHECKED else _is_intercepted(op, function)
 
 
-def _is_checked(function):
-    """Whether safeops speaks up. The name may be that of an op inside, as `nms` is inside `batched_nms`."""
+def _is_out_of_reach(op):
+    with safeops.guard():
+        return state.status["torch", op] is not None
+
+
+def _is_checked(op, function):
+    """Whether safeops speaks up, under this op's name."""
     state.history = History()
     with contextlib.suppress(RuntimeError, IndexError), safeops.guard():
         safeops.safe_loss(lambda x: function(x).shape)(torch.tensor([0, 3]))
-    return any(event.kind in ("fault", "suspect") and event.op != "safe_loss" for event in safeops.events())
+    return any(event.kind in ("fault", "suspect") and event.op == op for event in safeops.events())
 
 
 def _is_intercepted(op, function):
     with safeops.guard(fallback=op):
         state.plans.clear()  # each intercepted call leaves one
-        function(torch.tensor([0, 1]))
+        function(torch.tensor([0, 1], device="npu" if hasattr(torch, "npu") else "cpu"))  # the gate passes host reads
         return any(key[1].op == op for key in state.plans)
 
 

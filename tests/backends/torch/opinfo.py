@@ -18,12 +18,13 @@ from safeops._core import catalog
 NAMES = {
     *("__getitem__", "index_put", "gather", "take_along_dim", "scatter", "scatter_add", "scatter_reduce"),
     *("index_select", "index_add", "index_copy", "index_fill", "index_reduce", "take", "put", "masked_scatter"),
-    *("multinomial", "nonzero", "masked_select"),
+    *("multinomial", "nonzero", "masked_select", "bernoulli", "normal", "repeat_interleave", "_segment_reduce"),
     *(
         f"nn.functional.{name}"
         for name in (
             *("embedding", "embedding_bag", "one_hot", "nll_loss", "cross_entropy", "ctc_loss"),
-            *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+            *("binary_cross_entropy", "binary_cross_entropy_with_logits", "multi_margin_loss"),
+            *("multilabel_margin_loss", "max_unpool1d", "max_unpool2d", "max_unpool3d", "grid_sample"),
         )
     ),
 }
@@ -81,7 +82,7 @@ def compare(op, function, sample, device, in_place):
         counts["calls that torch refuses"] += isinstance(stock, type)
         settings = {mode: {"mode": mode, "disable": "ascend-index-put"} for mode in ("raise", "defer")}
         # The host draws from its own random stream, and the simulated device has no sparse tensors.
-        if place != "cpu" and op.name != "multinomial" and not sample.kwargs.get("sparse"):
+        if place != "cpu" and op.name not in catalog.UNREPEATABLE and not sample.kwargs.get("sparse"):
             settings.update({"rewrite": {}, "fallback": {"fallback": EVERY_OP}})
         elif place != "cpu" and sample.kwargs.get("sparse"):
             continue

@@ -216,10 +216,17 @@ def test_the_coverage_is_as_the_docs_say():
     found = {mode: {op: coverage.guarded(op, mode) for op in catalog.OPS} for mode in coverage.MODES}
     unguarded = {mode: {op for op, answer in found[mode].items() if answer is False} for mode in found}
     present = {op for op, answer in found["eager"].items() if answer is not None}
-    assert set(catalog.OPS) - present - {"scatter_reduce"} == {"gather_nd", "multiclass_nms", "matrix_nms"}
-    assert unguarded == (
-        {"eager": {"index"}, "graph": present - {"schedule"}} if WRAPS else {"eager": set(), "graph": set()}
-    )
+    assert set(catalog.OPS) - present - {"scatter_reduce", "_grouped_mm"} == {
+        "gather_nd",
+        "multiclass_nms",
+        "matrix_nms",
+    }
+    sparse = set() if hasattr(getattr(torch, "library", None), "get_kernel") else set(coverage.SPARSE)
+    if WRAPS:
+        assert unguarded == {"eager": {"index", "pack_padded_sequence", *sparse}, "graph": present - {"schedule"}}
+    else:
+        # A trace drops an assert, and holds the `nms` that `batched_nms` calls.
+        assert unguarded == {"eager": sparse, "graph": {"_assert_async", "batched_nms", *sparse}}
 
 
 @needs_dispatcher

@@ -31,6 +31,14 @@ HOOKS = {
     "_C.DisableTorchFunction": "Wrappers",
     "library.Library": "Wrappers",
 }
+OUT_OF_REACH = {
+    "native checks",
+    "index",
+    "scatter_reduce",
+    "pack_padded_sequence",
+    "sparse_coo_tensor",
+    "sparse_compressed_tensor",
+}
 
 
 def trials(name, *hooks):
@@ -48,7 +56,7 @@ def test_a_missing_hook_breaks_neither_enabling_nor_any_call():
     for hook, result in trials("on_the_host", *HOOKS).items():
         assert result["mechanism"] == max(best, HOOKS[hook], key=ORDER.index), hook
         assert set(result["unguarded"]) <= set(result["skipped"]), hook
-        if set(result["skipped"]) - {"index", "scatter_reduce"}:
+        if set(result["skipped"]) - OUT_OF_REACH:
             assert result["warned"], hook
         if hook != "_C._jit_get_schemas_for_operator":
             assert result["unguarded"] == ["index"] * (result["mechanism"] == "Wrappers"), hook

@@ -128,7 +128,9 @@ def test_a_healthy_device_passes_every_guarded_op(probe, tmp_path):
     guarded = {op for framework, op in state.status if framework == "torch" and op in catalog.OPS}
     assert {row.op for row in KIT.rows} == guarded - {"schedule"}
     assert (done.returncode, list(tmp_path.iterdir())) == (0, [])
-    assert re.fullmatch(rf"torch on npu: no defect found; {len(guarded - {'schedule'})} ops are sound.*\n", done.stdout)
+    skipped = ("sparse_coo_tensor", "sparse_compressed_tensor")  # the simulated device has no sparse tensors
+    sound = f"torch on npu: no defect found; {len(guarded - {'schedule', *skipped})} ops are sound"
+    assert re.fullmatch(rf"skipped .*: {', '.join(skipped)}\n{sound}.*\n", done.stdout)
 
 
 @pytest.mark.parametrize(

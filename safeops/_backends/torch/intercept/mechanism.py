@@ -28,7 +28,10 @@ class Mechanism(Protocol):
     """The ops that it is known not to reach, each with the reason."""
 
     def guard(self, name: str, guard: Guard) -> bool:
-        """Guard every form of an op, such as `gather` or `torchvision::nms`. False if it has none within reach."""
+        """Guard every form of an op, such as `gather` or `torchvision::nms`, or one, such as `normal.out`.
+
+        False if it has none within reach.
+        """
 
 
 @functools.cache
@@ -42,6 +45,13 @@ def chosen() -> Mechanism:
     from safeops._backends.torch.intercept.legacy import named
 
     return named.Wrappers()
+
+
+def replaces_kernels() -> bool:
+    """Whether a kernel of ours can stand in front of one of torch's on the same key, as a factory's guard must."""
+    from safeops._backends.torch.intercept import dispatcher
+
+    return type(chosen()) is dispatcher.Kernels and hasattr(torch.library, "get_kernel")
 
 
 def install(table: Mapping[str, Guard]) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from safeops._backends.torch.adapter import MASK_TYPES
+from safeops._backends.torch.adapter import BACKEND, MASK_TYPES
 from safeops._backends.torch.remedies import ascend, index_put, known_answers
 from safeops._core.checks import ranges, rules
 from safeops._core.checks.declarations import Check, Checks, along, elements, subscript
@@ -19,7 +20,7 @@ from safeops._core.checks.rules import Bound
 
 def _mask_fits(mask: Tensor, shape: Sequence[int], available: int) -> list[Bound]:
     spread = mask.expand(torch.broadcast_shapes(mask.shape, shape))
-    if spread.numel() <= available or mask.dtype not in MASK_TYPES:
+    if BACKEND.surely(spread.numel() <= available) or BACKEND.is_empty(mask) or mask.dtype not in MASK_TYPES:
         return []
     return [rules.mask_count(mask.sum() * (spread.numel() // mask.numel()), mask, "mask", available)]
 
@@ -29,7 +30,13 @@ def _masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor, **_: Any) -> l
 
 
 def _masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) -> list[Bound]:
-    return _mask_fits(mask, grad.shape, torch.Size(sizes).numel())
+    return _mask_fits(mask, grad.shape, math.prod(sizes))
+
+
+def _unpooled(tensor: Tensor, indices: Tensor, output_size: Sequence[int], *_: Any, **__: Any) -> list[Bound]:
+    if not BACKEND.is_integer(indices):
+        return []
+    return [rules.index(indices, "indices", math.prod(output_size), negative=False)]
 
 
 def _follow_host_tensor(tensor: Tensor, indices: Sequence[Tensor | None], *rest: Any, **_: Any) -> Adapted | None:
@@ -95,6 +102,7 @@ GUARDS = {
     "put put_": Guard("put", _FLAT),
     "masked_scatter masked_scatter_": Guard("masked_scatter", _masked_scatter),
     "masked_scatter_backward": Guard("masked_scatter", _masked_scatter_backward, backward=True),
+    "max_unpool2d max_unpool3d": Guard("max_unpool", _unpooled, cpu_checks=True),
 }
 
 # These take no input that can be out of range, so they are intercepted only for a remedy or for debug mode.

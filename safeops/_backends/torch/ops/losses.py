@@ -1,4 +1,4 @@
-"""Guards for losses and for sampling."""
+"""Guards for losses."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from safeops._backends.torch.adapter import BACKEND
 from safeops._core.checks import rules
-from safeops._core.checks.declarations import Check, Checks, classes
+from safeops._core.checks.declarations import Check, Checks, along, classes
 from safeops._core.checks.guards import Guard
 from safeops._core.checks.rules import Bound
 from safeops._core.runtime import nesting
@@ -27,8 +27,12 @@ def _refuses_bad_targets() -> bool:
     return False
 
 
-def _weights(weights: Tensor, *_: Any, **__: Any) -> list[Bound]:
-    return rules.weights(weights, "input") if weights.is_floating_point() and weights.numel() else []
+def _label_lists(scores: Tensor, target: Tensor, *_: Any, **__: Any) -> list[Bound]:
+    if not BACKEND.is_integer(target):
+        return []
+    # A negative label ends its row. Only the CPU looks at what follows, and refuses less than -1.
+    used = target if target.device.type == "cpu" else target.masked_fill((target < 0).cumsum(-1) > 0, -1)
+    return [rules.label_lists(used, "target", (scores.shape or (1,))[-1], target)]
 
 
 def _transcripts(
@@ -49,6 +53,7 @@ def _class_labels(leading: str = "") -> Checks:
 
 
 _PROBABILITIES = [Check("probability", name) for name in ("input", "target")[: 1 + _refuses_bad_targets()]]
+_MARGIN_LABELS = Check("label", "target", along("input", -1))
 
 GUARDS = {
     "cross_entropy_loss": Guard("cross_entropy", _class_labels(), cpu_checks=True),
@@ -61,7 +66,14 @@ GUARDS = {
     "binary_cross_entropy_with_logits": Guard(
         "binary_cross_entropy_with_logits", Checks("input target", Check("soft_target", "target")), only_in_loss=True
     ),
-    "multinomial": Guard("multinomial", _weights, cpu_checks=True),
+    "multi_margin_loss": Guard("multi_margin_loss", Checks("input target", _MARGIN_LABELS), cpu_checks=True),
+    "multi_margin_loss_backward": Guard(
+        "multi_margin_loss", Checks("grad input target", _MARGIN_LABELS), backward=True
+    ),
+    "multilabel_margin_loss_forward": Guard("multilabel_margin_loss", _label_lists, cpu_checks=True),
+    "multilabel_margin_loss_backward": Guard(
+        "multilabel_margin_loss", lambda grad, *forward, **_: _label_lists(*forward), backward=True
+    ),
     "_ctc_loss _cudnn_ctc_loss": Guard("ctc_loss", _transcripts),
     "_ctc_loss_backward": Guard("ctc_loss", lambda grad, *forward, **_: _transcripts(*forward), backward=True),
 }

@@ -109,6 +109,8 @@ def _run(guard: Guard, call: Launcher, args: tuple[Any, ...], kwargs: dict[str, 
             return value
         return originals[id(value)] if id(value) in originals else value.to(device)
 
+    if guard.op == "pack_padded_sequence":  # its batch sizes belong on the host
+        return up(result[0]), result[1]
     if isinstance(result, tuple):  # perhaps one with names, as `sort` returns
         return type(result)(containers.mapped(up, tuple(result)))
     return containers.mapped(up, result)

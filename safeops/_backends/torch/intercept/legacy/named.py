@@ -27,7 +27,14 @@ from safeops._core.runtime import pipeline
 from safeops._core.runtime.state import state
 
 # Python calls these, which pass their leading arguments on to the ops that the tables name.
-_ENTRIES = {"_embedding_bag": "embedding_bag", "_ctc_loss": "ctc_loss", "nll_loss_forward": "nll_loss"}
+_ENTRIES = {
+    "_embedding_bag": "embedding_bag",
+    "_ctc_loss": "ctc_loss",
+    "nll_loss_forward": "nll_loss",
+    "multilabel_margin_loss_forward": "multilabel_margin_loss",
+    "grid_sampler_2d": "grid_sampler",
+}
+_CALLED_BY_USERS = ("_assert_async", "_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 _KEYWORDS = {"self": ("input", "x", "a", "x1"), "dim": ("dim", "axis")}
 _WRITTEN = re.compile(r"\(\w+!\)\S* (\w+)")
 
@@ -35,7 +42,10 @@ _WRITTEN = re.compile(r"\(\w+!\)\S* (\w+)")
 class Wrappers:
     def __init__(self) -> None:
         self._wrapped: set[str] = set()
-        self.out_of_reach: Mapping[str, str] = {"index": "t[i] cannot be intercepted without torch's dispatcher"}
+        self.out_of_reach: Mapping[str, str] = {
+            "index": "t[i] cannot be intercepted without torch's dispatcher",
+            "pack_padded_sequence": "it cannot be intercepted without torch's dispatcher",
+        }
         if not hasattr(Tensor, "scatter_reduce_"):  # torch 1.11 has another op of this name, with no source tensor
             self.out_of_reach = {**self.out_of_reach, "scatter_reduce": "this torch has no such op"}
 
@@ -46,12 +56,15 @@ class Wrappers:
             self._wrapped.add(op)
         return op in self._wrapped
 
-    def _wrap(self, op: str, guard: Guard) -> bool:
+    def _wrap(self, name: str, guard: Guard) -> bool:
+        op, _, form = name.partition(".")
         namespace, _, base = op.partition("::")
-        schemas = internals.schemas(op)
-        if guard.backward or not schemas or (base.startswith("_") and guard.checks is not None):
+        schemas = [schema for schema in internals.schemas(op) if form in ("", schema.overload_name or "default")]
+        is_inner = base.startswith("_") and base not in _CALLED_BY_USERS
+        # In Python, `out=` is a keyword of the plain form.
+        if guard.backward or not schemas or form.endswith("out") or (is_inner and guard.checks is not None):
             return False
-        signature = _Signature(schemas)
+        signature = _Signature(schemas, one_form=bool(form))
         writes = base.endswith("_")
         guard = dataclasses.replace(
             guard, kernel=catalog.kernel_name(op), writes=writes, cpu_checks=guard.cpu_checks and not writes
@@ -76,7 +89,9 @@ def _owners(name: str) -> Iterator[Any]:
 class _Signature:
     """What the tables rely on, and a dispatcher would have done: arguments in order, and tensors where they belong."""
 
-    def __init__(self, schemas: Sequence[Any]) -> None:
+    def __init__(self, schemas: Sequence[Any], one_form: bool) -> None:
+        self._one_form = one_form
+        self._named = {"out", *(argument.name for schema in schemas for argument in schema.arguments)}
         overloads = [[argument for argument in schema.arguments if not argument.kwarg_only] for schema in schemas]
         self._keywords: list[list[str]] = []
         self._tensors: dict[int, bool] = {}  # by position, whether a list of them
@@ -102,7 +117,9 @@ class _Signature:
             kwargs["device"] = torch.device(kwargs["device"])
         return args, kwargs
 
-    def fits(self, args: tuple[Any, ...]) -> bool:
+    def fits(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+        if self._one_form and (len(args) > len(self._keywords) or not self._named.issuperset(kwargs)):
+            return False
         for position, is_list in self._tensors.items():
             value = args[position] if position < len(args) else None
             items = value if is_list else (value,)
@@ -126,7 +143,7 @@ def _guarded(wrapped: wrapper.Wrapper, guard: Guard, signature: _Signature) -> C
             return original(*args, **kwargs)
         ordered, rest = signature.in_order(args, kwargs) if kwargs else (args, kwargs)
         devices = host.readable_devices([*leaves, rest.get("device")])
-        if not devices or (guard.checks is not None and not signature.fits(ordered)):
+        if not devices or (guard.checks is not None and not signature.fits(ordered, rest)):
             return original(*args, **kwargs)
         return pipeline.run(BACKEND, guard if rest.get("out") is None else with_out, devices, launch, ordered, rest)
 
