@@ -11,10 +11,10 @@ from safeops._core.policy.policy import Policy
 
 def install() -> None:
     from safeops._backends.mindspore.intercept import compiler, decorators
-    from safeops._backends.mindspore.ops import indexing, layers, nms, subscripts
+    from safeops._backends.mindspore.ops import indexing, layers, nms, subscripts, values
     from safeops._backends.mindspore.training import optimizer, schedule, tables
 
-    for family in (indexing, subscripts, layers, nms, compiler, decorators, tables, schedule, optimizer):
+    for family in (indexing, subscripts, layers, values, nms, compiler, decorators, tables, schedule, optimizer):
         family.install()
 
 

@@ -67,6 +67,8 @@ class MindSporeBackend(Backend):
         return readable and min(tensor.shape, default=0) >= 0  # a placeholder has dimensions of -1
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        if isinstance(tensor, (np.ndarray, np.generic)):  # what a rule derived on the host
+            return np.asarray(tensor)
         if _BFLOAT16 is not ms.float32 and tensor.dtype == _BFLOAT16:
             tensor = tensor.astype(ms.float32)
         return np.asarray(tensor.asnumpy())

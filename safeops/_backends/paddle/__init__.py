@@ -7,10 +7,12 @@ from safeops._core.policy.policy import Policy
 
 def install() -> None:
     from safeops._backends.paddle.intercept import compiler, eager
-    from safeops._backends.paddle.ops import detection, indexing, losses, subscripts
+    from safeops._backends.paddle.ops import composites, detection, indexing, losses, parts, subscripts
     from safeops._backends.paddle.training import optimizer, schedule
 
     eager.install({**indexing.GUARDS, **losses.GUARDS, **detection.GUARDS})
+    eager.install(parts.GUARDS, legacy=False)
+    eager.install_functions({**composites.FUNCTIONS, **parts.FUNCTIONS})
     compiler.install()
     subscripts.install()
     detection.install()

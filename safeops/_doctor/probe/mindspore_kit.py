@@ -14,6 +14,7 @@ from safeops._doctor.probe.kit import SUBSCRIPTS, AbsentError, Kit, Row, Variant
 from safeops._doctor.probe.problems import CLASSES, FILL, IOU
 
 _TARGETS = {"cpu": "CPU", "cuda": "GPU", "npu": "Ascend"}
+_NEVER_EMPTY = ("bernoulli", "poisson", "masked_scatter", "repeat_interleave", "roi_align")
 
 
 def _embedding(table: Any, ids: Any) -> Any:
@@ -29,6 +30,25 @@ def _nll_loss(scores: Any, labels: Any) -> Any:
 
 def _binary_loss(loss: Callable[..., Any], weights: int) -> Callable[..., Any]:
     return lambda x, y: loss(x, y, *[ops.ones_like(y)] * weights, reduction="none")
+
+
+def _ctc_loss(logits: Any, targets: Any) -> Any:
+    lengths = [ms.Tensor([length] * 2, ms.int32) for length in (logits.shape[0], targets.shape[1])]
+    return ops.ctc_loss(ops.log_softmax(logits, 2), targets.astype(ms.int32), *lengths, reduction="none")[0]
+
+
+def _roi_align(images: Any, rois: Any) -> Any:
+    """MindSpore puts a pixel's centre at a whole number."""
+    return ops.ROIAlign(2, 2, 1.0, 2, 0)(images, rois - ms.Tensor([0, 0.5, 0.5, 0.5, 0.5], rois.dtype))
+
+
+def _segment_sum(data: Any, lengths: Any) -> Any:
+    ids = [segment for segment, length in enumerate(lengths.asnumpy()) for _ in range(length)]
+    return ops.operations.array_ops.SegmentSum()(data, ms.Tensor(ids, lengths.dtype))
+
+
+def _from_coordinates(rows: Any, columns: Any, values: Any) -> Any:
+    return ms.COOTensor(ops.stack([rows, columns], 1), values, (4, CLASSES)).to_dense()
 
 
 _ROWS = (
@@ -62,7 +82,34 @@ _ROWS = (
         "binary logits",
         _binary_loss(ops.binary_cross_entropy_with_logits, 2),
     ),
+    Row("multinomial", "multinomial", "draw", lambda x: ops.multinomial(x, 1)),
+    Row("bernoulli", "bernoulli", "coins", lambda x: ops.bernoulli(x, x)),
+    Row("poisson", "random_poisson", "no arrivals", lambda x: ops.random_poisson(ms.Tensor([1]), x)[0]),
+    Row("masked_scatter", "MaskedScatter", "write mask", lambda *args: ops.operations.array_ops.MaskedScatter()(*args)),
+    Row("max_unpool", "max_unpool2d", "unpooling", lambda x, i: ops.max_unpool2d(x, i, 2)),
+    Row(
+        "multi_margin_loss", "multi_margin_loss", "margins", lambda x, i: ops.multi_margin_loss(x, i, reduction="none")
+    ),
+    Row("ctc_loss", "ctc_loss", "transcripts", _ctc_loss),
+    Row("roi_align", "ROIAlign", "roi mean", _roi_align),
+    Row("segment_reduce", "SegmentSum", "segments", _segment_sum),
+    Row("sparse_coo_tensor", "COOTensor", "sparse coordinates", _from_coordinates),
     Row("nms", "NMSWithMask", "nms mask", lambda rows: ops.NMSWithMask(IOU)(rows)[2]),
+)
+# These have no kernel for the CPU, in some releases or in all.
+_DEVICE_ROWS = (
+    Row(
+        "multilabel_margin_loss",
+        "multilabel_margin_loss",
+        "margins of lists",
+        lambda x, i: ops.multilabel_margin_loss(x, i.astype(ms.int32), "none"),
+    ),
+    Row(
+        "sparse_compressed_tensor",
+        "CSRTensor",
+        "sparse rows",
+        lambda *parts: ms.CSRTensor(*parts, (4, CLASSES)).to_dense(),
+    ),
 )
 # Recent releases have these too, most of them with kernels for Ascend alone.
 _MINT_ROWS = (
@@ -71,6 +118,8 @@ _MINT_ROWS = (
     Row("scatter_add", "mint.scatter_add", "add along", lambda x, i, v: ms.mint.scatter_add(x, 0, i, v)),
     Row("index_add", "mint.index_add", "add rows", lambda x, i, v: ms.mint.index_add(x, 0, i, v)),
     Row("index_copy", "index_copy_", "write rows", lambda x, i, v: x.index_copy_(0, i, v)),
+    Row("normal", "mint.normal", "no spread", lambda mean, std: ms.mint.normal(mean, std)),
+    Row("repeat_interleave", "Tensor.repeat_interleave", "repeats", lambda x, n: x.repeat_interleave(n, 0)),
     Row("take", "Tensor.take", "read flat", lambda x, i: x.take(i)),
     Row("put", "put_", "write flat", lambda x, i, v: x.put_(i, v)),
     Row("embedding", "mint embedding", "read rows", lambda x, i: ms.mint.nn.functional.embedding(i, x)),
@@ -79,13 +128,14 @@ _MINT_ROWS = (
 
 class MindSporeKit(Kit):
     backend = BACKEND
-    rows = _ROWS + (_MINT_ROWS if hasattr(ms, "mint") else ())
+    rows = _ROWS + _DEVICE_ROWS + (_MINT_ROWS if hasattr(ms, "mint") else ())
     one_device = True
 
     def avoids(self, row: Row, variant: Variant) -> bool:
         if variant.shape == "empty":  # these read an index that is not there, in 2.0 and in 2.10
-            return row.label in ("accumulating index_put", "index_fill")
-        return variant.backward and row.label == "index_add"  # it needs a new parameter, which ends the gradient
+            return row.label in ("accumulating index_put", "index_fill") or row.op in _NEVER_EMPTY
+        # `index_add` needs a new parameter, which ends the gradient. The CPU's for `ROIAlign` misses the known answer.
+        return variant.backward and row.label in ("index_add", "ROIAlign")
 
     def accelerator(self) -> str | None:
         kind = catalog.device_type(ms.get_context("device_target"))  # it defaults to the best one that loads

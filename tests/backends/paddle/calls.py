@@ -39,7 +39,7 @@ CALLS = {
     "x[tensor]": Call("index", lambda x, i: x[T([0, i])], "indices[0]", (1,)),
     "x[list]": Call("index", lambda x, i: x[[0, i]], "indices[0]", (1,)),
     "x[:, array]": Call("index", lambda x, i: x[:, np.array([0, i])], "indices[1]", (1,)),
-    "x[None, ..., int32]": Call("index", lambda x, i: x[None, ..., T([0, i], "int32")], "indices[2]", (1,)),
+    "x[..., int32, None]": Call("index", lambda x, i: x[..., T([0, i], "int32"), None], "indices[1]", (1,)),
     "x[mask, tensor]": Call("index", lambda x, i: x[T([True, False, True]), T([0, i])], "indices[1]", (1,)),
     "x[tensor] = v": Call("index_put", lambda x, i: assign(x, T([0, i]), like(x, 2, 3)), "indices[0]", (1,), True),
     "x[:, list] = 9": Call("index_put", lambda x, i: assign(x, (slice(None), [0, i]), 9.0), "indices[1]", (1,), True),

@@ -35,7 +35,8 @@ def test_every_guarded_op_has_a_call():
 def test_a_healthy_device_gives_no_false_finding(tmp_path):
     done, found = probe(tmp_path)
     assert (done.returncode, found) == (len(PADDLES_OWN), PADDLES_OWN), done.stdout + done.stderr
-    assert f"found; {len({row.op for row in KIT.rows}) - len(found)} ops are sound" in done.stdout
+    dense = {row.op for row in KIT.rows if not row.op.startswith("sparse")}  # the simulated device has only those
+    assert f"found; {len(dense) - len(found)} ops are sound" in done.stdout
 
 
 def job():
@@ -60,7 +61,12 @@ def test_break_probe_load_and_the_job_runs_right(simulate, tmp_path):
     assert job() == ([4, 5, 1], [[0, 1], [0, 0], [1, 1]])
 
 
-@pytest.mark.parametrize("row", [row for row in KIT.rows if row.op not in PADDLES_OWN], ids=lambda row: row.label)
+# Paddle builds these from other ops, so they have no kernel to break.
+COMPOSITES = ("take", "index_fill", "masked_scatter", "scatter_reduce", "multi_margin_loss", "multilabel_margin_loss")
+WITH_KERNELS = [row for row in KIT.rows if row.suits("simdev") and row.op not in (*PADDLES_OWN, *COMPOSITES)]
+
+
+@pytest.mark.parametrize("row", WITH_KERNELS, ids=lambda row: row.label)
 def test_debug_mode_passes_a_sound_kernel_and_names_a_broken_one(simulate, row):
     KIT.select("simdev", None)
     listed = [case for case in cases.cases_of(KIT, row) if case.variant.has_usual_dtypes]
@@ -68,7 +74,7 @@ def test_debug_mode_passes_a_sound_kernel_and_names_a_broken_one(simulate, row):
     unguarded = [cases.run(KIT, case) for case in listed]
     safeops.enable(mode="debug")
     assert [cases.run(KIT, case) for case in listed] == unguarded
-    for defect in ("faulting",) if row.op in ("multiclass_nms", "matrix_nms") else ("faulting", "wrong"):
+    for defect in ("faulting",) if row.op in catalog.UNREPEATABLE - {"multinomial"} else ("faulting", "wrong"):
         simulate(**{defect: [row.op]})
         with pytest.raises(safeops.DeviceFaultError, match="this op failed on valid input") as caught:
             cases.run(KIT, listed[0])

@@ -11,14 +11,14 @@ import types
 from dataclasses import dataclass, field
 from typing import Any, Callable, Optional
 
-from mindspore import nn
+from mindspore import GRAPH_MODE, nn
 
 from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.adapter import BACKEND, cannot, device_types
 from safeops._backends.mindspore.intercept.eager import patch
 from safeops._core.checks.guards import Launch
 from safeops._core.errors import ConfigError
-from safeops._core.runtime import decoration, nesting
+from safeops._core.runtime import decoration, nesting, unchecked
 from safeops._core.runtime.decoration import Decoration
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.state import state
@@ -30,6 +30,7 @@ class Graph:
 
     before: dict[object, Callable[[], None]] = field(default_factory=dict)
     after: dict[object, Callable[[], None]] = field(default_factory=dict)
+    has_loss: bool = False  # a `safe_loss` is compiled into it
 
 
 Reader = Callable[[Graph, Any], Optional[Launch]]
@@ -106,6 +107,8 @@ def _compiling(original: Launch) -> Launch:
             _graphs[phase] = compilation.graph
             if level == nesting.OUTSIDE and not nesting.thread.stepping:  # an optimizer's own graph needs no word
                 _warn_of_limits()
+                if not compilation.graph.has_loss and _is_users(_thread.run):
+                    unchecked.say_compiled("mindspore", "jit or graph mode", "run it in PyNative mode without jit")
         run = _thread.run
         if run is not None and outer is None:
             run.graph = _graphs[phase]
@@ -114,6 +117,13 @@ def _compiling(original: Launch) -> Launch:
         return result
 
     return compile
+
+
+def _is_users(run: _Run | None) -> bool:
+    """In PyNative mode, MindSpore compiles some helpers of its own. An export runs nothing."""
+    if run is None:
+        return False
+    return internals.mode() == GRAPH_MODE or not str(getattr(run.root, "__module__", "")).startswith("mindspore.")
 
 
 def _warn_of_limits() -> None:

@@ -38,6 +38,7 @@ def _read(graph: compiler.Graph, function: Any) -> Launch | None:
     owner = getattr(function, "__self__", None) if inspect.ismethod(function) else None
     layer = Layer(None, type(owner).__name__) if BACKEND.named_layers(owner) is not None else None
     graph_checks.losses.append(graph_checks.Loss(function.__qualname__, layer, policy, spec.ignore))
+    graph.has_loss = True
     graph.after[__name__] = graph_checks.raise_recorded
     # `super()` compiles only in a bound method.
     binds = type(function) is types.MethodType

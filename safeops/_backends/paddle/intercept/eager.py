@@ -7,6 +7,7 @@ call, so wrapping it there also reaches names that were imported earlier.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import pkgutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -44,29 +45,35 @@ class _Wrapper(wrapt.FunctionWrapper):
         return self
 
 
-def install(table: Mapping[str, Guard]) -> None:
-    """Each key lists an op's kernels, under the names of any release. One that this release lacks is passed over."""
+def install(table: Mapping[str, Guard], *, legacy: bool = True) -> None:
+    """Each key lists an op's kernels, under the names of any release. One that this release lacks is passed over.
+
+    Unless `legacy`, the rules do not know the kernels of that name which take their attributes in pairs.
+    """
     for op in dict.fromkeys(guard.op for guard in table.values()):
+        rows = [(name, guard) for names, guard in table.items() if guard.op == op for name in names.split()]
         with attempt("paddle", [op]):
-            rows = [(name, guard) for names, guard in table.items() if guard.op == op for name in names.split()]
             found = [
                 (module, name, _with_attribute_pairs(guard) if is_legacy else guard)
                 for module, is_legacy in kernels.modules()
                 for name, guard in rows
-                if hasattr(module, name)
+                if hasattr(module, name) and (legacy or not is_legacy)
             ]
-            if not found:
+            if not found and legacy:
                 raise LookupError(f"paddle._C_ops has no {' or '.join(name for name, _ in rows)}")
+            if not found:
+                state.status["paddle", op] = "this Paddle has only a legacy kernel for it, or none"
             for module, name, guard in found:
                 wrap(module, name, guard)
 
 
-def wrap(module: ModuleType, name: str, guard: Guard) -> None:
+def wrap(module: ModuleType, name: str, guard: Guard, without_tensors: pipeline.Devices = ()) -> None:
+    """`without_tensors` are the devices of a call that is given only lists or arrays."""
     in_dynamic_mode, current = paddle.in_dynamic_mode, state.current
 
     def guarded(kernel: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if current() is not None and in_dynamic_mode():  # a static graph's values do not exist yet
-            devices = tensors.device_types((*args, *kwargs.values()) if kwargs else args)
+            devices = tensors.device_types((*args, *kwargs.values()) if kwargs else args) or without_tensors
             if devices:
                 return pipeline.run(BACKEND, guard, devices, kernel, args, kwargs)
         return kernel(*args, **kwargs)
@@ -78,6 +85,27 @@ def wrap(module: ModuleType, name: str, guard: Guard) -> None:
     for owner in (module, paddle, paddle.tensor, paddle.tensor.manipulation):
         if vars(owner).get(name) is original:
             setattr(owner, name, wrapper)
+
+
+def install_functions(table: Mapping[str, Guard]) -> None:
+    """For ops that Paddle builds in Python. Each key lists public functions, by their path under `paddle`.
+
+    A name that was imported earlier is still covered, by the guards of the kernels beneath.
+    """
+    for paths, guard in table.items():
+        for parent, _, name in (f"paddle.{path}".rpartition(".") for path in paths.split()):
+            module = sys.modules.get(parent)
+            if module is not None and hasattr(module, name):
+                with attempt("paddle", [guard.op]):
+                    is_method = vars(paddle.Tensor).get(name) is getattr(module, name)
+                    wrap(module, name, dataclasses.replace(guard, writes=name.endswith("_")), ("cpu",))
+                    if is_method:
+                        setattr(paddle.Tensor, name, _as_method(getattr(module, name)))
+
+
+def _as_method(wrapper: Any) -> Callable[..., Any]:
+    """Bound as it is, the wrapper would not be given the tensor."""
+    return functools.wraps(wrapper.__wrapped__)(lambda *args, **kwargs: wrapper(*args, **kwargs))
 
 
 def _with_attribute_pairs(guard: Guard) -> Guard:

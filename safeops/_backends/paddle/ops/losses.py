@@ -84,6 +84,14 @@ def _weights(x: Tensor, *_: Any, **__: Any) -> list[Bound]:
     return rules.weights(x, "x") if x.dtype in FLOATS and 0 not in x.shape else []
 
 
+def _chances(x: Tensor, *_: Any, **__: Any) -> list[Bound]:
+    return [rules.probability(x, "x")]
+
+
+def _rates(x: Tensor, *_: Any, **__: Any) -> list[Bound]:
+    return [rules.magnitude(x, "x")]
+
+
 GUARDS = {
     "embedding": Guard("embedding", _embedding, host=_dense_embedding),
     "embedding_with_scaled_gradient": Guard("embedding", _embedding),
@@ -95,4 +103,6 @@ GUARDS = {
     "sigmoid_cross_entropy_with_logits": Guard("binary_cross_entropy_with_logits", _soft_targets, only_in_loss=True),
     "warpctc": Guard("ctc_loss", _transcripts),
     "multinomial": Guard("multinomial", _weights),
+    "bernoulli": Guard("bernoulli", _chances),
+    "poisson": Guard("poisson", _rates),
 }

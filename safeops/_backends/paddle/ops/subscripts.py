@@ -13,6 +13,7 @@ from paddle import Tensor
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.ops import negatives
+from safeops._backends.paddle.remedies import new_axes
 from safeops._core.checks import rules, subscripts
 from safeops._core.checks.guards import Guard, Launch
 from safeops._core.checks.rules import Bound
@@ -94,6 +95,8 @@ def _run(guard: Guard, launch: Launch, x: Tensor, key: Any, *value: Any) -> Any:
     devices = tensors.device_types((x, *items, *value)) if advanced and paddle.in_dynamic_mode() else ()
     if not devices:
         return launch(x, key, *value)
+    if len(items) > 1 and new_axes.needs_repair(guard, devices, items):
+        launch = new_axes.repaired(guard.op, launch, _width)
     if devices[0] != "cpu" and any(map(_is_mask, items)):
         for inner in _BY_MASK[guard]:
             launch = _through(inner, devices, launch)
