@@ -5,6 +5,7 @@ An unguarded bad call may crash, so the calls run in a child process, which is s
 
 import functools
 import os
+import re
 import sys
 import tempfile
 import warnings
@@ -15,10 +16,25 @@ from mindspore import nn, ops
 
 import safeops
 from safeops._backends.mindspore.adapter import BACKEND
+from safeops._core.runtime.state import state
 from tests.backends.mindspore.calls import floats, ints, mint, table, weight
 from tests.process import run_python
 
 MODES = ("eager", "graph")
+_SAFE = ("one_hot", "grid_sample")  # MindSpore gives a result for what torch would refuse
+_REMEDIED = ("nonzero", "masked_select")  # nothing to check, so the call must meet the guard that applies their remedy
+# Unguarded, these may never return. So a graph gets zeros, which are valid, and shows whether the call meets a guard.
+_HARMFUL = ("poisson", "max_unpool", "multi_margin_loss", "multilabel_margin_loss", "segment_reduce")
+_ABSENT = {  # what MindSpore would call the rest, without case and underscores
+    "embedding_bag": "embeddingbag",
+    "roi_pool": "roipool(ing)?",
+    "ps_roi_align": "psroialign",
+    "batched_nms": "batchednms",
+    "multiclass_nms": "multiclassnms",
+    "matrix_nms": "matrixnms",
+    "pack_padded_sequence": "packpaddedsequence",
+    "_assert_async": "assertasync",
+}
 
 
 def _index(values, rows):
@@ -40,6 +56,18 @@ def _put(values, rows):
 
 def _soft_targets(values, targets):
     return ops.binary_cross_entropy_with_logits(values, targets, ops.ones_like(values), ops.ones_like(values))
+
+
+def _coo(indices, values):
+    return ms.COOTensor(indices, values, (3, 3)).values
+
+
+def _csr(pointers, indices, values):
+    return ms.CSRTensor(pointers, indices, values, (1, 3)).values
+
+
+def _grouped(left, right, ends):
+    return ops.auto_generate.GroupedMatmul(3, 0)([left], [right[None]], None, None, None, None, None, ends)
 
 
 def _probes():
@@ -70,8 +98,22 @@ def _probes():
         "roi_align": (ops.ROIAlign(1, 1, 1.0), image, floats([[1, 0, 0, 1, 1]])),
         "ps_roi_pool": (ops.operations.nn_ops.PSROIPooling(1.0, 1, 1), image, floats([[[1], [0], [0], [1], [1]]])),
         "ctc_loss": (ops.ctc_loss, floats(np.zeros((2, 1, 3))), ints([[3]]), ints([2]), ints([1])),
+        "bernoulli": (ops.bernoulli, pair, pair),
+        "poisson": (ops.random_poisson, ints([1]), -pair),
+        "max_unpool": (ops.max_unpool2d, image, ints([[[[0, 1], [2, 16]]]]), 2),
+        "multi_margin_loss": (ops.multi_margin_loss, table()[:2], rows.astype(ms.int64)),
+        "multilabel_margin_loss": (ops.multilabel_margin_loss, floats([[1, 2]]), ints([[0, 2]])),
+        "segment_reduce": (ops.operations.array_ops.SegmentSum(), pair, ints([1, 0])),
+        "grid_sample": (ops.grid_sample, image, floats([[[[0, np.nan]]]]), "bilinear", "border"),
+        "sparse_coo_tensor": (_coo, points, pair),
+        "sparse_compressed_tensor": (_csr, ints([0, 2]), rows, pair),
+        "nonzero": (ops.nonzero, pair),
+        "masked_select": (ops.masked_select, pair, pair > 1),
     }
     if mint:
+        probes["normal"] = (mint.normal, pair, -pair)
+        probes["repeat_interleave"] = (mint.repeat_interleave, pair, 2 - rows)
+        probes["_grouped_mm"] = (_grouped, table(), table(), ints([4]).astype(ms.int64))
         probes["take"] = (mint.take, table(), rows * 3)
         probes["index_copy"] = (_index_copy, table(), rows)
         probes["put"] = (_put, table(), rows)
@@ -82,15 +124,26 @@ def _is_noticed(op, mode, function, *args):
     def compiled(*args):
         return function(*args)
 
+    only_intercepted = op in _REMEDIED or (mode == "graph" and op in _HARMFUL)
+    if only_intercepted and op in _HARMFUL:
+        args = [arg * 0 if isinstance(arg, ms.Tensor) else arg for arg in args]
     call = functools.partial(function if mode == "eager" else ms.jit(compiled), *args)
-    before = sum(event.count for event in safeops.events())
+    before, ran = _said(op), False
+    state.plans.clear()  # each intercepted call leaves one
     try:
         for _ in range(3 if op == "schedule" else 1):
             safeops.safe_loss(lambda: call())() if op == "binary_cross_entropy_with_logits" else call()
         BACKEND.synchronize("cpu")
+        ran = True
     except Exception:  # ours is counted as an event; MindSpore's own means that the call was launched
         pass
-    return sum(event.count for event in safeops.events()) > before
+    if only_intercepted:
+        return any(key[1].op == op for key in state.plans)
+    return _said(op) > before or (ran and op in _SAFE and "safe")
+
+
+def _said(op):
+    return sum(event.count for event in safeops.events() if event.op == op)
 
 
 def _work(mode, start):
@@ -108,7 +161,7 @@ def _results(mode):
         with tempfile.TemporaryDirectory() as folder:  # a failed compile leaves files behind
             child = run_python("-m", __name__, mode, len(results), cwd=folder, timeout=120)
         lines = [line.split() for line in child.stdout.splitlines() if line.startswith("probed ")]
-        results.update({op: answer == "True" for _, op, answer in lines})
+        results.update({op: {"True": True, "False": False}.get(answer, answer) for _, op, answer in lines})
         if len(results) < len(names):
             assert "Traceback" not in child.stderr, child.stderr
             results[names[len(results)]] = False  # it crashed
@@ -116,8 +169,11 @@ def _results(mode):
 
 
 def guarded(op, mode):
-    """None if MindSpore has no such op, or none that takes input which could be out of range."""
-    return _results(mode).get(op)
+    """None if MindSpore has no such op."""
+    if op not in _ABSENT:
+        return _results(mode)[op]
+    names = [name for owner in (ops, nn, mint, mint.nn, mint.nn.functional, ms.Tensor) for name in dir(owner)]
+    return False if any(re.fullmatch(_ABSENT[op], name.lower().replace("_", "")) for name in names) else None
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Whether safeops guards an op on this Paddle, found out by calling it. `graph` is `to_static(full_graph=True)`."""
 
 import contextlib
+import functools
+import re
 import warnings
 
 import paddle
@@ -36,7 +38,8 @@ def _multiclass_nms(x, i):
 
 
 def _roi(function):
-    return lambda x, i: function(x.reshape([1, 2, 1, 3]), paddle.ones([1, 4]), paddle.ones([1], "int32"), 1)
+    """Two boxes are given, and one is counted."""
+    return lambda x, i: function(x.reshape([1, 2, 1, 3]), paddle.ones([2, 4]), (i[:, 0] + 1).astype("int32"), 1)
 
 
 # Each takes a table of 2 by 3 and the indices [[0, 3]], and is refused or warned of. None can do harm unguarded:
@@ -48,7 +51,7 @@ _CHECKED = {
     "gather_nd": lambda x, i: paddle.gather_nd(x, i),
     "scatter": lambda x, i: paddle.scatter(x, i[0], x),
     "scatter_add": lambda x, i: paddle.scatter_nd_add(x, i, x[0, :1]),
-    "scatter_reduce": lambda x, i: paddle.put_along_axis(x, i.flip(1).T, x[:, :1], 1, "mul"),
+    "scatter_reduce": lambda x, i: paddle.scatter_reduce(x, 1, i.flip(1).T, x[:, :1], "prod"),
     "index_select": lambda x, i: paddle.index_select(x, i[0], 1),
     "index_add": lambda x, i: paddle.index_add(x, i[0], 1, x[:, :2]),
     "take": lambda x, i: paddle.take(x, i + 6),
@@ -59,26 +62,52 @@ _CHECKED = {
     "binary_cross_entropy": lambda x, i: F.binary_cross_entropy(x + 1, x),
     "binary_cross_entropy_with_logits": lambda x, i: F.binary_cross_entropy_with_logits(x, -x),
     "multinomial": lambda x, i: paddle.multinomial(-x),
+    "bernoulli": lambda x, i: paddle.bernoulli(x + 1),
+    "multi_margin_loss": lambda x, i: F.multi_margin_loss(x, i[0]),
+    "segment_reduce": lambda x, i: paddle.geometric.segment_sum(x, i[0].flip(0)),
     "nms": lambda x, i: ops.nms(_nan_boxes(x)[0], 0.5),
     "multiclass_nms": _multiclass_nms,
     "matrix_nms": lambda x, i: ops.matrix_nms(_nan_boxes(x), _scores(x), 0.1, 0.1, 9, 9, background_label=-1)[0],
 }
 
-# These have nothing to check, or no bad input that is harmless. So the call is valid, and must meet the named guard.
-_INTERCEPTED = {
-    "nonzero": ("nonzero", lambda x, i: paddle.nonzero(x)),
-    "masked_select": ("masked_select", lambda x, i: paddle.masked_select(x, x > 0)),
-    "index_fill": ("index_put", lambda x, i: paddle.index_fill(x, i[:, 0], 0, 1.0)),
-    "ctc_loss": (
-        "ctc_loss",
-        lambda x, i: F.ctc_loss(x.unsqueeze(1), (i[:, :1] + 1).astype("int32"), i[:, 0] + 2, i[:, 0] + 1),
+# Unguarded, these could go out of bounds, so in a graph they are only built, and must meet no guard there.
+_HARMFUL = {
+    "index_fill": lambda x, i: paddle.index_fill(x, i[0], 1, 1.0),
+    "masked_scatter": lambda x, i: paddle.masked_scatter(x, x > 0, x[0]),
+    "ctc_loss": lambda x, i: F.ctc_loss(x.unsqueeze(1), i[:, 1:].astype("int32"), i[:, 0] + 2, i[:, 0] + 1),
+    "roi_align": _roi(ops.roi_align),
+    "roi_pool": _roi(ops.roi_pool),
+    "ps_roi_pool": _roi(ops.psroi_pool),
+    "poisson": lambda x, i: paddle.poisson(-x),
+    "repeat_interleave": lambda x, i: paddle.repeat_interleave(x, 2 - i[0], 0),
+    "max_unpool": lambda x, i: F.max_unpool2d(
+        x[:1, :2].reshape([1, 1, 1, 2]), i.astype("int32").reshape([1, 1, 1, 2]), 1
     ),
-    "roi_align": ("roi_align", _roi(ops.roi_align)),
-    "roi_pool": ("roi_pool", _roi(ops.roi_pool)),
-    "ps_roi_pool": ("ps_roi_pool", _roi(ops.psroi_pool)),
+    "sparse_coo_tensor": lambda x, i: paddle.sparse.sparse_coo_tensor(i - 1, x[0, :2], [3]),
+    "sparse_compressed_tensor": lambda x, i: paddle.sparse.sparse_csr_tensor(i[0].clip(0, 2), i[0], x[0, :2], [1, 3]),
 }
-if hasattr(paddle, "masked_scatter"):
-    _INTERCEPTED["masked_scatter"] = ("masked_scatter", lambda x, i: paddle.masked_scatter(x, x > 0, x))
+if hasattr(F, "multi_label_margin_loss"):
+    _HARMFUL["multilabel_margin_loss"] = lambda x, i: F.multi_label_margin_loss(x[:1, :2], i)
+# Paddle gives a result for what torch would refuse.
+_SAFE = {
+    "normal": lambda x, i: paddle.normal(x, -x),
+    "grid_sample": lambda x, i: F.grid_sample(
+        x[None, None], _nan_boxes(x).reshape([1, 2, 2, 2]), padding_mode="border"
+    ),
+}
+# These have nothing to check. So the call is valid, and must meet the guard that applies their remedy.
+_REMEDIED = {"nonzero": lambda x, i: paddle.nonzero(x), "masked_select": lambda x, i: paddle.masked_select(x, x > 0)}
+# What Paddle would call the rest.
+_ABSENT = {
+    "index_copy": "index_copy",
+    "put": "put",
+    "embedding_bag": "embedding_bag",
+    "ps_roi_align": "ps_?roi_align",
+    "batched_nms": "batched_nms",
+    "pack_padded_sequence": "pack_padded_sequence",
+    "_grouped_mm": "_?grouped_(mm|matmul)",
+    "_assert_async": "_?assert_async",
+}
 
 
 class _Model(paddle.nn.Layer):
@@ -96,24 +125,33 @@ def guarded(op, mode):
         warnings.simplefilter("ignore")
         if op == "schedule":
             return _schedule_is_guarded()  # a scheduler runs in Python, whatever runs the model
-        name, function = _INTERCEPTED.get(op) or (None, _CHECKED.get(op))
-        if function is None:
-            return None
-        model, arguments = _Model(function), (paddle.full([2, 3], 0.5), T([[0, 3]]))
+        if op in _ABSENT:
+            names = [name for owner in (paddle, paddle.Tensor, F, ops, paddle.nn.utils) for name in dir(owner)]
+            return False if any(re.fullmatch(f"{_ABSENT[op]}_?", name) for name in names) else None
+        model = _Model({**_CHECKED, **_HARMFUL, **_SAFE, **_REMEDIED}[op])
+        arguments = (paddle.full([2, 3], 0.5), T([[0, 3]]))
         if mode == "graph":
             model = paddle.jit.to_static(model, full_graph=True)
-            if op == "ps_roi_pool":  # its graph crashes stock Paddle 2.6 on valid input, so it is only built
-                return _is_intercepted(name, model.forward.get_concrete_program, arguments)
+            if op in _HARMFUL:
+                return _is_intercepted(op, functools.partial(_build, model), arguments)
             model.forward.get_concrete_program(*arguments)  # so that a failure to compile is not taken for a refusal
-        return _is_intercepted(name, model, arguments) if name else _is_checked(model, arguments)
+        if op in _SAFE:
+            with safeops.guard():
+                return "safe" if model(*arguments).numpy().size else False
+        return _is_intercepted(op, model, arguments) if op in _REMEDIED else _is_checked(op, model, arguments)
 
 
-def _is_checked(model, arguments):
-    """Whether safeops speaks up. The name may be that of the kernel beneath, as `index_select` is beneath `take`."""
+def _build(model, *arguments):
+    with contextlib.suppress(Exception):  # some have no static form, and then meet no guard either
+        model.forward.get_concrete_program(*arguments)
+
+
+def _is_checked(op, model, arguments):
+    """Whether safeops speaks up, under this op's name."""
     state.history = History()
     with contextlib.suppress(ValueError, IndexError):
         safeops.safe_loss(lambda: model(*arguments).shape)()
-    return any(event.kind in ("fault", "suspect") for event in safeops.events())
+    return any(event.kind in ("fault", "suspect") and event.op == op for event in safeops.events())
 
 
 def _is_intercepted(name, model, arguments):
