@@ -54,6 +54,39 @@ def _layers(x: SimpleNamespace) -> Iterator[Case]:
     yield Case("ctc_loss", lambda: F.ctc_loss(scores, texts, *lengths), partial(within, texts, WIDTH))
 
 
+def _draws(x: SimpleNamespace) -> Iterator[Case]:
+    yield Case("bernoulli", lambda: torch.bernoulli(x.flat), partial(within, x.flat, 1))
+    yield Case("poisson", lambda: torch.poisson(x.flat), lambda: x.flat.min() >= 0)
+    yield Case("normal", lambda: torch.normal(x.flat, x.flat), lambda: x.flat.min() >= 0)
+    image, grid = x.table[None, None].clone().requires_grad_(), x.values[None, None, :, :2]
+    sample = partial(F.grid_sample, image, grid, padding_mode="border", align_corners=False)
+    yield Case("grid_sample", sample, lambda: grid.isfinite().all())
+
+
+def _parts(x: SimpleNamespace) -> Iterator[Case]:
+    size, labels = len(x.rows), partial(within, x.labels, WIDTH)
+    ones, ends = torch.ones_like(x.rows), torch.arange(size + 1, device=x.rows.device)
+    lists, holds = F.pad(x.picks, (0, WIDTH - 1), value=-1), x.rows[0] >= 0
+    yield Case(
+        "repeat_interleave", lambda: x.flat.repeat_interleave(ones, output_size=size), lambda: ones.sum() == size
+    )
+    yield Case("segment_reduce", lambda: torch.segment_reduce(x.flat, "sum", offsets=ends), lambda: ends.max() <= size)
+    planes, places = x.flat.view(-1, 1, 1, 1), x.labels.view(-1, 1, 1, 1)
+    yield Case("max_unpool", lambda: F.max_unpool2d(planes, places, (1, WIDTH)), labels)
+    yield Case("multi_margin_loss", lambda: F.multi_margin_loss(x.values, x.labels), labels)
+    yield Case("multilabel_margin_loss", lambda: F.multilabel_margin_loss(x.values, lists), labels)
+    lengths = torch.full((size,), WIDTH)
+    pack = partial(torch.nn.utils.rnn.pack_padded_sequence, x.values, lengths, batch_first=True)
+    yield Case("pack_padded_sequence", pack, partial(within, lengths, WIDTH + 1))
+    experts, groups = x.table[:WIDTH].repeat(2, 1, 1), ends[[size // 2, size]].int()
+    yield Case("_grouped_mm", lambda: torch._grouped_mm(x.values, experts, groups), partial(within, groups, size + 1))
+    yield Case("_assert_async", lambda: torch._assert_async(holds), lambda: holds)
+    if x.rows.device.type in ("cpu", "cuda"):  # few other devices have sparse tensors
+        yield Case("sparse_coo_tensor", lambda: torch.sparse_coo_tensor(x.labels[None], x.flat, (WIDTH,)), labels)
+        by_rows = partial(torch.sparse_csr_tensor, ends, x.labels, x.flat, (size, WIDTH))
+        yield Case("sparse_compressed_tensor", by_rows, labels)
+
+
 def _regions(x: SimpleNamespace) -> Iterator[Case]:
     images = torch.rand(WIDTH, 4, 16, 16).to(x.values.device)
     rois = torch.cat([x.picks, x.values[:, :2] * 12, x.values[:, :2] * 12 + 2], 1)
@@ -73,7 +106,8 @@ def _detections(count: int, device: str) -> Iterator[Case]:
 def guarded(device: str) -> Iterator[Case]:
     for size, count in zip(SIZES, NMS_SIZES):
         x = _inputs(size, device)
-        yield from (case._replace(size=size) for family in (_indexing, _layers, _regions) for case in family(x))
+        families = (_indexing, _layers, _draws, _parts, _regions)
+        yield from (case._replace(size=size) for family in families for case in family(x))
         yield from _detections(count, device)
 
 

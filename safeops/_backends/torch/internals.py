@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import operator
+import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
@@ -169,6 +170,11 @@ def op_names() -> set[str]:
     return {schema.name for schema in _C._jit_get_all_schemas()}
 
 
+def is_loading_sparse() -> bool:
+    """`torch.load` makes a sparse tensor first, and in its older format reads the indices only afterwards."""
+    return any(frame.f_code.co_name == "_rebuild_sparse_tensor" for frame, _ in traceback.walk_stack(None))
+
+
 def functional_builtins() -> Any:
     """The module of built-in functions that `torch.nn.functional` calls."""
     return _C._nn
@@ -198,9 +204,11 @@ def require_resolving(op: Any) -> None:
 
 
 def overloads(name: str) -> list[Any]:
+    """Every form of an op such as `normal`, or the one that is named, as in `normal.out` or `normal.default`."""
+    name, _, form = name.partition(".")
     namespace, _, base = name.rpartition("::")
     packet = getattr(getattr(torch.ops, namespace or "aten"), base, None)
-    found = [getattr(packet, overload) for overload in packet.overloads()] if packet is not None else []
+    found = [getattr(packet, each) for each in packet.overloads() if form in ("", each)] if packet is not None else []
     return [op for op in found if _C._dispatch_has_kernel(op.name())]  # the rest are TorchScript's
 
 

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from safeops._core import catalog
 from safeops._core.checks.guards import Guard
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _READS = frozenset({"index", "gather", "gather_nd", "index_select", "take", "embedding", "masked_select"})
-_OVERWRITES = frozenset({"index_put", "scatter", "index_copy", "put"})
+_OVERWRITES = frozenset({"index_put", "scatter", "index_copy", "put", "max_unpool"})
 _SINGLE = 2.0**-23
 # Devices may compute in less than single precision, whatever the dtype.
 _RELATIVE = 1e-3
@@ -23,7 +24,7 @@ def is_repeatable(guard: Guard) -> bool:
     """Whether the CPU should give the same answer, and can be asked without harm to the program."""
     if guard.backward and guard.op in ("embedding_bag", "ctc_loss"):
         return False  # these take the forward kernel's notes, which each device writes in its own way
-    return guard.op not in ("multinomial", "multiclass_nms", "matrix_nms") and "::" not in guard.op
+    return guard.op not in catalog.UNREPEATABLE and "::" not in guard.op
 
 
 def impossible_draw(drawn: NDArray[Any], categories: int) -> str | None:

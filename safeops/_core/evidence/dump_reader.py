@@ -234,6 +234,7 @@ def _rule(rule: _Table) -> Rule:
         tuple(_number(value, "ignore") for value in ignore),
         rule.optional("dim", rule.whole),
         rule.optional("column", rule.whole),
+        rule.optional("text", rule.text) or "",
     )
 
 

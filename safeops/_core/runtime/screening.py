@@ -122,8 +122,8 @@ def _examine(call: Call, bound: Bound) -> BadInputError | None:
 
 
 def _is_hopeless(bound: Bound) -> bool:
-    """No value fits an empty dimension, so nothing can stand in."""
-    return KINDS[bound.rule.kind].is_index and bound.rule.high <= 0
+    """Nothing can stand in: the rule says so, or the dimension is empty."""
+    return bound.rule.at_once or (KINDS[bound.rule.kind].is_index and bound.rule.high <= 0)
 
 
 def _split(backend: Backend, bounds: Sequence[Bound]) -> tuple[list[Bound], dict[str, list[Bound]]]:

@@ -62,7 +62,7 @@ class Worker:
         self._pins = patch_files.pins(framework, kind, [name for name in self._job.imports if not name.endswith(".py")])
         by_op: dict[str, list[Case]] = {}
         for row in self.kit.rows:
-            by_op.setdefault(row.op, []).extend(cases.cases_of(self.kit, row))
+            by_op.setdefault(row.op, []).extend(cases.cases_of(self.kit, row) if row.suits(kind) else ())
         for listed in by_op.values():
             listed.sort(key=lambda case: case.variant.backward)  # a gradient's failure may be another op's
         self._ops = list(by_op)

@@ -66,7 +66,7 @@ _REVEALING = """_local_scalar_dense equal nonzero masked_select bincount
 READS: dict[str, Callable[..., bool]] = {
     "aten::copy_": _copies_to_host,
     "aten::index": _selects_by_mask,
-    "aten::repeat_interleave": lambda repeats, output_size=None, **_: output_size is None and _is_remote(repeats),
+    "aten::repeat_interleave": lambda repeats, *_, output_size=None, **__: output_size is None and _is_remote(repeats),
     "torchvision::nms": lambda boxes, *_: _is_remote(boxes),
     **{f"aten::{name}": lambda first, *_, **__: _is_remote(first) for name in _REVEALING.split()},
 }
