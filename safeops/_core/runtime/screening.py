@@ -95,20 +95,28 @@ def is_carried(backend: Backend, scope: Scope, device: str) -> bool:
 
 def _say_unchecked(device: str, reason: str) -> None:
     advice = "Check its inputs in a `safe_loss` around the replay, or debug without graphs."
-    console.notice(("capture", reason), f"safeops: a graph on {device} is captured unchecked, since {reason}. {advice}")
+    console.notice(
+        ("capture", reason),
+        f"safeops: a graph on {device} is captured unchecked, or partly so, since {reason}. {advice}",
+    )
 
 
 def capture(call: Call, bounds: Sequence[Bound]) -> StandIns:
     """Make the checks and their stand-ins a part of the graph. Values on the host are fixed now, and so read now."""
-    suspects, later = _split(call.backend, bounds)
+    backend = call.backend
+    unfit = [bound for bound in bounds if _is_hopeless(bound) and backend.device(bound.values) != "cpu"]
+    if unfit:
+        _say_unchecked(backend.device(unfit[0].values), f"no value can stand in for a bad one in this {call.op}")
+        return {}
+    suspects, later = _split(backend, bounds)
     for bound in suspects:
-        error = _examine(call, bound) if call.backend.device(bound.values) == "cpu" else None
+        error = _examine(call, bound)
         if error is not None:
             raise error
     stand_ins: StandIns = {}
     for device, waiting in later.items():
-        if state.keepers[call.backend.name].capture(*_waiting(call, device, waiting)):
-            _make_harmless(call.backend, waiting, stand_ins)
+        if state.keepers[backend.name].capture(*_waiting(call, device, waiting)):
+            _make_harmless(backend, waiting, stand_ins)
         else:
             _say_unchecked(device, f"the native kernel cannot test this argument of {call.op}")
     return stand_ins
@@ -167,8 +175,8 @@ def _examine(call: Call, bound: Bound) -> BadInputError | None:
 
 
 def _is_hopeless(bound: Bound) -> bool:
-    """No value fits an empty dimension, so nothing can stand in."""
-    return KINDS[bound.rule.kind].is_index and bound.rule.high <= 0
+    """Nothing can stand in: the rule says so, or the dimension is empty."""
+    return bound.rule.at_once or (KINDS[bound.rule.kind].is_index and bound.rule.high <= 0)
 
 
 def _split(backend: Backend, bounds: Sequence[Bound]) -> tuple[list[Bound], dict[str, list[Bound]]]:

@@ -20,6 +20,8 @@ class Wrapper(wrapper.PythonWrapperCodegen):
 def allow_simulated_device():
     device_interface.register_interface_for_device("npu", device_interface.CpuInterface)
     # Inductor takes any device that it does not know for one that runs Triton, as CUDA does.
-    torch._inductor.config.loop_reindexing_after_fusion, torch._inductor.config.cuda_backend = False, "cpp"
+    torch._inductor.config.cuda_backend = "cpp"
+    if hasattr(torch._inductor.config, "loop_reindexing_after_fusion"):
+        torch._inductor.config.loop_reindexing_after_fusion = False
     common.register_backend_for_device("npu", cpp.CppScheduling, Wrapper)
     common.register_device_op_overrides("npu", cpu_device_op_overrides.CpuDeviceOpOverrides())

@@ -130,10 +130,10 @@ def _emit(bound: Bound, point: Point) -> Tensor:
 
 def described(rule: rules.Rule, point: Point, blames: str, on_integers: bool) -> tuple[Any, Any, str]:
     """The last three arguments of a check's op."""
-    kind, low, high = KINDS[rule.kind], rule.low, rule.high
+    low, high = rule.low, rule.high
     sized = not any(isinstance(end, float) for end in (low, high))
     from_end = sized and not BACKEND.surely(low == 0)
-    plain = sized and on_integers and kind.brackets == "[)" and kind.harmless == 0 and blames == rules.ELEMENT
+    plain = sized and on_integers and rule.kind in _POSITIONS and blames == rules.ELEMENT and not rule.at_once
     plain = plain and len(rule.ignore) < 2 and (not from_end or BACKEND.surely(low == -high))
     ends = (-from_end, 0) if sized else (low, high)
     start, end, *ignore = (number if isinstance(number, float) else int(number) for number in (*ends, *rule.ignore))

@@ -9,7 +9,7 @@ import sysconfig
 
 import torch
 
-from safeops._backends.torch.intercept import dispatcher, mechanism
+from safeops._backends.torch.intercept import mechanism
 from safeops._backends.torch.native import building, gates
 from safeops._backends.torch.native.cache import Cache
 from safeops._backends.torch.native.keeper import KEEPER
@@ -64,6 +64,6 @@ def _why_unfit() -> str | None:
         return "the native checks do not support ROCm"
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         return "the native checks need a Python with a GIL"
-    if type(mechanism.chosen()) is not dispatcher.Kernels or not hasattr(torch.library, "get_kernel"):
+    if not mechanism.replaces_kernels():
         return f"the native checks need torch 2.9 or later, not {torch.__version__}"
     return None
