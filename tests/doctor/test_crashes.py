@@ -58,7 +58,7 @@ FIRST_STEPS = {
     "written_ascend_gather_v3_with_code": "`safeops run COMMAND`",
     "written_ascend_inner_error": "ASCEND_LAUNCH_BLOCKING=1",
     "written_graph_capture": "out of the captured code",
-    "written_inductor_assert_only": "`TORCH_COMPILE_DISABLE=1 safeops run COMMAND`",
+    "written_inductor_assert_only": "`safeops run COMMAND`",
     "written_mps_index": "`safeops run COMMAND`",
     "written_mps_metal_assert": "PYTHONFAULTHANDLER=1",
     "written_normal_std": "safeops run" if "normal" in catalog.OPS else "print the least",
@@ -150,7 +150,7 @@ def test_an_assert_outweighs_the_op_that_met_the_fault(explain):
 @pytest.mark.parametrize(
     ("log", "fault", "step"),
     [
-        ("RuntimeError: kernel, /t/c.cpp:18, index out of bounds: 0 <= tmp2 < 5L", "[0, 5)", "TORCH_COMPILE_DISABLE=1"),
+        ("RuntimeError: kernel, /t/c.cpp:18, index out of bounds: 0 <= tmp2 < 5L", "[0, 5)", "`safeops run COMMAND`"),
         ("CUDA error: capturing stream has unjoined work", "across streams", "wait_stream"),
         ("CUDA error: operation failed due to a previous error during capture", "901", "the first error"),
         ("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=3)", "watchdog", "other ranks"),
@@ -162,7 +162,7 @@ def test_an_assert_outweighs_the_op_that_met_the_fault(explain):
         ("ACL stream synchronize failed, error code:507046", "in time", "other ranks"),
         ("RuntimeError: SyncStream failed for op aclnnIndexSelect", "`index_select`", "safeops run"),
         ("RuntimeError: Run task for graph:kernel_graph_1 error", "Ascend", "PYNATIVE_MODE"),
-        ("    graph.replay()\nRuntimeError: CUDA error: device-side assert triggered", "710", "in place of the replay"),
+        ("    graph.replay()\nRuntimeError: CUDA error: device-side assert triggered", "710", "safeops run COMMAND"),
         ("call aclnnMm failed\nAclNN_Parameter_Error(EZ1001): no DT_INT8", "EZ1001: no DT_INT8", "BLOCKING=1"),
         ("NPU function error: copy, error code is 507001", "error code is 507001", "safeops run"),
         ("NPU function error: wait, error code is 107027", "capturing", "out of the captured code"),

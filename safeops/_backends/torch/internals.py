@@ -209,15 +209,26 @@ def decomposer() -> tuple[Any, str]:
     return torch.fx.experimental.proxy_tensor, "maybe_handle_decomp"
 
 
+def is_subclass_or_transformed(value: Any) -> bool:
+    """For what AOTAutograd gives a graph, such as a DTensor, or any tensor under `vmap`."""
+    return bool(torch.utils._python_dispatch.is_traceable_wrapper_subclass(value) or are_transforms_active())
+
+
 def is_decomposing(mode: Any) -> bool:
     return bool(mode.decomp_layers)
 
 
-def is_left_to_torch(mode: Any, op: Any) -> bool:
+def is_left_to_torch(op: Any) -> bool:
     """Whether Inductor calls the op's own kernel, where the dispatcher's guard sees it."""
-    from torch._inductor import lowering
+    from torch._inductor import decomposition, lowering
 
-    return op not in mode.decomposition_table and (op in lowering.fallbacks or op not in lowering.lowerings)
+    return op not in decomposition.decompositions and (op in lowering.fallbacks or op not in lowering.lowerings)
+
+
+def cached_with(function: Callable[..., Any]) -> Any:
+    """A context in which a graph that calls this function can still be cached."""
+    config, name = torch._inductor.config, f"{function.__module__}.{function.__name__}"
+    return config.patch(unsafe_marked_cacheable_functions={**config.unsafe_marked_cacheable_functions, name: ""})
 
 
 def traced_node_meta() -> Any:

@@ -97,7 +97,7 @@ def _say_unchecked(device: str, reason: str) -> None:
     advice = "Check its inputs in a `safe_loss` around the replay, or debug without graphs."
     console.notice(
         ("capture", reason),
-        f"safeops: a graph on {device} is captured unchecked, or partly so, since {reason}. {advice}",
+        f"safeops: ops on {device} are captured unchecked, since {reason}. {advice}",
     )
 
 

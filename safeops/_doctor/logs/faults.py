@@ -78,9 +78,7 @@ class Unreached:
 
     code: str
     clues: Sequence[str]
-    variable: str | None = None
-    action: str | None = None
-    if_clean: str | None = None  # what it means if the job then passes
+    action: str
 
 
 @functools.cache

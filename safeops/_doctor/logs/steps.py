@@ -43,7 +43,7 @@ def steps(fault: Symptom | None, ops: Sequence[str], job: Circumstances, patches
 def _run(job: Circumstances, *variables: str | None) -> str:
     """How to run the job under safeops, with any code that the guards cannot reach switched off."""
     way = job.unreached
-    command = " ".join(filter(None, [way.variable if way else None, *variables, "safeops run COMMAND"]))
+    command = " ".join(filter(None, [*variables, "safeops run COMMAND"]))
     sentences = [f"No guard reaches {way.code}.", way.action] if way else []
     return " ".join(filter(None, [*sentences, f"Run the job as `{command}`."]))
 
@@ -69,13 +69,12 @@ def _to_find_the_input(fault: Symptom, ops: Sequence[str], job: Circumstances) -
 
 
 def _if_the_input_is_valid(fault: Symptom, ops: Sequence[str], job: Circumstances) -> Iterator[str]:
-    if job.unreached and job.unreached.if_clean:
-        yield job.unreached.if_clean
+    names = guarded(ops)
+    if fault.subject or (names and not job.unreached and job.device == "cuda"):
+        yield "If safeops logs that compiled code or a graph is unchecked, use TORCH_COMPILE_DISABLE=1 and no graphs."
     if not job.device or fault.subject:
         return
-    if names := guarded(ops):
-        if not job.unreached and job.device == "cuda":
-            yield "If it faults with no error from safeops, switch off torch.compile and CUDA graphs, which hide ops."
+    if names:
         yield f"If the input is valid and it still fails, set SAFEOPS_FALLBACK={','.join(names)}."
     if fault.kind != "input":
         device = "cuda" if job.device == "rocm" else job.device  # as torch calls it

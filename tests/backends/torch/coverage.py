@@ -94,6 +94,10 @@ def guarded(op, mode):
             return False
         if mode == "graph":
             function = torch.jit.trace(_Model(function), torch.tensor([0, 1]), check_trace=False)
+        elif mode == "compiled":
+            function = _compiled(op, function)
+        elif mode == "captured":
+            return _is_checked_in_replay(op, function)
         return _is_checked(op, function) if op in _CHECKED else _is_intercepted(op, function)
 
 
@@ -107,6 +111,50 @@ def _is_checked(op, function):
     state.history = History()
     with contextlib.suppress(RuntimeError, IndexError), safeops.guard():
         safeops.safe_loss(lambda x: function(x).shape)(torch.tensor([0, 3]))
+    return any(event.kind in ("fault", "suspect") and event.op == op for event in safeops.events())
+
+
+def _compiled(op, function):
+    from tests.backends.torch.inductor import allow_simulated_device
+
+    def grouped(x):  # the compiler takes only half precision
+        left, right = (torch.ones(shape, dtype=torch.bfloat16) for shape in ((8, 8), (2, 8, 8)))
+        return torch._grouped_mm(left, right, (x * 4 + 4).int())
+
+    def asserted(x):  # the compiler drops an assert that has no message
+        torch._assert_async(x[1] < 3, "too large")
+        return x + 1
+
+    torch._dynamo.reset()
+    allow_simulated_device()
+    compiled = torch.compile({"_grouped_mm": grouped, "_assert_async": asserted}.get(op, function))
+    with safeops.guard():
+        compiled(torch.tensor([0, 1]))
+    return compiled
+
+
+def _is_checked_in_replay(op, function):
+    """On the simulated device, which like CUDA cannot capture an op that reads it."""
+    from tests.backends.torch.graphs import capture
+
+    safeops.testing.simulate()
+    state.history, x, host = History(), torch.tensor([0, 1], device="npu"), (_ROWS, _PAIR)
+    try:
+        globals().update(_ROWS=_ROWS.to("npu"), _PAIR=_PAIR.to("npu"))
+        with torch.device("npu"), safeops.guard(disable="ascend-index-put"):
+            try:
+                graph, _ = capture(lambda: safeops.safe_loss(lambda x: function(x).shape)(x))
+            except RuntimeError as error:
+                if "capturing" in str(error):
+                    return None
+                raise
+            x[1] = 3
+            graph.replay()
+    except (safeops.BadInputError, NotImplementedError):  # the device lacks sparse kernels
+        pass
+    finally:
+        globals().update(zip(("_ROWS", "_PAIR"), host))
+        safeops.testing.simulate()
     return any(event.kind in ("fault", "suspect") and event.op == op for event in safeops.events())
 
 

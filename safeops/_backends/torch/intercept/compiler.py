@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import threading
@@ -55,17 +56,18 @@ def _inductor(original: _Original, backend: Any, graph: GraphModule, inputs: Any
     assert isinstance(kernels, dispatcher.Kernels)
     if KEEPER.library and any(isinstance(each, torch.Tensor) and each.device.type in KEEPER.vendors for each in inputs):
         scopes.expect_late_faults()
-    modules = [module for module in graph.modules() if isinstance(module, GraphModule)]
-    for module in modules:
-        _place_checks(module)
-    nodes = [node for module in modules for node in module.graph.nodes]
-    outer, _thread.fuser = _thread.fuser, fusing.Fuser(kernels.guards, {node.name: _called(node) for node in nodes})
-    tag = f"{torch.compiler.config.cache_key_tag} safeops {_fingerprint(nodes, kernels)}"
-    try:
-        with torch.compiler.config.patch(cache_key_tag=tag):
-            return original(backend, graph, inputs, **kwargs)
-    finally:
-        _thread.fuser = outer
+    with contextlib.ExitStack() as stack:
+        with fusing.forgiving("a graph"):
+            modules = [module for module in graph.modules() if isinstance(module, GraphModule)]
+            nodes = [node for module in modules for node in module.graph.nodes]
+            tag = f"{torch.compiler.config.cache_key_tag} safeops {_fingerprint(nodes, kernels)}"
+            stack.enter_context(torch.compiler.config.patch(cache_key_tag=tag))
+            stack.enter_context(internals.cached_with(fusing.call_whole))
+            stack.callback(setattr, _thread, "fuser", _thread.fuser)
+            _thread.fuser = fusing.Fuser(kernels.guards, {node.name: _called(node) for node in nodes})
+            for module in modules:
+                _place_checks(module)
+        return original(backend, graph, inputs, **kwargs)
 
 
 def _called(node: Node) -> str:
@@ -73,30 +75,17 @@ def _called(node: Node) -> str:
 
 
 def _place_checks(module: GraphModule) -> None:
-    """Give the checks of `safe_loss` their lines, and check `one_hot`, which a tracer never sees whole."""
+    """Give the checks of `safe_loss` their lines, and put ours around the ops that a tracer never sees whole."""
     ours, changed = (torch.ops.safeops.checked.default, torch.ops.safeops.watched.default), False
-    for node in list(module.graph.nodes):
+    for node in module.graph.nodes:
+        name = _called(node)
         if node.target in ours:
             node.update_arg(4, fusing.placed(points.parsed(node.args[4]), node.meta).text())
             changed = True
-        elif node.target is torch.nn.functional.one_hot and node.args:
-            changed |= _check_labels(node)
+        elif name in fusing.WHOLE and node.target is getattr(torch.nn.functional, name):
+            node.target, node.args, changed = fusing.call_whole, (name, *node.args), True
     if changed:
         module.recompile()
-
-
-def _check_labels(node: Node) -> bool:
-    labels, classes = node.args[0], (*node.args, node.kwargs.get("num_classes", -1))[1]
-    example = labels.meta["example_value"]
-    if type(example).__name__ != "FakeTensor" or classes == -1:  # then the labels decide the count
-        return False
-    point = fusing.placed(Point("one_hot", rules.label(None, "input", 0).rule), node.meta)
-    text = fusing.described(point.rule, point, rules.ELEMENT, on_integers=True)[2]
-    with node.graph.inserting_before(node):
-        check = node.graph.call_function(torch.ops.safeops.checked.default, (labels, None, 0, classes, text))
-    check.meta.update({**node.meta, "example_value": example})
-    node.update_arg(0, check)
-    return True
 
 
 def _fingerprint(nodes: list[Node], kernels: dispatcher.Kernels) -> str:

@@ -5,10 +5,11 @@ At that moment an op still has its eager name and arguments, so its own declarat
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
-from safeops._backends.torch.intercept import intervals
+from safeops._backends.torch.intercept import intervals, mechanism
 from safeops._core import catalog, containers
 from safeops._core.checks import rules
 from safeops._core.checks.guards import Guard
@@ -25,11 +26,18 @@ from safeops._core.checks.messages import Layer
 from safeops._core.checks.points import Point
 from safeops._core.checks.rules import KINDS, Bound
 from safeops._core.evidence import console
-from safeops._core.runtime import location, nesting, pipeline
+from safeops._core.runtime import location, nesting, pipeline, screening
 from safeops._core.runtime.location import Line
 
 OPTIONS = "safeops"
 """The key, in a node's custom metadata, of the options of the decorator that it was traced under."""
+
+WHOLE = {
+    "one_hot": ("aten::one_hot", "tensor num_classes"),
+    "multi_margin_loss": ("aten::multi_margin_loss", "input target"),
+    "multilabel_margin_loss": ("aten::multilabel_margin_loss_forward", "input target"),
+}
+"""The functions that torch breaks up before a tracer sees them, each with its guarded op and leading parameters."""
 
 _POSITIONS = ("index", "id", "label")
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
@@ -52,6 +60,39 @@ def placed(point: Point, meta: Mapping[str, Any]) -> Point:
     return point._replace(user=user, library=library, layer=layer, options=options)
 
 
+@contextlib.contextmanager
+def forgiving(what: str) -> Iterator[None]:
+    """A failure of ours must not fail the user's compilation."""
+    try:
+        with nesting.unguarded():  # the tracer runs an op for real if all its arguments are constants
+            yield
+    except Exception as error:
+        console.notice(("fusing", what), f"safeops: {what} is compiled unchecked, after {error!r}. Please report this.")
+
+
+def _bounds(guard: Guard, inputs: Any) -> Sequence[Bound]:
+    tensors = [leaf for _, leaf in containers.leaves(inputs) if isinstance(leaf, Tensor)]
+    if guard.only_in_loss or any(tensor.layout != torch.strided or tensor.is_meta for tensor in tensors):
+        return ()
+    device = next((tensor.device.type for tensor in tensors if tensor.device.type != "cpu"), "cpu")
+    return pipeline.as_on(BACKEND, guard, device).bounds(BACKEND, *inputs)
+
+
+def call_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of a call in `WHOLE`, in the graph that is about to be traced."""
+    overload, parameters = WHOLE[name]
+    named = {**dict(zip(parameters.split(), args)), **kwargs}
+    leading = tuple(named[parameter] for parameter in parameters.split() if parameter in named)
+    passed: screening.StandIns = {}
+    with forgiving(name):
+        guard = mechanism.chosen().guards[overload]  # type: ignore[attr-defined]
+        is_plain = not any(map(internals.is_subclass_or_transformed, leading)) and _can_hold_an_op()
+        for bound in _bounds(guard, (leading, {})) if is_plain else ():
+            passed[id(bound.source)] = _emit(bound, placed(Point(name, bound.rule), internals.traced_node_meta()))
+    args, kwargs = screening.substitute(passed, (args, kwargs))
+    return getattr(torch.nn.functional, name)(*args, **kwargs)
+
+
 class Fuser:
     """It serves one compilation."""
 
@@ -65,35 +106,29 @@ class Fuser:
         guard, meta = self._guards.get(op.name()), internals.traced_node_meta()
         if guard is None or guard.checks is None or self._busy or "stack_trace" not in meta:
             return NotImplemented
-        if internals.is_decomposing(mode) or internals.is_left_to_torch(mode, op) or not _can_hold_an_op():
-            return NotImplemented
         self._busy = True
         try:
             with mode:
-                args, kwargs = self._checked(mode, guard, meta, args, kwargs)
+                passed = self._checked(mode, op, guard, meta, (args, kwargs))
+                if not passed:
+                    return NotImplemented
+                args, kwargs = screening.substitute(passed, (args, kwargs))
                 return op(*args, **kwargs)
         finally:
             self._busy = False
 
-    def _checked(self, mode: Any, guard: Guard, meta: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = [leaf for _, leaf in containers.leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        devices = [tensor.device.type for tensor in tensors]
-        guard = pipeline.as_on(BACKEND, guard, next((kind for kind in devices if kind != "cpu"), "cpu"))
-        if guard.only_in_loss or any(tensor.layout != torch.strided or tensor.is_meta for tensor in tensors):
-            return args, kwargs
-        called = self._calls.get(next((node.name for node in meta.get("from_node") or ()), ""))
-        op = called if called in catalog.OPS and guard.op == "nll_loss" else guard.op
-        passed: dict[int, Tensor] = {}
-        try:
-            with nesting.unguarded():  # the tracer runs an op for real if all its arguments are constants
-                for bound in guard.bounds(BACKEND, args, kwargs):
-                    point = placed(Point(op, bound.rule, backward=guard.backward or BACKEND.in_backward()), meta)
-                    key = id(bound.source)
-                    passed[key] = self._through(mode, bound, passed.get(key, bound.source), point)
-        except Exception as error:
-            text = f"safeops: {op} is compiled unchecked, because its rule failed with {error!r}. Please report this."
-            console.notice(("fusing", op), text)
-        return containers.mapped(lambda value: passed.get(id(value), value), (args, kwargs))
+    def _checked(self, mode: Any, op: Any, guard: Guard, meta: Any, inputs: Any) -> screening.StandIns:
+        passed: screening.StandIns = {}
+        with forgiving(guard.op):
+            if internals.is_decomposing(mode) or internals.is_left_to_torch(op) or not _can_hold_an_op():
+                return passed
+            called = self._calls.get(next((node.name for node in meta.get("from_node") or ()), ""))
+            name = called if called in catalog.OPS and guard.op == "nll_loss" else guard.op
+            for bound in _bounds(guard, inputs):
+                point = placed(Point(name, bound.rule, backward=guard.backward or BACKEND.in_backward()), meta)
+                key = id(bound.source)
+                passed[key] = self._through(mode, bound, passed.get(key, bound.source), point)
+        return passed
 
     def _through(self, mode: Any, bound: Bound, source: Tensor, point: Point) -> Tensor:
         """What the op gets in place of `source`."""
@@ -121,14 +156,14 @@ def _without_repeats(tensor: Tensor) -> Tensor:
 def _emit(bound: Bound, point: Point) -> Tensor:
     """Call the op that checks one bound. Returns what stands for its source from then on."""
     derived = None if bound.values is bound.source else bound.values
-    low, high, text = described(bound.rule, point, bound.blames, derived is None and BACKEND.is_integer(bound.source))
+    low, high, text = _described(bound.rule, point, bound.blames, derived is None and BACKEND.is_integer(bound.source))
     if KINDS[bound.rule.kind].harmless is not None:
         return torch.ops.safeops.checked.default(bound.source, derived, low, high, text)
     torch.ops.safeops.watched.default(bound.source, derived, low, high, text)
     return bound.source
 
 
-def described(rule: rules.Rule, point: Point, blames: str, on_integers: bool) -> tuple[Any, Any, str]:
+def _described(rule: rules.Rule, point: Point, blames: str, on_integers: bool) -> tuple[Any, Any, str]:
     """The last three arguments of a check's op."""
     low, high = rule.low, rule.high
     sized = not any(isinstance(end, float) for end in (low, high))
