@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from safeops._core import tracebacks
+
 
 class SafeOpsError(Exception):
     """The base of every safeops error."""
@@ -18,6 +20,7 @@ class SafeOpsError(Exception):
     def __init__(self, *args: Any, **attributes: Any) -> None:
         super().__init__(*args)
         vars(self).update(attributes)
+        tracebacks.hide_frames()
 
 
 class BadInputError(SafeOpsError, RuntimeError, ValueError):

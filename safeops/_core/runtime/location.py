@@ -16,6 +16,10 @@ _STANDARD_FOLDER = os.path.dirname(os.path.abspath(getattr(os, "__file__", sys.e
 _GENERATED = re.compile(
     r".*[\\/](?P<folder>[a-z0-9]{2})[\\/]c(?P=folder)[a-z0-9]{49}\.py"
 )  # Inductor names it by a hash
+# PyG writes a layer's code to a temporary file, named after its class or module and eight random letters.
+_TEMPLATED = re.compile(r"(torch_geometric\..*|.*_(propagate|edge_updater))_[a-z0-9_]{8}\.py")
+# What pip writes for a command: a script with no suffix beside the interpreter, or on Windows a zipped program.
+_LAUNCHER = re.compile(r".*[\\/]bin[\\/](?![^\\/]*\.py$)[^\\/]+|.*\.exe[\\/]__main__\.py|.*-script\.pyw?")
 _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/](?P<path>(?P<package>[^\\/]+).*)")
 
 
@@ -26,6 +30,9 @@ class Line(NamedTuple):
     def __str__(self) -> str:
         if self == _NO_FRAME:
             return self.file
+        cell = _cell(self.file)
+        if cell:
+            return f"{cell}:{self.number}"
         installed = _INSTALLED.match(self.file)
         if installed:
             return f"{installed['path']}:{self.number}"
@@ -45,6 +52,27 @@ _NO_FRAME = Line("<backward pass>", 0)
 _origins: dict[str, int] = {}
 
 
+def _cell(file: str) -> str | None:
+    """`Cell In[3]`, for the name under which IPython compiled that cell. It tells since 8.5."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    describe = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    words = describe and describe(file)
+    return " ".join(words) if words else None
+
+
+def _is_launcher(file: str) -> bool:
+    """A project's own `bin/train` is the user's, so the folder must be one that Python installs commands in."""
+    if not _LAUNCHER.fullmatch(file):
+        return False
+    import sysconfig
+
+    folders = {
+        os.path.dirname(sys.executable),
+        *(sysconfig.get_path("scripts", s) for s in sysconfig.get_scheme_names()),
+    }
+    return os.path.realpath(file).startswith(tuple(os.path.join(os.path.realpath(folder), "") for folder in folders))
+
+
 def is_compiled(file: str) -> bool:
     """Whether torch.compile wrote it."""
     return _GENERATED.fullmatch(file) is not None
@@ -56,6 +84,8 @@ def origin(file: str) -> int:
         os.path.abspath(file).startswith(_OWN_FOLDER)
         or file.startswith(("<frozen ", "<eval_with_key>"))
         or is_compiled(file)
+        or _TEMPLATED.fullmatch(os.path.basename(file))
+        or _is_launcher(os.path.abspath(file))
     ):
         return _HIDDEN
     installed = _INSTALLED.match(file)
