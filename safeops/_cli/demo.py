@@ -37,13 +37,16 @@ def _learns(process: subprocess.CompletedProcess[str]) -> bool:
 
 
 def _names_the_label(process: subprocess.CompletedProcess[str]) -> bool:
-    return process.returncode != 0 and bool(re.search(r"BadIndexError: .*\s+at train\.py:\d", process.stderr))
+    has_line = re.search(r"BadIndexError: .*\s+at train\.py:\d", process.stderr)
+    return process.returncode != 0 and bool(has_line) and "from dataset[37]" in process.stderr
 
 
 _SCENES = (
     _Scene("Without safeops, the fault surfaces late, at an innocent line.", False, (), _dies_opaquely),
     _Scene("With safeops, the same script avoids that kernel and finishes.", True, (), _learns),
-    _Scene("A bad label is named before it reaches the device.", True, ("--bad-label",), _names_the_label),
+    _Scene(
+        "A bad label is named, with its sample, before it reaches the device.", True, ("--bad-label",), _names_the_label
+    ),
 )
 
 

@@ -10,6 +10,7 @@ import sys
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from safeops.testing import simulate
 
@@ -27,9 +28,9 @@ def draw(kind: int, side: int) -> Tensor:
     return shape
 
 
-def make_batch() -> tuple[Tensor, Tensor]:
+def make_shapes(count: int) -> tuple[Tensor, Tensor]:
     """Noisy images of one shape each, and for each a label: class, centre x, centre y, side."""
-    images, labels = 0.1 * torch.randn(BATCH, 1, SIZE, SIZE), []
+    images, labels = 0.1 * torch.randn(count, 1, SIZE, SIZE), []
     for image in images:
         kind, side = int(torch.randint(CLASSES, ())), int(torch.randint(6, 11, ()))
         left, top = torch.randint(SIZE - side, (2,)).tolist()
@@ -66,10 +67,11 @@ def main() -> None:
     torch.manual_seed(0)
     detector = make_detector().to(DEVICE)
     optimizer = torch.optim.Adam(detector.parameters(), lr=0.01)
-    for step in range(1, STEPS + 1):
-        images, labels = make_batch()
-        if step == 2 and "--bad-label" in sys.argv:
-            labels[5, 0] = CLASSES
+    images, labels = make_shapes(BATCH * STEPS)
+    if "--bad-label" in sys.argv:
+        labels[37, 0] = CLASSES
+    loader = DataLoader(TensorDataset(images, labels), BATCH, shuffle=True)
+    for step, (images, labels) in enumerate(loader, 1):
         loss = detection_loss(detector(images.to(DEVICE)), labels.to(DEVICE))
         optimizer.zero_grad()
         loss.backward()
@@ -77,7 +79,7 @@ def main() -> None:
         if step == 1 or step % 90 == 0:
             print(f"step {step:3}  loss {loss.item():.3f}")
 
-    images, labels = make_batch()
+    images, labels = make_shapes(BATCH)
     with torch.no_grad():
         cells = detector.eval()(images.to(DEVICE)).flatten(2).cpu()
     best = cells[:, 0].argmax(1)

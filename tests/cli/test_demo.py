@@ -18,7 +18,8 @@ def test_the_demo_shows_the_fault_the_cure_and_the_bad_label_in_one_screenful(tm
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", cured)]
     assert losses[-1] < losses[0] / 5
     assert int(re.search(r"finished: (\d+) of 16", cured)[1]) >= 12
-    assert re.search(r"BadIndexError: index_put: index 3 at \S*\[5\].* \[-3, 3\)", named)
+    assert re.search(r"BadIndexError: index_put: index 3 at \S*\[\d+\].* \[-3, 3\)", named)
+    assert "from dataset[37]" in named
     script = (ROOT / "safeops/_demo/train.py").read_text().splitlines()
     assert script[int(re.search(r"at train\.py:(\d+)", named)[1]) - 1].strip() == "wanted[rows, classes] = 1.0"
 

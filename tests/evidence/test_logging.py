@@ -110,7 +110,7 @@ def test_the_summary_says_what_where_how_often_and_which_setting(tmp_path):
     assert process.returncode == 0
     assert process.stderr.splitlines()[-3:] == [
         "safeops summary (rank 1, step 0): 1,201 events",
-        "  fault    safe_loss  1 time       at train.py:11  to change: SAFEOPS_MODE",
+        "  fault    safe_loss  1 time       at train.py:11",
         "  suspect  nms        1,200 times  at train.py:16  to change: SAFEOPS_DISABLE=nms",
     ]
 

@@ -8,12 +8,13 @@ from safeops._core.policy.policy import Policy
 def install() -> None:
     from safeops._backends.paddle.intercept import compiler, eager
     from safeops._backends.paddle.ops import detection, indexing, losses, subscripts
-    from safeops._backends.paddle.training import optimizer, schedule
+    from safeops._backends.paddle.training import loader, optimizer, schedule
 
     eager.install({**indexing.GUARDS, **losses.GUARDS, **detection.GUARDS})
     compiler.install()
     subscripts.install()
     detection.install()
+    loader.install()
     optimizer.install()
     schedule.install()
 

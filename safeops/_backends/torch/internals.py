@@ -79,6 +79,23 @@ def loader_iterator() -> type:
     return torch.utils.data.dataloader._BaseDataLoaderIter  # type: ignore[no-any-return]
 
 
+DRAW_INDICES = "_next_index"  # in every release, as are the names that the next three read
+
+
+def loader_parts(iterator: Any) -> tuple[Any, Any, bool]:
+    """Its dataset, its collate function, and whether that is given a list of samples."""
+    return iterator._dataset, iterator._collate_fn, iterator._auto_collation
+
+
+def next_task(iterator: Any) -> int | None:
+    """The number under which the indices being drawn will go to a worker. None if there are no workers."""
+    return getattr(iterator, "_send_idx", None)
+
+
+def open_tasks(iterator: Any) -> Any:
+    return getattr(iterator, "_task_info", ())
+
+
 def process_groups() -> list[Any]:
     """Those that this rank is in, oldest first."""
     return list(torch.distributed.distributed_c10d._pg_map) if torch.distributed.is_available() else []

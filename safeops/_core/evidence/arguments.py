@@ -37,6 +37,7 @@ class Inputs(NamedTuple):
 
     checked: Argument | None = None
     arguments: Sequence[Argument] = ()
+    batch: Sequence[Argument] = ()  # what the loader delivered
 
 
 def describe(backend_of: BackendOf, name: str, value: Any) -> Argument:

@@ -8,8 +8,9 @@ from typing import IO, TYPE_CHECKING, Any
 
 from safeops._core.checks.messages import Site
 from safeops._core.checks.violations import Violation
+from safeops._core.errors import BadInputError
 from safeops._core.evidence import console, ranks, stored
-from safeops._core.evidence.arguments import Argument, Inputs
+from safeops._core.evidence.arguments import MOST_ARGUMENTS, Argument, Inputs
 from safeops._core.runtime import nesting
 from safeops._core.runtime.location import Line
 
@@ -24,10 +25,11 @@ MOST_MANIFEST_BYTES = 2**20
 MOST_DUMPS = 20
 MOST_IGNORED = 256  # each costs a pass over the values
 _ARRAY_BYTES = MOST_BYTES - 2 * MOST_MANIFEST_BYTES  # which leaves as much again for headers
+_MOST_SAMPLES = 1024
 _EXCERPT = 2**20  # values, from the first offender on, of a checked tensor that is too large
 
 
-def save(folder: str, site: Site, violation: Violation, message: str, inputs: Inputs) -> str | None:
+def save(folder: str, site: Site, violation: Violation, error: BadInputError, inputs: Inputs) -> str | None:
     """The new dump's path. Whatever goes wrong here only warns: the user must still get the error itself."""
     try:
         os.makedirs(folder, exist_ok=True)
@@ -35,11 +37,11 @@ def save(folder: str, site: Site, violation: Violation, message: str, inputs: In
             path = os.path.join(folder, f"dump-{number:02}.npz")
             draft = os.path.join(folder, f".dump-{number:02}.part")
             if _claim(path, draft):
-                _publish(path, draft, site, violation, message, inputs)
+                _publish(path, draft, site, violation, error, inputs)
                 return path
         problem = f"it holds {MOST_DUMPS} already; remove some to make room"
-    except Exception as error:
-        problem = console.reason(error)
+    except Exception as failure:
+        problem = console.reason(failure)
     console.trouble(folder, f"safeops cannot save a dump in {folder} ({problem}). The run goes on.")
     return None
 
@@ -58,10 +60,10 @@ def _claim(path: str, draft: str) -> bool:
     return True
 
 
-def _publish(path: str, draft: str, site: Site, violation: Violation, message: str, inputs: Inputs) -> None:
+def _publish(path: str, draft: str, site: Site, violation: Violation, error: BadInputError, inputs: Inputs) -> None:
     try:
         with nesting.unguarded():
-            manifest, arrays = _contents(site, violation, message, inputs)
+            manifest, arrays = _contents(site, violation, error, inputs)
         with open(draft, "wb") as file:
             _write(file, manifest, arrays)
             file.flush()
@@ -86,13 +88,17 @@ def _write(file: IO[bytes], manifest: dict[str, Any], arrays: dict[str, NDArray[
 
 
 def _contents(
-    site: Site, violation: Violation, message: str, inputs: Inputs
+    site: Site, violation: Violation, error: BadInputError, inputs: Inputs
 ) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
     values, start = _checked_values(violation, inputs.checked)
     arrays, room = {VALUES: values}, _ARRAY_BYTES - values.nbytes
     is_whole = start is None and inputs.checked is not None and values.shape == inputs.checked.shape
     names = {id(inputs.checked.tensor): VALUES} if inputs.checked and is_whole else {}
-    for position, argument in sorted(enumerate(inputs.arguments), key=lambda entry: entry[1].size):
+    # Listed as an input too, so that any release's `replay` shows them.
+    samples = [Argument("samples", f"dataset indices {list(error.samples[:_MOST_SAMPLES])}")] if error.samples else []
+    listed = [*inputs.arguments, *samples, *inputs.batch][:MOST_ARGUMENTS]
+    own = len(inputs.arguments)  # the call's own come first to the room
+    for position, argument in sorted(enumerate(listed), key=lambda entry: (entry[0] >= own, entry[1].size)):
         array = _on_host(argument) if id(argument.tensor) not in names and argument.size <= room else None
         if array is not None and array.nbytes <= room:
             names[id(argument.tensor)] = f"input_{position}"
@@ -106,7 +112,8 @@ def _contents(
         "where": _line(site.location.user),
         "library": site.location.library and _line(site.location.library),
         "layer": site.layer and site.layer._asdict(),
-        "message": message,
+        "message": str(error),
+        "samples": error.samples[:_MOST_SAMPLES],
         "rule": violation.rule._asdict(),
         "shape": list(violation.shape),
         "offenders": violation.offenders,
@@ -114,7 +121,7 @@ def _contents(
         "start": start,
         "inputs": [
             {"name": item.name, "text": item.text, "shape": item.shape, "array": names.get(id(item.tensor))}
-            for item in inputs.arguments
+            for item in listed
         ],
     }
     return manifest, arrays

@@ -16,6 +16,7 @@ from safeops._core.settings import Settings
 # Each of these has a step and a value of its own, so it is reported every time, and logged again at this level.
 # The other kinds are remedies, which may fire on every call.
 _REPEATS = {"fault": logging.INFO, "skip": logging.INFO, "suspect": logging.DEBUG}
+MOST_DROPPED = 200  # samples that the summary lists
 
 
 def record(
@@ -42,6 +43,8 @@ def record(
         event = state.history.events.setdefault(key, new)
         first = event is new  # or another thread's came first
     event.count += 1
+    if kind == "skip" and isinstance(error, BadInputError) and len(state.history.dropped) <= MOST_DROPPED:
+        state.history.dropped.update(dict.fromkeys(error.samples))
     message = describe() if kind in _REPEATS and not first else event.message
     sources = state.settings_in_force() if settings is None else [settings]
     if kind == "skip" and settings is not None:  # the dropped step is also that of each scope that ran in it
@@ -83,7 +86,8 @@ def _details(error: Exception | None) -> dict[str, Any]:
     if not isinstance(error, BadInputError):
         return {}
     names = ("argument", "value", "position", "valid", "device", "module")
-    return {**{name: getattr(error, name) for name in names}, "offenders": error.count}
+    samples = {"samples": error.samples} if error.samples else {}
+    return {**{name: getattr(error, name) for name in names}, "offenders": error.count, **samples}
 
 
 def _write(path: str, key: Key, **fields: Any) -> None:

@@ -38,6 +38,10 @@ def _text(happened: Sequence[Event]) -> str:
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if rest := [event for group in ranked[_MOST_ROWS:] for event in group]:
         lines.append(f"  and {_counted(_total(rest), 'other event')}; SAFEOPS_REPORT lists them all")
+    if dropped := list(state.history.dropped):
+        shown = sorted(dropped[: events.MOST_DROPPED], key=lambda index: (isinstance(index, str), index))
+        more = " and more; SAFEOPS_REPORT lists them all" if len(dropped) > len(shown) else ""
+        lines.append(f"  steps were dropped for these dataset indices: {shown}{more}")
     return "\n".join(lines)
 
 
@@ -45,7 +49,9 @@ def _row(group: Sequence[Event]) -> tuple[str, ...]:
     busiest = max(group, key=lambda event: event.count)
     others = f" and {_counted(len(group) - 1, 'other line')}" if len(group) > 1 else ""
     times = _counted(_total(group), "time")
-    return busiest.kind, busiest.op, times, f"at {busiest.where}{others}", f"to change: {busiest._setting}"
+    # The mode decides what becomes of bad input, but no mode mends it.
+    advice = "" if busiest._setting == "SAFEOPS_MODE" else f"to change: {busiest._setting}"
+    return busiest.kind, busiest.op, times, f"at {busiest.where}{others}", advice
 
 
 def _who() -> str:

@@ -20,6 +20,7 @@ from safeops._core.runtime.location import Line
 from safeops._core.runtime.modes import MODES, Mode
 from safeops._core.runtime.records import Waiting
 from safeops._core.runtime.sites import Fault, Sites
+from safeops._core.samples.batches import Recent
 
 
 class Scope(NamedTuple):
@@ -79,6 +80,8 @@ class State:
         self.on_new_policy: list[Callable[[Policy], None]] = []
         """Called with each policy, other than `off`, before it comes into force."""
         self.explainers: list[Explainer] = []
+        self.recent: Recent
+        self._inherited: list[Recent] = []
         self.sites = Sites()
         self.clock = itertools.count()
         """Numbers the checks that wait, so that the first fault wins."""
@@ -106,6 +109,9 @@ class State:
         for book in {*self.books.values(), *(ledger.book for ledger in self.busy)}:
             book.ledgers.clear()
         self.history, self.busy, self.unread = History(), set(), set()
+        # Freeing pinned memory calls the device's driver, which a forked child must not do.
+        self._inherited.append(self.recent)
+        self.recent = Recent()
 
     def switch_off(self) -> None:
         # What is in force.
@@ -122,6 +128,7 @@ class State:
         self.last_sound: dict[str, tuple[str, Line]] = {}
         """For debug mode: by device type, the latest op around which a wait succeeded."""
         self.tainted = False  # an argument has been bad, and autograd may still hold it
+        self.recent = Recent()
 
     def current(self) -> Scope | None:
         return innermost.get() or self.outside

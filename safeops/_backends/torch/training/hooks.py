@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
-from safeops._backends.torch.training import optimizer, scaler
+from safeops._backends.torch.training import loader, optimizer, scaler
 from safeops._backends.torch.training.skip import buffers, phase
 from safeops._backends.torch.training.steps import STEPS
 from safeops._core import patching
@@ -93,3 +93,5 @@ def install() -> None:
         optimizer.install()
         state.training["torch"] = STEPS
         STEPS.follow_policy()
+    with attempt("torch", ["DataLoader"]):
+        loader.install()

@@ -1,0 +1,67 @@
+"""An error names the sample of Paddle's DataLoader that holds the offender."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle.io import DataLoader
+
+import safeops
+from safeops._core.runtime.state import state
+
+
+class Table(paddle.io.Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return np.full(4, index, "float32"), np.array(7 if index == 37 else index % 3, "int64"), np.array([7], "int64")
+
+
+def refusal(loader):
+    model = paddle.nn.Linear(4, 3)
+    optimizer = paddle.optimizer.SGD(0.001, model.parameters())
+    with pytest.raises(safeops.BadIndexError) as caught:
+        for features, labels, _ in loader:
+            paddle.nn.functional.cross_entropy(model(features), labels).backward()
+            optimizer.step()
+    return caught.value
+
+
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+def test_a_shuffled_bad_label_is_named_through_a_subset(mode, anywhere):
+    safeops.enable(mode=mode)
+    error = refusal(DataLoader(paddle.io.Subset(Table(), list(range(10, 50))), batch_size=8, shuffle=True))
+    assert error.samples == (37,)
+    assert "from dataset[37]" in str(error)
+
+
+def test_persistent_workers_are_followed_from_one_epoch_to_the_next():
+    safeops.enable()
+    loader = DataLoader(Table(), batch_size=8, shuffle=True, num_workers=2, persistent_workers=True)
+    for _ in range(2):
+        rows = [[int(index) for index in batch[0].numpy()[:, 0]] for batch in loader]
+        assert [list(batch.indices) for batch in state.recent.batches()[-8:]] == rows
+    assert refusal(loader).samples == (37,)
+
+
+def test_an_iterable_dataset_gives_the_batch_and_the_row():
+    class Stream(paddle.io.IterableDataset):
+        def __iter__(self):
+            return map(Table().__getitem__, range(64))
+
+    safeops.enable()
+    error = refusal(DataLoader(Stream(), batch_size=8))
+    assert error.samples == ()
+    assert "from row 5 of batch 4" in str(error)
+
+
+def test_a_valid_program_draws_the_same_batches():
+    def run():
+        np.random.seed(0)
+        return [batch[0].tolist() for batch in DataLoader(Table(), batch_size=8, shuffle=True)], np.random.rand()
+
+    plain = run()
+    assert state.recent.batches() == []
+    safeops.enable()
+    assert run() == plain
+    assert len(state.recent.batches()) == 8
