@@ -76,7 +76,7 @@ def main() -> None:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if step == 1 or step % 90 == 0:
+        if step in (1, STEPS):
             print(f"step {step:3}  loss {loss.item():.3f}")
 
     images, labels = make_shapes(BATCH)
