@@ -8,7 +8,7 @@ from safeops._core.policy.policy import Policy
 def install() -> None:
     from safeops._backends.paddle.intercept import compiler, eager
     from safeops._backends.paddle.ops import composites, detection, indexing, losses, parts, subscripts
-    from safeops._backends.paddle.training import optimizer, schedule
+    from safeops._backends.paddle.training import loader, optimizer, schedule
 
     eager.install({**indexing.GUARDS, **losses.GUARDS, **detection.GUARDS})
     eager.install(parts.GUARDS, legacy=False)
@@ -16,6 +16,7 @@ def install() -> None:
     compiler.install()
     subscripts.install()
     detection.install()
+    loader.install()
     optimizer.install()
     schedule.install()
 

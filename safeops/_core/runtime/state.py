@@ -21,6 +21,7 @@ from safeops._core.runtime.location import Line
 from safeops._core.runtime.modes import MODES, Mode
 from safeops._core.runtime.records import Waiting
 from safeops._core.runtime.sites import Fault, Sites
+from safeops._core.samples.batches import Recent
 
 
 class Scope(NamedTuple):
@@ -108,6 +109,8 @@ class State:
         """Called on a thread when it may have to start or stop tracing."""
         self.on_waiting_check: list[Callable[[int, Any], None]] = []
         """Called with the order and the bound of each check that Python leaves on a device, if its policy traces."""
+        self.recent: Recent
+        self._inherited: list[Recent] = []
         self.sites = Sites()
         self.clock = itertools.count()
         """Numbers the checks that wait, so that the first fault wins."""
@@ -137,6 +140,9 @@ class State:
         for book in {*self.books.values(), *(ledger.book for ledger in self.busy)}:
             book.ledgers.clear()
         self.history, self.busy, self.unread = History(), set(), set()
+        # Freeing pinned memory calls the device's driver, which a forked child must not do.
+        self._inherited.append(self.recent)
+        self.recent = Recent()
 
     def switch_off(self) -> None:
         # What is in force.
@@ -157,6 +163,7 @@ class State:
         self.last_sound: dict[str, tuple[str, Line]] = {}
         """For debug mode: by device type, the latest op around which a wait succeeded."""
         self.tainted = False  # an argument has been bad, and autograd may still hold it
+        self.recent = Recent()
 
     def current(self) -> Scope | None:
         return innermost.get() or self.outside
