@@ -16,9 +16,8 @@ from safeops._core.terminal import inert
 _USER, _LIBRARY, _FRAMEWORK, _HIDDEN = range(4)
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))) + os.sep
 _STANDARD_FOLDER = os.path.dirname(os.path.abspath(getattr(os, "__file__", sys.executable))) + os.sep
-_GENERATED = re.compile(
-    r".*[\\/](?P<folder>[a-z0-9]{2})[\\/]c(?P=folder)[a-z0-9]{49}\.py"
-)  # Inductor names it by a hash
+# Inductor names its code by a hash.
+_GENERATED = re.compile(r".*[\\/](?P<folder>[a-z0-9]{2})[\\/]c(?P=folder)[a-z0-9]{49}\.py")
 # PyG writes a layer's code to a temporary file, named after its class or module and eight random letters.
 _TEMPLATED = re.compile(r"(torch_geometric\..*|.*_(propagate|edge_updater))_[a-z0-9_]{8}\.py")
 # What pip writes for a command: a script with no suffix beside the interpreter, or on Windows a zipped program.
@@ -52,7 +51,6 @@ class Location(NamedTuple):
 
 # A device's autograd thread runs no Python of the user's.
 _NO_FRAME = Line("<backward pass>", 0)
-_origins: dict[str, int] = {}
 
 
 def _cell(file: str) -> str | None:
@@ -107,9 +105,7 @@ def locate() -> Location:
     library_rank = _HIDDEN
     while frame is not None:
         file = frame.f_code.co_filename
-        rank = _origins.get(file)
-        if rank is None:
-            rank = _origins[file] = origin(file)
+        rank = origin(file)
         if rank == _USER:
             return Location(Line(file, frame.f_lineno), library)
         if rank < library_rank:  # a model's own package says more than the framework's plumbing

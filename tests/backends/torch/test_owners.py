@@ -287,3 +287,21 @@ def test_patched_methods_copy_and_pickle_as_before():
         assert [method.__name__ for method in trip(methods)] == [method.__name__ for method in methods]
         assert trip(functions) == functions
     assert b"safeops" not in pickle.dumps([methods, functions])
+
+
+def test_a_loss_that_is_a_custom_function_has_its_gradients_cleared():
+    class Total(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, values):
+            return values.sum()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.expand(1)
+
+    safeops.enable(mode="defer")
+    weight = torch.ones(3, requires_grad=True)
+    Total.apply(weight.gather(0, torch.tensor([3]))).backward()
+    with pytest.raises(safeops.BadIndexError):
+        safeops.check()
+    assert weight.grad is None

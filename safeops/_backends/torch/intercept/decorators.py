@@ -24,7 +24,7 @@ _MARKS = "safeops_marks"
 
 class Tracer:
     def enter(self, options: str) -> bool:
-        if not internals.is_dynamo_tracing() or internals.is_exporting() or not _is_wanted(options):
+        if not internals.is_dynamo_tracing() or not _is_wanted(options):
             return False
         internals.at_compile_time()(_note_start)
         return True
@@ -33,7 +33,7 @@ class Tracer:
         internals.at_compile_time()(_mark_nodes)
 
     def note_block(self) -> None:
-        if internals.is_dynamo_tracing() and not internals.is_exporting():
+        if internals.is_dynamo_tracing():
             _say_ignored()
 
     def backend_of(self, value: object) -> Backend | None:
@@ -63,13 +63,15 @@ def _replaced(inputs: Any, old: Tensor, new: Tensor) -> Any:
 
 @internals.constant
 def _is_wanted(options: str) -> bool:
+    if internals.is_exporting():  # asked here, since in traced code torch 2.11 always says yes
+        return False
     policy = scopes.policy_for(settings.parse_options(json.loads(options)))
     return compiler.why_unfit() is None and not compiler.is_unwanted(policy)
 
 
 @internals.constant
 def _say_ignored() -> None:
-    if not settings.switched_off():
+    if not (settings.switched_off() or internals.is_exporting()):
         text = "safeops: `with safeops.guard()` does nothing inside compiled code. Put it around the call, or decorate."
         console.notice("compiled block", text)
 

@@ -8,8 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from safeops._backends.torch import internals
 from safeops._core import containers
 
 
@@ -25,7 +27,12 @@ class Pass:
     def add(self, outputs: Any) -> None:
         """A reentrant checkpoint runs a backward pass of its own within this one."""
         for _, output in containers.leaves(outputs):
-            self.roots.append(getattr(output, "grad_fn", None) or getattr(output, "node", output))
+            root = getattr(output, "grad_fn", None) or getattr(output, "node", output)
+            # In torch 2.11 and earlier, a custom function's Python object does not keep its node alive. A view's does.
+            if internals.is_custom(root) and isinstance(output, Tensor) and output.layout == torch.strided:
+                with torch.enable_grad():
+                    root = output.view_as(output).grad_fn
+            self.roots.append(root)
 
 
 def nodes(passes: Iterable[Pass]) -> Iterator[Any]:
