@@ -20,6 +20,7 @@ from typing import NamedTuple
 from safeops._core.backend import Backend, NumpyBackend
 from safeops._core.catalog import FRAMEWORKS, OPS
 from safeops._core.errors import ConfigError
+from safeops._core.evidence import console
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime.installation import attempt, warn
 from safeops._core.runtime.state import state
@@ -38,6 +39,8 @@ EXTENSIONS = {
         "torch", "torch.ops.vision", ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "nms", "batched_nms")
     )
 }
+
+_UNGUARDED = {"jax": ("JAX", "jax.experimental.checkify"), "tensorflow": ("TensorFlow", "tf.debugging")}
 
 _NUMPY = NumpyBackend()
 _adapters: dict[str, Backend] = {}
@@ -58,6 +61,8 @@ def activate(policy: Policy) -> None:
             # All at once: a hook added while its module is half imported would fire too early.
             for name in (*FRAMEWORKS, *EXTENSIONS):
                 wrapt.register_post_import_hook(_on_import, name)
+            for name in _UNGUARDED:
+                wrapt.register_post_import_hook(_on_unguarded_import, name)
         for package in _packages.values():
             _prepare(package, policy)
         if all(known.lasting_settings != policy.lasting_settings for known in _policies):
@@ -83,6 +88,12 @@ def _on_import(module: ModuleType) -> None:
                 _prepare(_packages[framework], policy)
             except ConfigError as error:
                 warn(str(error))
+
+
+def _on_unguarded_import(module: ModuleType) -> None:
+    if sys.modules.keys().isdisjoint(FRAMEWORKS):
+        name, checks = _UNGUARDED[module.__name__]
+        console.notice(name, f"safeops guards PyTorch, MindSpore and Paddle, but not {name}. For that, use {checks}.")
 
 
 def _adapter(framework: str) -> Backend:
