@@ -1,4 +1,4 @@
-"""A process whose framework safeops cannot guard is told so. Only the module's name is looked at, so it may be empty."""
+"""A process whose framework safeops cannot guard is told so. Only the module's name counts, so it may be empty."""
 
 import pytest
 

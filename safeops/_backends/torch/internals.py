@@ -242,6 +242,16 @@ def is_left_to_torch(op: Any) -> bool:
     return op not in decomposition.decompositions and (op in lowering.fallbacks or op not in lowering.lowerings)
 
 
+def will_capture() -> bool:
+    """Whether Inductor is compiling for `mode="reduce-overhead"`."""
+    return bool(torch._inductor.config.triton.cudagraphs)
+
+
+def as_compiled_by(backend: Any) -> Any:
+    """A context with the options that were given to torch.compile."""
+    return torch._inductor.config.patch(backend.config)
+
+
 def cached_with(function: Callable[..., Any]) -> Any:
     """A context in which a graph that calls this function can still be cached."""
     config, name = torch._inductor.config, f"{function.__module__}.{function.__name__}"

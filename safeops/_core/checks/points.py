@@ -17,6 +17,7 @@ class Point(NamedTuple):
     blames: str = ELEMENT
     plain: bool = False  # a range of integers on the argument itself, which the native gate can check
     backward: bool = False
+    pooled: bool = False  # the compiler will capture it, and refuses any tensor of ours that outlives a warm-up run
     options: str | None = None  # those of the decorator that it is under, as JSON
     user: Line | None = None
     library: Line | None = None

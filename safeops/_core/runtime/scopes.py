@@ -29,7 +29,7 @@ def _policy(base: settings.Settings, options: Mapping[str, Any]) -> Policy:
 
 def _changed() -> None:
     active = [scope.policy for scope in (innermost.get(), state.process) if scope]
-    policies = (*active, *state.lingering, *state.policies.values())
+    policies = (*active, *state.lingering, *state.scope_policies())
     state.waits = bool(any(policy.mode.waits for policy in policies) or state.declared_skip or state.busy)
     state.waits |= state.late
     for training in state.training.values():
@@ -91,9 +91,9 @@ def _linger(policy: Policy) -> None:
         return
     if policy.is_passing:  # its report gets later events only while something holds it
         state.latest[owners.running()] = policy
-        if policy in state.reporting:
+        if id(policy) in state.reporting:
             return
-        state.reporting.add(policy)
+        state.reporting[id(policy)] = policy
         state.plans = {}
         if any(known.settings == policy.lasting_settings for known in state.lingering):
             return

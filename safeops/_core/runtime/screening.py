@@ -59,7 +59,8 @@ def apply(call: Call, bounds: Sequence[Bound]) -> StandIns:
     if not (policy.mode.waits or (state.late and is_late(policy) and location.in_compiled_code())):
         suspects = backend.suspects(bounds)
     else:
-        suspects, later = _split(backend, bounds)
+        is_pooled = call.point is not None and call.point.pooled
+        suspects, later = (backend.suspects(bounds), {}) if is_pooled else _split(backend, bounds)
         reason = _why_not_written(call)
         if not (suspects or later):
             return {}

@@ -91,6 +91,11 @@ class Tracer(Protocol):
         """Returns the inputs to go on with."""
 
 
+def _alive(policies: weakref.WeakValueDictionary[Any, Policy]) -> list[Policy]:
+    """Unlike `values`, this is safe while another thread adds one."""
+    return [policy for reference in policies.valuerefs() if (policy := reference()) is not None]
+
+
 class State:
     def __init__(self) -> None:
         # What is installed, which is never undone.
@@ -155,7 +160,8 @@ class State:
         self.declared_skip: Policy | None = None  # of a scope, which need not have been entered yet
         self.policies: weakref.WeakValueDictionary[Any, Policy] = weakref.WeakValueDictionary()
         self.kept: list[Policy] = []  # all of those but the `passing` ones, which a server may make without end
-        self.reporting: weakref.WeakSet[Policy] = weakref.WeakSet()  # the passing ones that have been entered
+        self.reporting: weakref.WeakValueDictionary[int, Policy] = weakref.WeakValueDictionary()
+        """The passing ones that have been entered, by their `id`."""
         self.latest: weakref.WeakKeyDictionary[Any, Policy] = weakref.WeakKeyDictionary()
         """Each owner's latest passing policy, whose backward pass and step may still be to come."""
         self.plans: dict[Any, Any] = {}
@@ -164,6 +170,9 @@ class State:
         """For debug mode: by device type, the latest op around which a wait succeeded."""
         self.tainted = False  # an argument has been bad, and autograd may still hold it
         self.recent = Recent()
+
+    def scope_policies(self) -> list[Policy]:
+        return _alive(self.policies)
 
     def current(self) -> Scope | None:
         return innermost.get() or self.outside
@@ -186,7 +195,7 @@ class State:
         scope = innermost.get()
         if scope is not None:
             return [scope.policy.settings]
-        found = [policy.settings for policy in (*self.reporting, *self.lingering)]
+        found = [policy.settings for policy in (*_alive(self.reporting), *self.lingering)]
         if self.process is not None:
             found.append(self.process.policy.settings)
         elif not found:  # `safeops.ops` works without `enable`

@@ -32,7 +32,7 @@ _FOR = dis.opmap["FOR_ITER"]
 def is_on() -> bool:
     """A scope that has yet to begin counts too: its first batch is loaded before it."""
     scope = state.current()
-    return (scope is not None and scope.policy.mode.guards) or any(p.mode.guards for p in [*state.policies.values()])
+    return (scope is not None and scope.policy.mode.guards) or any(p.mode.guards for p in state.scope_policies())
 
 
 def begin(iterator: Any, loaders: Loaders, dataset: Any, collate: Any, batched: bool) -> Feed:

@@ -65,8 +65,9 @@ def _inductor(original: _Original, backend: Any, graph: GraphModule, inputs: Any
             stack.enter_context(internals.cached_with(fusing.call_whole))
             stack.callback(setattr, _thread, "fuser", _thread.fuser)
             _thread.fuser = fusing.Fuser(kernels.guards, {node.name: _called(node) for node in nodes})
-            for module in modules:
-                _place_checks(module)
+            with internals.as_compiled_by(backend):
+                for module in modules:
+                    _place_checks(module)
         return original(backend, graph, inputs, **kwargs)
 
 

@@ -57,7 +57,7 @@ def placed(point: Point, meta: Mapping[str, Any]) -> Point:
         dotted = _CHILD.sub(lambda child: f".{child[1] or child[2]}", _ROOT.sub("", path)).lstrip(".")
         layer = Layer(dotted or None, getattr(kind, "__name__", str(kind)))
     options = (meta.get("custom") or {}).get(OPTIONS, point.options)
-    return point._replace(user=user, library=library, layer=layer, options=options)
+    return point._replace(user=user, library=library, layer=layer, options=options, pooled=internals.will_capture())
 
 
 @contextlib.contextmanager

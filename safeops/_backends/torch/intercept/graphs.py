@@ -47,7 +47,7 @@ def _begin(kind: str, original: _Original, graph: Any, /, *args: Any, **kwargs: 
 def _close(graph: Any) -> None:
     if graph in _open:
         _open.discard(graph)
-        _policies[graph] = list(state.policies.values())
+        _policies[graph] = state.scope_policies()
         KEEPER.end_capture(str(_devices[graph]))
 
 

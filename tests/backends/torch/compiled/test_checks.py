@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import safeops
+from safeops._core.runtime.state import state
 from tests.backends.torch.compiled.models import LOOKUP, LOSS, Tagger, batch, checks_in, graphs_and_breaks
 from tests.backends.torch.skip.training import assert_same, skips, state_of
 from tests.process import output_of, run_script
@@ -211,6 +212,18 @@ def test_another_compiler_is_said_to_be_unguarded_once(said, options, times):
         for function in (torch.sin, torch.cos):
             torch.compile(function, backend=backend)(torch.ones(2))
     assert ["'vendor'" in message for message in said()] == [True] * times
+
+
+@pytest.mark.portable
+def test_code_that_will_be_captured_leaves_no_tensor_waiting(simulate):
+    safeops.enable(mode="defer")
+    table, ids = torch.ones(3, 2, device="npu"), torch.tensor([0, 3], device="npu")
+    for options, waiting in (({}, 1), ({"mode": "reduce-overhead"}, 0)):
+        (point,) = checks_in(F.embedding, ids, table, **options)
+        assert torch.ops.safeops.checked(ids, None, 0, 3, point).max() < 3
+        assert len(state.unread) == waiting
+        with pytest.raises(safeops.BadIndexError):
+            safeops.check()
 
 
 def test_the_setting_leaves_the_graph_as_it_is():
