@@ -40,12 +40,15 @@ def refused(words):
 
 @each_case
 @pytest.mark.parametrize("mode", ["raise", "async", "defer", "skip", "debug"])
+@pytest.mark.filterwarnings("ignore:dropped a step")
 def test_bad_input_is_named_and_valid_input_is_unchanged(place, name, mode):
     case = CASES[name]
     require(case.op, place)
     expected = outcome(case, place, 1)
-    with refused(case.said) as caught, safeops.guard(mode=mode):
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
+    with refused(case.said) as caught, safeops.guard(mode=mode, max_skips=1):
         outcome(case, place, 3)
+        optimizer.step()
     assert caught.value.op == case.op and "bad_calls.py:" in caught.value.where
     with safeops.guard(mode=mode):
         torch.testing.assert_close(outcome(case, place, 1), expected, rtol=0, atol=0)

@@ -408,7 +408,7 @@ def test_missing_values_that_the_program_handles_are_not_blamed(device):
     safeops.enable()
     error = refusal(DataLoader(TensorDataset(features, torch.arange(64)), 8), device, loss)
     assert candidates(error) == list(range(40, 48))
-    assert "finite" not in str(error).partition("Candidates")[2]
+    assert "The batch was" not in str(error)
 
 
 def test_a_large_tensor_that_was_changed_in_place_is_not_believed(device):

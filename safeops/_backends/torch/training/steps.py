@@ -21,6 +21,7 @@ from safeops._backends.torch.training.skip.inheritance import Inheritance
 from safeops._backends.torch.training.weights import weights_of
 from safeops._core.errors import ConfigError, SafeOpsError
 from safeops._core.runtime import checkpoints, location, scopes
+from safeops._core.runtime.gradients import OP as GRADIENT_CHECK
 from safeops._core.runtime.gradients import Pairs
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
@@ -133,7 +134,12 @@ class TorchSteps(Steps):
 
     def gradients_of(self, optimizer: Optimizer) -> Pairs:
         _refuse_capture(optimizer)
-        return weights.gradients_of([optimizer, *self.optimizers.own()])
+        return self._gradients(optimizer, self._divide(optimizer)[1])
+
+    def _gradients(self, optimizer: Optimizer, later: list[passes.Pass]) -> Pairs:
+        """Those of the caller's optimizers, but for the ones that will have their own vote on the `later` passes."""
+        others = [each for each in self.optimizers.own() if not any(self._feeds(backward, each) for backward in later)]
+        return weights.gradients_of([optimizer, *others])
 
     def totals(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         return weights.norms(gradients)
@@ -160,26 +166,32 @@ class TorchSteps(Steps):
     def vote(self, optimizer: Optimizer) -> SafeOpsError | None:
         _refuse_capture(optimizer)
         latest: _Round = self.round()
-        latest.close_pass()
-        latest.decided = self._passes_of(optimizer, latest.passes)
-        latest.passes = [backward for backward in latest.passes if backward not in latest.decided]
+        latest.decided, latest.passes = self._divide(optimizer)
         stray = any(phase.is_stray(order, latest.decided + latest.passes) for order in _orders_of_faults())
         own, inherited = super().vote(optimizer) or latest.owed, latest.inheritance.fault_of(optimizer)
         sharing = set().union(*map(ranks.sharing, latest.decided))
         fault = ranks.vote(own or inherited, optimizer, sharing, everyone=latest.pipelined)
         latest.inheritance.note_vote(None if inherited and not own else fault)
-        latest.owed, latest.pipelined = own if latest.passes else None, False
+        is_owed = latest.passes and getattr(own, "op", None) != GRADIENT_CHECK
+        latest.owed, latest.pipelined = own if is_owed else None, False
         phase.note_vote()
         if own is not None and stray:
             self.end(optimizer, dropped=True)
             raise undroppable(own, "that call of the model had no backward pass, so its result may still be in use")
         return fault
 
-    def _passes_of(self, optimizer: Optimizer, waiting: list[passes.Pass]) -> list[passes.Pass]:
-        """All of them, unless some were shared with other ranks and some may be for a model of this rank alone."""
+    def _divide(self, optimizer: Optimizer) -> tuple[list[passes.Pass], list[passes.Pass]]:
+        """The passes that this optimizer's vote decides, and those that it leaves.
+
+        It decides all, unless some were shared with other ranks and some may be for a model of this rank alone.
+        """
+        latest: _Round = self.round()
+        latest.close_pass()
+        waiting = latest.passes
         if len(self.optimizers.all()) < 2 or len({bool(ranks.sharing(backward)) for backward in waiting}) < 2:
-            return waiting
-        return [backward for backward in waiting if self._feeds(backward, optimizer)]
+            return waiting, []
+        decided = [backward for backward in waiting if self._feeds(backward, optimizer)]
+        return decided, [backward for backward in waiting if backward not in decided]
 
     def _feeds(self, backward: passes.Pass, optimizer: Optimizer) -> bool:
         leaves = passes.leaves([backward])
@@ -192,7 +204,7 @@ class TorchSteps(Steps):
         if dropped:
             buffers.restore()
             reached, tensors = self.optimizers.reached_by(decided)
-            stale = [weight for weight, values in self.gradients_of(optimizer) if not values.isfinite().all()]
+            stale = [weight for weight, values in self._gradients(optimizer, latest.passes) if not values.isfinite().all()]
             with torch.no_grad():
                 # Zeros, not None: the loop may go on to read them, and GradScaler refuses an optimizer that has none.
                 for tensor in (*tensors, *weights_of(optimizer), *stale):
@@ -246,8 +258,8 @@ def _refuse_capture(optimizer: Optimizer) -> None:
 
 
 def _marks(optimizer: Optimizer) -> list[_Mark]:
-    gradients = (weight.grad for weight in weights_of(optimizer) if weight.grad is not None)
-    return [(weakref.ref(gradient), internals.version_of(gradient)) for gradient in gradients]
+    present = (weight.grad for weight in weights_of(optimizer) if weight.grad is not None)
+    return [(weakref.ref(gradient), internals.version_of(gradient)) for gradient in present]
 
 
 def _is_pipelined() -> bool:

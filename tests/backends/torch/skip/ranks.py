@@ -173,7 +173,7 @@ def an_optimizer_on_one_rank_alone_waits_for_nobody_while_both_accumulate():
                 each.zero_grad()
         return state_of(shared, optimizer)
 
-    assert_drops_exactly(train, {1: "id", 2: "nan"})
+    assert_drops_exactly(train, {1: "id", 2: "nan", 3: "nan"})
 
 
 @on(2)
