@@ -78,7 +78,7 @@ def verify(variant: str, framework: str) -> None:
         raise RuntimeError(f"{variant} ran on the portable path ({why_portable}); --portable-only leaves it out")
     if not variant.startswith("native") and why_portable is None:
         raise RuntimeError(f"{variant} ran on the native path")
-    if variant == "trace" and not sys.modules["safeops._backends.torch.internals"].dispatch_modes():
+    if variant == "trace" and not importlib.import_module("safeops._backends.torch.internals").dispatch_modes():
         raise RuntimeError("trace ran with no tracer")
     kinds = {event.kind for event in sys.modules["safeops"].events()} if guards else set()
     if kinds & {"fault", "skip"} or (variant in ("rewrite", "fallback") and variant not in kinds):

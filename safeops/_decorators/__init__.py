@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import types
 import weakref
 from collections.abc import Iterable
@@ -48,6 +47,8 @@ def _traced(
 
 
 def _as_text(options: dict[str, Any]) -> str:
+    import json
+
     return json.dumps(options, default=sorted)
 
 

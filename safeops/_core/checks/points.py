@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import NamedTuple
 
 from safeops._core.checks.messages import Layer, Site
@@ -28,10 +27,14 @@ class Point(NamedTuple):
         return Site(self.op, device, Location(self.user or caller.user, self.library), self.layer, compiled=True)
 
     def text(self) -> str:
+        import json
+
         return json.dumps(self)
 
 
 def parsed(text: str) -> Point:
+    import json
+
     point = Point(*json.loads(text))
     rule = Rule(*point.rule)
     user, library = (line and Line(*line) for line in (point.user, point.library))

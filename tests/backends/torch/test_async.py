@@ -133,3 +133,16 @@ def test_a_device_that_is_added_later_is_watched_too(tmp_path):
     """
     done = run_script(tmp_path, source, SAFEOPS_MODE="async")
     assert done.stdout == "went on\n" and "BadIndexError: index: index 7" in done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("constant", [2, 0.1, 2**40 + 1])
+def test_torchscript_still_reads_the_constants_of_a_trace(constant):
+    def halve(x):
+        return x / constant + constant
+
+    x = torch.arange(3, dtype=torch.float64)
+    expected = halve(x)
+    safeops.enable(mode="async")
+    traced = torch.jit.trace(halve, x)
+    assert all(torch.equal(traced(x), expected) for _ in range(3))

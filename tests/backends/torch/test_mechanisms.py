@@ -51,6 +51,7 @@ def test_the_oldest_and_the_newest_torch_get_the_mechanism_made_for_them():
     assert type(mechanism.chosen()).__name__ in ([expected] if expected else ORDER[: 1 if release >= (2, 9) else 2])
 
 
+@pytest.mark.portable
 def test_a_missing_hook_breaks_neither_enabling_nor_any_call():
     best = type(mechanism.chosen()).__name__
     for hook, result in trials("on_the_host", *HOOKS).items():
@@ -63,6 +64,7 @@ def test_a_missing_hook_breaks_neither_enabling_nor_any_call():
 
 
 @pytest.mark.simulated
+@pytest.mark.portable
 def test_the_older_mechanisms_check_and_remedy_on_a_device():
     assert list(
         trials("on_the_simulated_device", "_C.DispatchKeySet.raw_repr", "_C.DispatchKey.AutogradOther").values()

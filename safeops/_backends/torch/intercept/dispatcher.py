@@ -190,9 +190,7 @@ class Kernels:
         def as_tensors(launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             first = next((value for value in args if isinstance(value, torch.Tensor)), None)
             converted = [
-                torch.tensor(value, dtype=torch.result_type(first, value), device="cpu")
-                if tensor and first is not None and isinstance(value, (int, float, complex))
-                else value
+                _as_tensor(value, first) if tensor and isinstance(value, (int, float, complex)) else value
                 for value, tensor in zip(args, wanted)
             ]
             return launch(*converted, **kwargs)
@@ -203,6 +201,12 @@ class Kernels:
             return call
 
         return onward
+
+
+def _as_tensor(number: complex, beside: Any) -> Any:
+    """Alone, as when C++ reads a constant with `item`, a number keeps all its digits."""
+    dtype = type(number) if beside is None else torch.result_type(beside, number)
+    return torch.tensor(number, dtype=dtype, device="cpu")  # type: ignore[arg-type]
 
 
 def is_plain(keys: Any) -> bool:
