@@ -337,6 +337,17 @@ def takes_numbers(op: Any) -> bool:
     return bool(_C._should_allow_numbers_as_tensors(op.name().partition("::")[2].partition(".")[0]))
 
 
+def hermetic_switch() -> Callable[[bool], None]:
+    """Sets this thread's hermetic mode. From 1.13 to 2.2 torch turns that on around each Python kernel."""
+    import ctypes
+
+    switch = getattr(ctypes.PyDLL(_C.__file__), "_ZN3c104impl19HermeticPyObjectTLS9set_stateEb", None)
+    if switch is None:
+        return lambda _: None
+    switch.argtypes, switch.restype = [ctypes.c_bool], None
+    return switch  # type: ignore[no-any-return]
+
+
 def keys_after(key: Any) -> Any:
     return _C._dispatch_keyset_full_after(key)
 

@@ -245,3 +245,24 @@ def test_calls_that_only_the_dispatcher_sees(call):
         call(torch.ones(3), IDS + 1)
     if [event.kind for event in safeops.events()] != ["fault"]:
         raise IndexError("safeops did not see it")
+
+
+@needs_dispatcher
+def test_a_weight_that_is_collected_during_a_guarded_call_stays_valid(tmp_path):
+    script = """
+        import gc, torch, safeops.auto
+
+        table, ids = torch.ones(3), torch.tensor([1])
+        table.take(ids)
+        for allocations in range(1, 40):
+            gc.collect(0)
+            gc.set_threshold(1000)
+            garbage = [torch.nn.Parameter(torch.ones(3))]
+            garbage.append(garbage)
+            accumulator = (garbage[0] + 1).grad_fn.next_functions[0][0]
+            del garbage
+            gc.set_threshold(gc.get_count()[0] + allocations)
+            table.take(ids)
+            assert accumulator.variable.tolist() == [1, 1, 1]
+        """
+    output_of(run_script(tmp_path, script, PYTHONMALLOC="debug"))

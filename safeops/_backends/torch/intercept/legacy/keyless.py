@@ -1,10 +1,15 @@
 """Dispatcher kernels for a torch that does not tell a Python kernel the key set of its call, as in torch 2.1.
 
 So the kernel works the keys out as the dispatcher did, and calls the kernel that they lead to.
+
+Such a torch also runs Python kernels in "hermetic" mode. A tensor's Python object that dies there is freed although
+autograd may still point to it. So the mode is switched off for our kernels, and for any garbage collection, which
+can start while torch is still converting their arguments.
 """
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
 import torch
@@ -18,6 +23,11 @@ from safeops._core.runtime import pipeline
 
 
 class KeylessKernels(dispatcher.Kernels):
+    def __init__(self) -> None:
+        super().__init__()
+        switch = self._set_hermetic = internals.hermetic_switch()
+        gc.callbacks.append(lambda *_: switch(False))
+
     def _probe(self, op: Any, keys: Any) -> None:
         internals.require_resolving(op)
         _keys_of((torch.empty(0, device="cpu"),), {})
@@ -30,6 +40,7 @@ class KeylessKernels(dispatcher.Kernels):
             remaining = remaining | internals.KeySet(getattr(internals.Key, key))
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
+            self._set_hermetic(False)
             keys = _keys_of(args, kwargs) & remaining
             name = repr(keys)
             route = routes.get(name)
