@@ -99,10 +99,10 @@ class _Guard:
         """Decorating again, as a notebook's cell does, replaces the earlier options."""
         earlier = decoration.find(function)
         is_direct = earlier is not None and earlier.wrapper is wrapping.called(function)
-        return earlier.function if earlier is not None and is_direct and self._replaces(earlier.loss) else function
+        return earlier.function if earlier is not None and is_direct and self._replaces(earlier) else function
 
-    def _replaces(self, earlier: LossSpec | None) -> bool:
-        return earlier is None
+    def _replaces(self, earlier: decoration.Decoration) -> bool:
+        return earlier.loss is None
 
     def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
         options = _as_text(self._options)
@@ -140,12 +140,12 @@ class _SafeLoss(_Guard):
         spec = LossSpec(function, *self._loss)
         return self._finish(function, functools.partial(self._checked, spec), spec)
 
-    def _replaces(self, earlier: LossSpec | None) -> bool:
-        """Not one for other labels: a loss may have two kinds."""
-        if earlier is None:
+    def _replaces(self, earlier: decoration.Decoration) -> bool:
+        """Not one for other labels: a loss may have two kinds. Only a layer cannot be had afresh without its labels."""
+        if earlier.loss is None:
             return False
-        old, new = _identity(earlier.labels), _identity(self._loss[0])
-        return old is None or new is None or old == new
+        old, new = _identity(earlier.loss.labels), _identity(self._loss[0])
+        return old is None or old == new or (new is None and type(earlier.function) is not types.FunctionType)
 
     def _checked(self, spec: LossSpec, function: Callable[..., Any]) -> Callable[..., Any]:
         options = _as_text(self._options)

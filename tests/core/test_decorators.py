@@ -235,6 +235,13 @@ def test_decorating_again_replaces_the_options():
             loss([5])
 
 
+def test_a_decorator_without_labels_clears_those_of_a_layer_and_keeps_those_of_a_function():
+    checked = safeops.safe_loss(labels="target", num_classes=3)
+    assert safeops.safe_loss(checked(Criterion()))([7]) == Criterion()([7])
+    with pytest.raises(safeops.BadIndexError):
+        safeops.safe_loss(checked(lambda target: 0.0))([7])
+
+
 @pytest.mark.parametrize("labels", [("kinds", "sides"), (lambda kinds: kinds, lambda sides: sides)])
 def test_decorators_for_different_labels_all_hold(labels):
     @safeops.safe_loss(labels=labels[0], num_classes=5)
