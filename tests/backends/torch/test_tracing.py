@@ -360,7 +360,7 @@ def test_tracing_ends_with_its_scope_or_with_disable_and_leaves_other_modes_in_o
         safeops.enable(trace="nan")
         torch.ones(2, 2) @ torch.ones(2, 2)
     assert counter.get_total_flops() == 16
-    assert [type(mode).__name__ for mode in internals.dispatch_modes()] == ["Tracer"]
+    assert [type(mode).__name__ for mode in internals.dispatch_modes()] == ["NanTracer"]
     safeops.disable()
     assert internals.dispatch_modes() == []
 

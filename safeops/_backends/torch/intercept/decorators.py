@@ -22,7 +22,7 @@ from safeops._core.runtime import loss, scopes
 _MARKS = "safeops_marks"
 
 
-class Tracer:
+class DynamoTracer:
     def enter(self, options: str) -> bool:
         if not internals.is_dynamo_tracing() or not _is_wanted(options):
             return False
@@ -98,4 +98,4 @@ def _mark_nodes(context: Any) -> None:
             node.meta["custom"] = {**custom, fusing.OPTIONS: json.dumps({**options, **inner})}
 
 
-TRACER = Tracer()
+TRACER = DynamoTracer()

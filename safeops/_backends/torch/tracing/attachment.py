@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
-from safeops._backends.torch.tracing.tracer import Tracer, traces_process
+from safeops._backends.torch.tracing.tracer import NanTracer, traces_process
 from safeops._core import patching
 from safeops._core.runtime import nesting
 from safeops._core.runtime.state import state
@@ -15,7 +15,7 @@ from safeops._core.runtime.state import state
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.tracer = Tracer()
+        self.tracer = NanTracer()
 
 
 _thread = _Thread()
@@ -24,7 +24,7 @@ _thread = _Thread()
 def _attach(wanted: bool) -> None:
     """It goes to the bottom, so that the user's own modes still leave in the order in which they came."""
     modes = internals.dispatch_modes()
-    others = [mode for mode in modes if not isinstance(mode, Tracer)]
+    others = [mode for mode in modes if not isinstance(mode, NanTracer)]
     if wanted != (len(others) < len(modes)):
         internals.set_dispatch_modes([_thread.tracer, *others] if wanted else others)
 

@@ -157,7 +157,7 @@ def _quietly(function: Callable[..., Any], *args: Any) -> Any:
         nesting.thread.level = level
 
 
-class Tracer(internals.dispatch_mode_class()):  # type: ignore[misc]
+class NanTracer(internals.dispatch_mode_class()):  # type: ignore[misc]
     """Each thread has its own. Autograd's threads borrow that of the thread that calls `backward`."""
 
     supports_higher_order_operators = True
@@ -227,7 +227,7 @@ class Tracer(internals.dispatch_mode_class()):  # type: ignore[misc]
 
 def _is_watched() -> bool:
     """While an op runs, the mode that saw it is off the stack."""
-    return any(isinstance(mode, Tracer) for mode in internals.dispatch_modes()) or _thread.is_in_op
+    return any(isinstance(mode, NanTracer) for mode in internals.dispatch_modes()) or _thread.is_in_op
 
 
 def _is_wanted() -> bool:
