@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import linecache
 from types import ModuleType
 from typing import Any, Callable
 
 from safeops._core import patching
-from safeops._core.errors import SafeOpsError, add_line
+from safeops._core.errors import SafeOpsError
 from safeops._core.runtime import checkpoints
 from safeops._core.runtime.state import state
-from safeops._core.terminal import inert
 
 
 @functools.cache
@@ -45,16 +43,8 @@ def _end_cell(shell: Any, result: Any) -> None:
     try:
         checkpoints.refuse(checkpoints.take({*checkpoints.pending(), *ended}))
     except SafeOpsError as fault:
-        _quote_line(fault)
         # The message names the user's line, and our own frames would only bury it.
         shell.showtraceback((type(fault), fault.with_traceback(None), None))
         shell.last_execution_succeeded = False
         if result is not None and result.success:
             result.error_in_exec = fault
-
-
-def _quote_line(fault: SafeOpsError) -> None:
-    """A cell's file has a name that the user has never seen."""
-    file, _, number = (getattr(fault, "where", None) or "").rpartition(":")
-    if number.isdecimal() and (source := linecache.getline(file, int(number)).strip()):
-        add_line(fault, f"That line is: {inert(source)}")

@@ -34,7 +34,7 @@ def test_the_cell_that_left_a_fault_fails_and_the_next_does_not(tmp_path, before
     errors, shown = run_cells(tmp_path, before, [f"{first}{LOSS}fault(7); print('went on')", "safeops.check()"])
     assert errors == [7, None]
     assert shown.count("label 7") == 1 and shown.index("went on") < shown.index("label 7")
-    assert "That line is: def fault(label)" in shown
+    assert f"at Cell In[1]:{(first + LOSS).count(chr(10)) - (not first)}" in shown
 
 
 def test_a_cell_answers_for_the_tasks_and_threads_that_have_ended(tmp_path):
