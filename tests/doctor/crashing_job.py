@@ -46,6 +46,10 @@ CALLS = {
 
 def ending(name):
     safeops.testing.simulate()
+    if name.startswith("compiled"):
+        from tests.backends.torch.inductor import allow_simulated_device
+
+        allow_simulated_device()
     message, lines = "", []
     try:
         CALLS[name]()

@@ -140,7 +140,7 @@ def _devices() -> list[str]:
 
 class PaddleKit(Kit):
     backend = BACKEND
-    rows = _ROWS
+    rows = tuple(row for row in _ROWS if row.op != "masked_scatter" or hasattr(paddle, row.op))  # 2.6 lacks it
 
     def avoids(self, row: Row, variant: Variant) -> bool:
         if variant.shape == "empty" and row.op in _NEVER_EMPTY:

@@ -61,7 +61,12 @@ def test_a_wrong_kernel_is_compared_with_the_cpu_in_another_process_and_patched(
 @pytest.mark.parametrize("row", KIT.rows, ids=lambda row: row.label)
 def test_every_call_gives_the_known_answer_under_the_cpu_remedy(row):
     safeops.enable(fallback=row.op)
-    assert cases.run(KIT, next(cases.cases_of(KIT, row))) is None
+    case = next(cases.cases_of(KIT, row))
+    if row.label in ("multilabel_margin_loss", "mint.normal"):  # as docs/mindspore.md says
+        with pytest.raises(RuntimeError, match=r"Unsupported op|unregistered"):
+            cases.run(KIT, case)
+    else:
+        assert cases.run(KIT, case) is None
 
 
 @pytest.mark.parametrize("row", _ROWS, ids=lambda row: row.label)

@@ -45,6 +45,8 @@ CASES = {
     "roi_pool": ("roi_pool", pooled(ops.roi_pool), "count 3 at boxes_num[0]"),
     "psroi_pool": ("ps_roi_pool", pooled(ops.psroi_pool), "count 3 at boxes_num[0]"),
 }
+if not hasattr(paddle, "masked_scatter"):
+    del CASES["masked_scatter"]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -93,8 +93,8 @@ def test_offsets_across_several_blocks(place, changes):
 
 @pytest.mark.parametrize(("starts", "is_bad"), [([1, 2], False), ([2, 1], True), ([-1, 2], True)])
 def test_offsets_with_cudas_range_may_start_anywhere(device, monkeypatch, starts, is_bad):
-    as_on = pipeline.Plan._as_on
-    monkeypatch.setattr(pipeline.Plan, "_as_on", lambda plan, _: as_on(plan, "cuda"))
+    as_on = pipeline.as_on
+    monkeypatch.setattr(pipeline, "as_on", lambda backend, guard, _: as_on(backend, guard, "cuda"))
     monkeypatch.setattr("safeops.testing._simulator.Simulator._fault", lambda *_: None)  # it has the CPU's range
     ids, table = torch.ones(3, dtype=torch.long, device=device), torch.ones(9, 2, device=device)
     assert_paths_agree(lambda: F.embedding_bag(ids, table, torch.tensor(starts).to(device)), is_bad)
