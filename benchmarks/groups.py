@@ -13,6 +13,7 @@ Row = dict[str, Any]
 FRAMEWORKS = ("torch", "mindspore", "paddle")
 IDLE_TARGET = 1.01  # for ops that are not guarded, and for SAFEOPS_MODE=off
 SKIP_TARGET = 1.05
+SAMPLES_TARGET = 1.01
 TRACE_TARGET = 3
 COMPILED_TARGET, COLD_COMPILE_TARGET = 1.02, 1.10
 # For each checked call, in a step of lookups and losses.
@@ -103,6 +104,13 @@ def modes(run: Run) -> Iterator[Row]:
             targets.update({f"{path} async": None, f"{path} defer": None, f"{path} skip": run.target(target)})
         (row,) = run.resolve(workload, targets, budget)
         yield {**row, "table": "modes"}
+
+
+def samples(run: Run) -> Iterator[Row]:
+    """The figures include the checks, so they are a bound on what keeping the batches costs."""
+    for workload in ("torch.loaded:text", "torch.loaded:images"):
+        (row,) = run.resolve(workload, {run.paths(workload)[0]: run.target(SAMPLES_TARGET)}, 80)
+        yield {**row, "table": "samples"}
 
 
 def trace(run: Run) -> Iterator[Row]:
@@ -223,6 +231,7 @@ GROUPS: dict[str, Group] = {
     "mindspore": functools.partial(step, "mindspore.classifier:step", 1.05, 50),
     "paddle": functools.partial(step, "paddle.classifier:step", 1.05, 30),
     "modes": modes,
+    "samples": samples,
     "trace": trace,
     "compiled": compiled,
     "torch-ops": functools.partial(ops, "torch", 8),

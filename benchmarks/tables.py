@@ -211,6 +211,7 @@ _TABLES: dict[str, tuple[str, Callable[[Row], Cells]]] = {
     "gpu": ("Steps of a GPU's size", _gpu_step),
     "steps": ("Whole steps", _step),
     "modes": ("`async`, `defer` and `skip` on clean steps", _mode),
+    "samples": ("Keeping recent batches", _plain_step),
     "trace": ("Tracing NaN", _plain_step),
     "compiling": ("The first compiled step, with an empty cache, once in each variant", compiling),
     "compiled": ("Compiled steps", _plain_step),
