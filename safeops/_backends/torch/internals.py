@@ -239,7 +239,7 @@ def is_left_to_torch(op: Any) -> bool:
     """Whether Inductor calls the op's own kernel, where the dispatcher's guard sees it."""
     from torch._inductor import decomposition, lowering
 
-    return op not in decomposition.decompositions and (op in lowering.fallbacks or op not in lowering.lowerings)
+    return op not in decomposition.select_decomp_table() and (op in lowering.fallbacks or op not in lowering.lowerings)
 
 
 def will_capture() -> bool:

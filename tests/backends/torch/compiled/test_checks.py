@@ -134,6 +134,11 @@ def test_an_index_that_is_in_range_by_construction_is_not_checked(index, checks)
     assert len(checks_in(lambda x, i: x.index_select(0, index(x, i)), table, torch.tensor([0, 1]))) == checks
 
 
+def test_a_random_op_is_checked_although_inductor_breaks_those_up_by_another_table():
+    safeops.enable()
+    assert len(checks_in(lambda std: torch.normal(0.0, std), torch.ones(2))) == 1
+
+
 def test_subgraphs_are_checked_unless_they_become_the_body_of_a_kernel():
     def attend(query, bias, ids):
         return flex_attention(query, query, query, lambda score, _, __, row, ___: score + bias[ids[row]])

@@ -37,7 +37,7 @@ def test_raise_names_the_id(tmp_path):
     safeops.enable()
     with pytest.raises(safeops.BadIndexError, match=r"id 50 at input\[1, 3\] is outside \[0, 50\)") as caught:
         train(tmp_path, [5, 6, 7, 50, 8, 9])
-    assert "This is compiled code" in str(caught.value)
+    assert "This is compiled code" in str(caught.value) and caught.value.samples == (3,)
     assert caught.value.module == "transformer.wte" and "test_trainer.py" in caught.value.where
 
 
