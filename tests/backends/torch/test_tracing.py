@@ -59,7 +59,7 @@ def test_a_weight_that_is_not_finite_is_named_without_tracing(put):
     model = rooted(x.device)
     model[2].weight.data[0, 1] = NAN
     error = refused(lambda: model(x), trace="off")
-    assert "The weight 2.weight of Sequential already holds NaN." in str(error)
+    assert "The weight '2.weight' of Sequential already holds NaN." in str(error)
     assert error.origin is None
 
 
@@ -75,7 +75,7 @@ def test_a_weight_is_named_when_its_check_has_waited(device):
     model.bias.data.fill_(INF)
     safeops.enable(mode="defer")
     torch.multinomial(model(torch.ones(2, device=device)).softmax(0), 1)
-    with pytest.raises(safeops.BadValueError, match="weight bias of Linear already holds an infinity"):
+    with pytest.raises(safeops.BadValueError, match="weight 'bias' of Linear already holds an infinity"):
         safeops.check()
 
 
@@ -85,7 +85,7 @@ def test_spoilt_statistics_are_named_in_evaluation_and_a_mask_is_not():
     model[0].register_buffer("\x1b[2J", torch.tensor(NAN))
     model[0].running_mean[0] = NAN
     text = str(refused(lambda: model(torch.ones(2, 2)), trace="off"))
-    assert "weight 0.running_mean of Sequential already holds NaN, and 1 more is not finite." in text
+    assert "weight '0.running_mean' of Sequential already holds NaN, and 1 more is not finite." in text
     model[0].running_mean[0] = 0
     assert r"weight 0.\x1b[2J of" in str(refused(lambda: model(torch.full((2, 2), NAN)), trace="off"))
 
@@ -159,7 +159,7 @@ def test_a_cause_outlives_the_step_that_put_it_in_a_weight():
     torch.optim.Adam(model.parameters()).step()  # its epsilon is 0 in float16
     error = refused(lambda: model(x))
     assert error.origin.op == "addcdiv"
-    assert "The weight weight of Linear already holds NaN" in str(error)
+    assert "The weight 'weight' of Linear already holds NaN" in str(error)
 
 
 def overwritten(bad):

@@ -75,7 +75,7 @@ def explain(refusal: Refusal) -> None:
     if bad:
         model, name, value = bad[0]
         others = f", and {len(bad) - 1} more {'is' if len(bad) == 2 else 'are'} not finite" if bad[1:] else ""
-        add_line(refusal.error, inert(f"The weight {name} of {type(model).__name__} already holds {value}{others}."))
+        add_line(refusal.error, inert(f"The weight {name!r} of {type(model).__name__} already holds {value}{others}."))
     elif readable and len(readable) == len(weights):  # a sharded model has only some of them here
         names = " and ".join(dict.fromkeys(type(model).__name__ for model in models))
         is_traced = any(settings.trace == "nan" for settings in state.settings_in_force())
