@@ -26,7 +26,8 @@ _TIME_LIMIT = 300
 
 class _Framework(NamedTuple):
     problem: str | None
-    ops: dict[str, str | None] = {}  # noqa: RUF012 - None if installed, else why not
+    ops: dict[str, str | None] = {}  # noqa: RUF012
+    """Why each op's guard is not installed, or None if it is."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

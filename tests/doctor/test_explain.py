@@ -202,9 +202,9 @@ def test_vendors_kernel_names_become_safeops_names(kernel, op):
 def test_the_tables_name_only_ops_and_faults_that_exist():
     labels = {*faults.KINDS, *(fault.name for fault in faults.faults())}
     assert {fault.kind for fault in faults.faults()} <= set(faults.KINDS)
-    assert {label for case in faults.cases() for label in case.faults} <= labels
+    assert {label for cause in faults.causes() for label in cause.faults} <= labels
     # A check's row may name an op that has no guard, which the advice then allows for.
-    ops = {op for row in (*faults.faults(), *faults.cases()) if row not in faults.input_checks() for op in row.ops}
+    ops = {op for row in (*faults.faults(), *faults.causes()) if row not in faults.input_checks() for op in row.ops}
     assert ops | set(faults.kernel_ops().values()) <= set(catalog.OPS)
 
 

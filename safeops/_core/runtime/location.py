@@ -98,6 +98,10 @@ def origin(file: str) -> int:
     return _FRAMEWORK if package in FRAMEWORKS else _HIDDEN if package == "wrapt" else _LIBRARY
 
 
+def is_users(file: str) -> bool:
+    return origin(file) == _USER
+
+
 def locate() -> Location:
     """Cheap enough for every deferred or remedied call: it builds no text and reads no locals."""
     frame: FrameType | None = sys._getframe(1)

@@ -125,7 +125,7 @@ class Plan:
                 raise
         else:
             if failure is not None:
-                self._confess(failure)
+                self._say_rule_failed(failure)
             return result
         if not missing:
             return launch(*args, **kwargs)
@@ -177,7 +177,7 @@ class Plan:
         rest, kwargs = screening.substitute(stand_ins, (args[len(kept) :], kwargs))
         return (*kept, *rest), kwargs, None
 
-    def _confess(self, failure: str) -> None:
+    def _say_rule_failed(self, failure: str) -> None:
         """The framework took a call that our rule failed on, so it was not malformed."""
         op = self.guard.op
         console.notice(

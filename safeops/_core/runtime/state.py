@@ -159,7 +159,7 @@ class State:
         self.lingering: list[Policy] = []  # every scope's policy so far, latest first
         self.declared_skip: Policy | None = None  # of a scope, which need not have been entered yet
         self.policies: weakref.WeakValueDictionary[Any, Policy] = weakref.WeakValueDictionary()
-        self.kept: list[Policy] = []  # all of those but the `passing` ones, which a server may make without end
+        self.kept: list[Policy] = []  # those that are not `is_passing`; a server may make the others without end
         self.reporting: weakref.WeakValueDictionary[int, Policy] = weakref.WeakValueDictionary()
         """The passing ones that have been entered, by their `id`."""
         self.latest: weakref.WeakKeyDictionary[Any, Policy] = weakref.WeakKeyDictionary()

@@ -9,7 +9,7 @@ from safeops._core.policy.patches import Patch
 from safeops._doctor.installation.interpreter import OLDEST_FOR_SAFEOPS
 from safeops._doctor.installation.versions import dotted
 from safeops._doctor.logs import blame, job, quotes
-from safeops._doctor.logs.faults import KINDS, Cause, Symptom, assert_forms, cases, faults
+from safeops._doctor.logs.faults import KINDS, Cause, Symptom, assert_forms, causes, faults
 from safeops._doctor.logs.scan import Hit, Phrase, first_hits, phrase
 from safeops._doctor.logs.steps import guarded, steps
 from safeops._doctor.logs.verdicts import verdict
@@ -49,13 +49,13 @@ def diagnose(blocks: Iterable[str], patches: Sequence[Patch]) -> Diagnosis | Non
     hits = [*located.values(), *(found[patch] for patch in matched)]
 
     circumstances = job.read(seen, hits)
-    case = _case(seen[:1] if kind in _CONCLUSIVE else seen, hits)
+    cause = _cause(seen[:1] if kind in _CONCLUSIVE else seen, hits)
     named = _named(fault, assertion, hits)
     known = named.safeops_name if named else None
-    ops = (case.ops if case else ()) or (fault.ops if fault else ()) or ([known] if known else [])
+    ops = (cause.ops if cause else ()) or (fault.ops if fault else ()) or ([known] if known else [])
     quote = str(assertion) if assertion else quotes.message(hits[0]) if kind in _QUOTED else None
     line = blame.stated_line(hits[0]) if kind == "refused" else None
-    advice = list(case.steps) if case else steps(fault, ops, circumstances, matched)
+    advice = list(cause.steps) if cause else steps(fault, ops, circumstances, matched)
     python = _too_old(circumstances.python, advice)
     return Diagnosis(
         faults=[fault for fault in seen if fault.kind != "unknown"] or seen,
@@ -63,7 +63,7 @@ def diagnose(blocks: Iterable[str], patches: Sequence[Patch]) -> Diagnosis | Non
         numbers=quotes.numbers(quote) if quote else None,
         op=(fault.subject if fault else None) or _op(named, ops, assertion),
         line=line or blame.line(hits, [item for key in found for item in wanted[key]]),
-        verdict=case.verdict if case else verdict(fault, named, circumstances),
+        verdict=cause.verdict if cause else verdict(fault, named, circumstances),
         patches=list(map(_patch, matched)),
         python=python,
         steps=[_from_outside(step) for step in advice] if python else advice,
@@ -84,14 +84,14 @@ def _ranked(found: Mapping[Symptom, Hit]) -> tuple[dict[Symptom, Hit], quotes.As
     return {fault: rest[fault] for fault in order}, assertion if order and order[0].kind == "input" else None
 
 
-def _case(seen: Sequence[Symptom], hits: Sequence[Hit]) -> Cause | None:
+def _cause(seen: Sequence[Symptom], hits: Sequence[Hit]) -> Cause | None:
     labels = {label for fault in seen for label in (fault.name, fault.kind)}
     near = [hit.before + hit.after for hit in hits]
-    for case in cases():
-        if labels.intersection(case.faults) and all(
-            any(phrase(text).pattern.search(excerpt) for text in texts for excerpt in near) for texts in case.clues
+    for cause in causes():
+        if labels.intersection(cause.faults) and all(
+            any(phrase(text).pattern.search(excerpt) for text in texts for excerpt in near) for texts in cause.clues
         ):
-            return case
+            return cause
     return None
 
 

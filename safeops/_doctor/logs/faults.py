@@ -106,8 +106,8 @@ def unreached() -> list[Unreached]:
     return [Unreached(**row) for row in _tables()["unreached"]]
 
 
-def cases() -> list[Cause]:
-    return [Cause(**row) for row in _tables()["case"]]
+def causes() -> list[Cause]:
+    return [Cause(**row) for row in _tables()["cause"]]
 
 
 def kernel_ops() -> dict[str, str]:

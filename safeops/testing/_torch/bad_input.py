@@ -154,14 +154,14 @@ _BY_OP = {
     "aten::grid_sampler_2d_backward": Trap(_filled(0, "grid"), _bad_grid),
     "sparse_compressed_tensor": Trap(_no_entries),
 }
-RULES = {kernel: rule for ops, rule in _BY_OP.items() for op in ops.split() for kernel in KERNELS.get(op, [op])}
+TRAPS = {kernel: trap for ops, trap in _BY_OP.items() for op in ops.split() for kernel in KERNELS.get(op, [op])}
 
 
-def run(rule: Trap, call: Callable[[Arguments], Any], arguments: Arguments) -> tuple[Any, bool]:
+def run(trap: Trap, call: Callable[[Arguments], Any], arguments: Arguments) -> tuple[Any, bool]:
     """The result of a host kernel, and whether its input was bad."""
-    if not rule.is_bad(arguments):
+    if not trap.is_bad(arguments):
         try:
             return call(arguments), False
         except (IndexError, RuntimeError, ValueError):
             pass
-    return call({**arguments, **rule.harmless(arguments)}), True
+    return call({**arguments, **trap.harmless(arguments)}), True

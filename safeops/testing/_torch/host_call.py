@@ -21,7 +21,7 @@ class Overload:
         self.parameters = [parameter.name for parameter in schema]
         self.written = [p.name for p in schema if p.alias_info and p.alias_info.is_write]
         self.is_random = torch.Tag.nondeterministic_seeded in self.overload.tags
-        self.rule = bad_input.RULES.get(self.kernel)
+        self.trap = bad_input.TRAPS.get(self.kernel)
         takes_numbers = torch._C._should_allow_numbers_as_tensors(self.kernel.partition("::")[2])
         self._tensors = [] if takes_numbers else [p.name for p in schema if str(p.type) == "Tensor"]
 

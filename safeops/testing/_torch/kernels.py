@@ -102,10 +102,10 @@ class DeviceKernels:
                 placement.check_mixed(op.kernel, given, op.written, simulator._name)
             op.adapt(arguments)
             with self._module._own_random_stream() if op.is_random else _NO_CONTEXT:
-                if op.rule is None or placement.runs_on_host(op.kernel, given):
+                if op.trap is None or placement.runs_on_host(op.kernel, given):
                     result = op.call(arguments)
                 else:
-                    result, bad = bad_input.run(op.rule, op.call, arguments)
+                    result, bad = bad_input.run(op.trap, op.call, arguments)
                     if bad:
                         simulator._fault(op.kernel)
             if op.kernel in placement.CHECKED:

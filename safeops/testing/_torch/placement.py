@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from safeops.testing._torch.bad_input import RULES, Arguments, is_mask
+from safeops.testing._torch.bad_input import TRAPS, Arguments, is_mask
 
 _INDEXING = {"aten::index", "aten::_index_put_impl_"}
 # The host needs a value, or the size of the result, before it can go on.
@@ -47,7 +47,7 @@ def check_mixed(kernel: str, arguments: Arguments, written: list[str], device: s
     for name, value in arguments.items():
         if name.endswith("_lengths") or name == "p" or (name == "indices" and kernel in _INDEXING):
             continue
-        takes_scalar = name not in written and (kernel not in RULES or name in ("value", "values"))
+        takes_scalar = name not in written and (kernel not in TRAPS or name in ("value", "values"))
         if name == "values" and kernel in _INDEXING and _fills_mask(arguments):
             continue
         if any(tensor.is_cpu and not (takes_scalar and tensor.dim() == 0) for tensor in tensors(value)):

@@ -25,11 +25,12 @@ from safeops._core.checks.rules import Bound
 from safeops._core.runtime import pipeline, scopes
 
 _PARAMETERS = "(Tensor source, Tensor? derived, SymInt low, SymInt high, str point)"
-HIGH = 3
+HIGH, POINT = 3, 4  # positions among those
 
 plain_guards: dict[str, Guard] = {}
 """By their text: those that have run, and that the native gate can take over."""
 ungated: list[Any] = []
+"""`checked`, from when it is defined until the native gate is put in front of it."""
 
 
 @functools.cache

@@ -81,7 +81,8 @@ def _place_checks(module: GraphModule) -> None:
     for node in module.graph.nodes:
         name = _called(node)
         if node.target in ours:
-            node.update_arg(4, fusing.placed(points.parsed(node.args[4]), node.meta).text())
+            point = points.parsed(node.args[checked.POINT])
+            node.update_arg(checked.POINT, fusing.placed(point, node.meta).text())
             changed = True
         elif name in fusing.WHOLE and node.target is getattr(torch.nn.functional, name):
             node.target, node.args, changed = fusing.call_whole, (name, *node.args), True

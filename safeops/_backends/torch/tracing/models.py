@@ -29,7 +29,7 @@ def _variables() -> Iterator[Any]:
         yield from variables.values()
         if "self" in variables and type(variables["self"]).__dictoffset__:
             yield from list(vars(variables["self"]).values())
-        if not location.origin(frame.f_code.co_filename):
+        if location.is_users(frame.f_code.co_filename):
             yield from list(frame.f_globals.values())
         frame = frame.f_back
 

@@ -31,15 +31,15 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-_round: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that have stepped in this training step
+_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # in this training step
 
 
 def _count(optimizer: Optimizer) -> None:
     """A training step has gone by when the first of its optimizers has stepped."""
-    if optimizer in _round or not _round:
-        _round.clear()
+    if optimizer in _stepped or not _stepped:
+        _stepped.clear()
         state.step += 1
-    _round.add(optimizer)
+    _stepped.add(optimizer)
 
 
 def _admit(optimizer: Optimizer, undo: Callable[[], None] | None = None, judge: bool = True) -> bool:
@@ -109,7 +109,7 @@ def _wrapped(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _intercept(kind: Any) -> None:
-    phase.phase.has_optimizer = True
+    phase.process.has_optimizer = True
     step = kind.step
     if getattr(step, "_safeops", False):
         return
@@ -124,7 +124,7 @@ def _intercept(kind: Any) -> None:
 
 def _on_new_optimizer(original: Callable[..., Any], optimizer: Optimizer) -> Any:
     _intercept(type(optimizer))
-    _round.clear()  # it may replace one that will never step again
+    _stepped.clear()  # it may replace one that will never step again
     STEPS.optimizers.add(optimizer)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         state.rank = torch.distributed.get_rank()  # `multiprocessing.spawn` sets no variable for it

@@ -89,7 +89,7 @@ class TorchSteps(Steps):
 
     def before_write(self, tensor: Tensor, op: str, mode: Mode) -> str | None:
         # The one embedding op that writes is the rescaling of its table for `max_norm`.
-        if op != "embedding" and not self.optimizers.hold(tensor):
+        if op != "embedding" and not self.optimizers.have_weight_in(tensor):
             return None
         return (
             None if mode.votes and buffers.save_weight(tensor) else "it writes to a weight, which could not be undone"
@@ -111,7 +111,7 @@ class TorchSteps(Steps):
         latest.passes = [*latest.passes[-_MOST_PASSES:], backward]
         if self.skipping:
             phase.note_backward()
-            ranks.announce(idle=not phase.phase.has_optimizer)
+            ranks.announce(idle=not phase.process.has_optimizer)
             # A pipeline's stages exchange gradients point to point, which not every backend counts.
             latest.pipelined |= "torch.distributed.pipelining" in sys.modules and _is_pipelined()
             latest.inheritance.note_backward(backward)
@@ -204,7 +204,8 @@ class TorchSteps(Steps):
         if dropped:
             buffers.restore()
             reached, tensors = self.optimizers.reached_by(decided)
-            stale = [weight for weight, values in self._gradients(optimizer, latest.passes) if not values.isfinite().all()]
+            gradients = self._gradients(optimizer, latest.passes)
+            stale = [weight for weight, values in gradients if not values.isfinite().all()]
             with torch.no_grad():
                 # Zeros, not None: the loop may go on to read them, and GradScaler refuses an optimizer that has none.
                 for tensor in (*tensors, *weights_of(optimizer), *stale):

@@ -55,7 +55,7 @@ class Optimizers:
         owner = owners.running()
         return [optimizer for optimizer, user in list(self._users.items()) if user() is owner]
 
-    def hold(self, tensor: Tensor) -> bool:
+    def have_weight_in(self, tensor: Tensor) -> bool:
         """Whether it shares a weight's memory, as `weight.data` does."""
         addresses = self.addresses
         if addresses is None:

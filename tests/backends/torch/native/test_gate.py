@@ -59,7 +59,7 @@ def our_functions():
 def test_a_clean_call_and_its_gradient_stay_out_of_python(place, form, mode):
     expected = with_gradients(CALLS[form].run(place, 1))
     for native in ("off", "on"):
-        STEPS.optimizers.hold(expected[0])  # the gate leaves it to Python to look the weights up
+        STEPS.optimizers.have_weight_in(expected[0])  # the gate leaves it to Python to look the weights up
         with python_kernels() as entered, safeops.guard(mode=mode, native=native, **NO_REMEDY):
             torch.testing.assert_close(with_gradients(CALLS[form].run(place, 1)), expected, rtol=0, atol=0)
         assert bool(entered) == (native == "off" or (mode == "defer" and "max_norm" in form))
@@ -91,7 +91,7 @@ def test_a_calls_checks_are_one_launch(gpu, simulate, form, mode):
     simulator = simulate()
     stock, syncs = kernels()
     safeops.enable(mode=mode, **NO_REMEDY)
-    STEPS.optimizers.hold(torch.ones(1))
+    STEPS.optimizers.have_weight_in(torch.ones(1))
     assert kernels() == (stock, syncs + (mode == "raise"))
     assert gpu.panel.launches == 1
 

@@ -37,7 +37,7 @@ class _Model:
         self.always_trains: bool | None = None  # it was in training mode for every backward pass so far
 
 
-class _Phase:
+class _Process:
     has_optimizer = False
     first_calls: list[tuple[int, int]] | None = None
     """Until the first vote: when each call of a model began, by the count of checks and by that of autograd's nodes."""
@@ -50,7 +50,7 @@ class _Thread(threading.local):
         self.evaluated: _Model | None = None  # last called in eval mode with gradients on, and not trained that way
 
 
-phase = _Phase()
+process = _Process()
 _thread = _Thread()
 models: dict[int, _Model] = {}
 
@@ -66,8 +66,8 @@ def note_call(module: Module, gradients: bool) -> None:
         _thread.evaluated, nesting.thread.learning = model, False
     elif model.always_trains is not None:  # its first call may be no more than a trial
         nesting.thread.learning = why_no_vote() is None
-    if phase.first_calls is not None and internals.next_node_number and len(phase.first_calls) < _MOST_FIRST_CALLS:
-        phase.first_calls.append((next(state.clock), internals.next_node_number()))
+    if process.first_calls is not None and internals.next_node_number and len(process.first_calls) < _MOST_FIRST_CALLS:
+        process.first_calls.append((next(state.clock), internals.next_node_number()))
 
 
 def note_backward() -> None:
@@ -78,12 +78,12 @@ def note_backward() -> None:
 
 
 def note_vote() -> None:
-    phase.first_calls = None
+    process.first_calls = None
 
 
 def is_stray(order: int, backward: Sequence[passes.Pass]) -> bool:
     """Whether a check belongs to an early call of a model that no backward pass went through, as for features."""
-    calls = phase.first_calls or []
+    calls = process.first_calls or []
     for (began, start), (ended, end) in zip(calls, calls[1:]):
         if began < order < ended:
             return start < end and not any(
@@ -97,7 +97,7 @@ def trained_models() -> Iterator[Module]:
 
 
 def begin() -> None:
-    phase.first_calls = []
+    process.first_calls = []
 
 
 def forget() -> None:
@@ -116,7 +116,7 @@ def loading(original: Callable[..., Any], iterator: Any) -> Any:
 
 def why_no_vote() -> str | None:
     """Why no optimizer step can be counted on to drop this call's result, even if gradients are on."""
-    if not phase.has_optimizer:
+    if not process.has_optimizer:
         return "this process has no torch.optim optimizer, whose step could be dropped"
     if _thread.loading:
         return "a DataLoader may be fetching the batch of a later step"
