@@ -87,7 +87,7 @@ def test_spoilt_statistics_are_named_in_evaluation_and_a_mask_is_not():
     text = str(refused(lambda: model(torch.ones(2, 2)), trace="off"))
     assert "weight '0.running_mean' of Sequential already holds NaN, and 1 more is not finite." in text
     model[0].running_mean[0] = 0
-    assert r"weight 0.\x1b[2J of" in str(refused(lambda: model(torch.full((2, 2), NAN)), trace="off"))
+    assert r"weight '0.\x1b[2J' of" in str(refused(lambda: model(torch.full((2, 2), NAN)), trace="off"))
 
 
 @pytest.mark.skipif(internals.can_trace(), reason="for a torch that is too old to trace")
