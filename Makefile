@@ -16,7 +16,7 @@ export OMP_NUM_THREADS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 # Each suite's output comes in one piece, where make can do that (4.0 and later), and a failure does not stop the rest.
-ifneq ($(filter test test-all test-torch test-native,$(MAKECMDGOALS)),)
+ifneq ($(filter test test-all test-thorough test-torch test-native,$(MAKECMDGOALS)),)
 MAKEFLAGS += --jobs=$(JOBS) --keep-going $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 endif
 
@@ -27,9 +27,11 @@ PATHS_install := tests/test_install.py tests/test_benchmarks.py tests/cli
 PATHS_ops := $(wildcard tests/backends/torch/test_*.py)
 TORCH_PARTS := $(addprefix test-torch-,$(PARTS) rest)
 NATIVE_PARTS := test-native-own test-native-again
+THOROUGH_PARTS := $(addprefix test-thorough-,torch native mindspore)
 SUITES := $(addprefix test-,mindspore paddle $(OTHERS))
 
-.PHONY: demo test test-torch test-native test-all test-slow lint bench $(TORCH_PARTS) $(NATIVE_PARTS) $(SUITES)
+.PHONY: demo test test-torch test-native test-thorough test-all test-slow lint bench
+.PHONY: $(TORCH_PARTS) $(NATIVE_PARTS) $(THOROUGH_PARTS) $(SUITES)
 .PRECIOUS: .venvs/%/ready
 
 demo: .venvs/torch/demo-ready
@@ -37,8 +39,12 @@ demo: .venvs/torch/demo-ready
 
 # make starts them in this order, so the long ones belong first.
 test: test-torch test-mindspore test-native-own test-paddle
+test: MARKS = -m "not slow and not thorough"
 
-test-all: test-native-again test $(addprefix test-,$(OTHERS))
+test-thorough: $(THOROUGH_PARTS)
+test-thorough: MARKS = -m "thorough and not slow"
+
+test-all: test-native-again test-thorough test $(addprefix test-,$(OTHERS))
 
 test-torch: $(TORCH_PARTS)
 
@@ -63,9 +69,9 @@ NOT_CURRENT := -m "not slow and not current"
 $(addprefix test-torch-,$(PARTS)): SELECT = $(PATHS_$(@:test-torch-%=%))
 test-torch-rest: SELECT = $(addprefix --ignore=,$(foreach part,$(PARTS),$(PATHS_$(part))))
 # The tests of torch's native checks, and then the other tests of its guards again, on those checks.
-test-native-own: SELECT = --native tests/contract tests/backends/torch/native
+test-native-own test-thorough-native: SELECT = --native tests/contract tests/backends/torch/native
 test-native-again: SELECT = --native tests/backends tests/evidence --ignore=tests/backends/torch/native
-test-mindspore: SELECT = --framework=mindspore
+test-mindspore test-thorough-mindspore: SELECT = --framework=mindspore
 test-paddle: SELECT = --framework=paddle
 test-mindspore-old: SELECT = --framework=mindspore $(NOT_CURRENT)
 test-paddle-old: SELECT = --framework=paddle $(NOT_CURRENT)
@@ -73,13 +79,19 @@ test-paddle-old: SELECT = --framework=paddle $(NOT_CURRENT)
 test-torch-1.11 test-torch-2.1: SELECT = --device=cpu $(NOT_CURRENT) $(TORCH_ALONE) tests/backends/torch/test_mechanisms.py
 test-torch-py313: SELECT = $(NOT_CURRENT) $(TORCH_ALONE)
 
+PYTEST = -m pytest -q -p no:cacheprovider $(MARKS) $(SELECT)
+
 $(SUITES): test-%: .venvs/%/ready $(KERNEL)
 	@echo "== $@"
-	@.venvs/$*/bin/python -m pytest -q -p no:cacheprovider $(SELECT)
+	@.venvs/$*/bin/python $(PYTEST)
 
-$(TORCH_PARTS) $(NATIVE_PARTS): .venvs/torch/ready $(KERNEL)
+test-thorough-mindspore: .venvs/mindspore/ready $(KERNEL)
 	@echo "== $@"
-	@$(TORCH)/python -m pytest -q -p no:cacheprovider $(ON_DEVICE) $(SELECT)
+	@.venvs/mindspore/bin/python $(PYTEST)
+
+$(TORCH_PARTS) $(NATIVE_PARTS) test-thorough-torch test-thorough-native: .venvs/torch/ready $(KERNEL)
+	@echo "== $@"
+	@$(TORCH)/python $(PYTEST) $(ON_DEVICE)
 
 INTERPRETER = $(PYTHON)
 $(addprefix .venvs/,$(addsuffix /ready,$(OTHERS))): INTERPRETER = "$$(.ci/find-python 3.9)"

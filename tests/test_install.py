@@ -53,6 +53,7 @@ def installs(source, tmp_path_factory):
     return folder
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_install_is_whole_adds_one_package_and_runs_the_demo(installs, source, tmp_path, way):
     target = installs / way
@@ -65,6 +66,7 @@ def test_an_install_is_whole_adds_one_package_and_runs_the_demo(installs, source
     assert "507018" in output_of(run_python(target / "bin" / "safeops", "demo", cwd=tmp_path, PYTHONPATH=str(target)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_install_builds_the_native_checks_and_then_uses_them(installs, tmp_path, way):
     options = {

@@ -39,6 +39,7 @@ def test_every_guarded_op_has_a_call():
     assert guarded - {"schedule", "ps_roi_pool"} <= {row.op for row in KIT.rows}
 
 
+@pytest.mark.thorough
 def test_the_cpu_passes_and_no_file_is_left_behind(tmp_path):
     output = output_of(run_python("-m", "safeops", "probe", "--device", "CPU", cwd=tmp_path))
     sound = re.search(r"mindspore on cpu: no defect found; (\d+) ops are sound", output)

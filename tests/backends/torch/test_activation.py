@@ -44,6 +44,7 @@ print(json.dumps(seen))
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("order", "guarded"),
     [

@@ -5,6 +5,7 @@ import pytest
 from tests.process import ROOT, output_of, run_python
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtypes", [("float32", "int64"), pytest.param((), marks=pytest.mark.slow, id="every dtype")])
 def test_torchs_own_samples_are_unchanged_and_its_error_inputs_still_raise(request, dtypes):
     device = request.config.getoption("device")

@@ -108,6 +108,7 @@ def test_break_probe_load_and_the_job_runs_right(simulate, tmp_path):
     torch.testing.assert_close(job("npu"), expected)
 
 
+@pytest.mark.thorough
 def test_a_crash_and_a_hang_are_findings_and_the_probe_goes_on(tmp_path, monkeypatch, capsys):
     (tmp_path / "plug in.py").write_text(
         "import os, time\n"

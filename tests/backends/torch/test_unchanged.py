@@ -119,6 +119,7 @@ def broken_graph(table, rows):
     return eagerly(table[rows >= 0] * 2, rows) + 1
 
 
+@pytest.mark.thorough
 def test_traced_graphs_and_graph_breaks_are_those_of_a_process_without_safeops(tmp_path):
     script = """
         import safeops.auto, torch
@@ -259,6 +260,7 @@ def test_toggling_while_other_threads_run():
     torch.testing.assert_close(results, [expected] * len(results))
 
 
+@pytest.mark.thorough
 def test_workers_dtensor_and_an_earlier_patch_in_a_process_of_their_own(tmp_path):
     script = """
         import torch

@@ -182,6 +182,7 @@ def test_aotinductor_holds_nothing_of_ours():
         assert not any(b"safeops::" in archive.read(name) for name in archive.namelist())
 
 
+@pytest.mark.thorough
 @pytest.mark.portable
 def test_the_cache_keeps_guarded_and_stock_graphs_and_moved_lines_apart(tmp_path):
     source = """

@@ -8,6 +8,8 @@ import pytest
 from safeops._backends.torch.native.cache import Cache
 from tests.process import output_of, run_python, run_script
 
+pytestmark = pytest.mark.thorough
+
 # Each child enables safeops, and prints which checks it got. They start from one import of torch, to save time.
 RANKS = """
 import os, sys, torch, safeops
