@@ -142,7 +142,7 @@ class TorchSteps(Steps):
         return weights.gradients_of([optimizer, *others])
 
     def totals(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        return weights.norms(gradients)
+        return weights.totals(gradients)
 
     def name_of(self, weight: Tensor) -> str:
         for model in phase.trained_models():
