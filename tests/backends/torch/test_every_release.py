@@ -247,7 +247,7 @@ def test_calls_that_only_the_dispatcher_sees(call):
         raise IndexError("safeops did not see it")
 
 
-@needs_dispatcher
+@pytest.mark.skipif(WRAPS, reason="no Python kernels here, and stock torch 1.11 frees such a weight at any collection")
 def test_a_weight_that_is_collected_during_a_guarded_call_stays_valid(tmp_path):
     script = """
         import gc, torch, safeops.auto
