@@ -15,6 +15,8 @@ from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.training import passes
 from safeops._core.runtime import owners
 
+_MOST_BIAS = 4096  # elements; copying a longer vector costs more than the call that it saves
+
 
 def weights_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return (weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"])
@@ -85,10 +87,15 @@ def totals(gradients: Sequence[Tensor]) -> list[Tensor]:
     for gradient in gradients:
         groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
     with torch.no_grad():
-        return [torch.stack(_total_of_each(group)) for group in groups.values()]
+        return [torch.stack(_totals_of(group)) for group in groups.values()]
 
 
-def _total_of_each(group: list[Tensor]) -> Sequence[Tensor]:
-    """The CPU fuses nothing, and sums faster than it takes norms."""
-    sums = group[0].device.type == "cpu" and group[0].is_floating_point()
-    return list(map(torch.sum, group)) if sums else internals.norms(group)
+def _totals_of(group: list[Tensor]) -> Sequence[Tensor]:
+    """The CPU fuses nothing and sums faster than it takes norms. Biases are many and small, so they share a sum."""
+    if group[0].device.type != "cpu" or not group[0].is_floating_point():
+        return internals.norms(group)
+    biases: list[Tensor] = []
+    others: list[Tensor] = []
+    for gradient in group:
+        (biases if gradient.ndim == 1 and gradient.numel() <= _MOST_BIAS else others).append(gradient)
+    return list(map(torch.sum, [*others, torch.cat(biases)] if biases else others))

@@ -88,8 +88,9 @@ def level_of(module: Module) -> int:
     return UNSAVED if layer is None else layer.level
 
 
-def save(models: Iterable[Module], level: int) -> None:
-    """Copy the buffers of these models and of the modules in them, unless this step has done so."""
+def save(models: Iterable[Module], level: int) -> list[Module]:
+    """Copy the buffers of these models and of the modules in them. Returns the modules that had not been copied."""
+    saved = []
     groups: dict[tuple[torch.device, torch.dtype], list[tuple[_Layer, str, Tensor]]] = {}
     modules, owner = list(models), weakref.ref(state.owner() or owners.running())
     for module in modules:  # several times faster than `model.modules()`
@@ -97,6 +98,7 @@ def save(models: Iterable[Module], level: int) -> None:
         if layer.level >= level:
             continue
         layer.level, layer.owner = level, owner
+        saved.append(module)
         if isinstance(module, DistributedDataParallel):
             _undos().setdefault(id(module), hook_states.snapshot(internals.hook_states(module)))
         for name, buffer in internals.buffers_of(module).items():
@@ -115,6 +117,7 @@ def save(models: Iterable[Module], level: int) -> None:
         for layer, name, buffer in group:
             layer.copies.append(_Copy(name, buffer, buffer.shape, flat, offset))
             offset += buffer.numel()
+    return saved
 
 
 def _may_change(buffer: Any) -> bool:

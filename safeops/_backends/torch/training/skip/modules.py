@@ -34,18 +34,19 @@ def _before_forward(module: Module, inputs: Any) -> None:
 
 @internals.hidden_from_compiler
 def _observe(module: Module) -> None:
-    level = buffers.level_of(module)
-    if level == buffers.FINAL and id(module) not in phase.models:  # most calls
+    level, model = buffers.level_of(module), phase.models.get(id(module))
+    if level == buffers.FINAL and (model is None or (model.is_part and module.training)):  # most calls
         return
     gradients = torch.is_grad_enabled()
-    if (gradients and level != buffers.FINAL) or id(module) in phase.models:
+    if (gradients and level != buffers.FINAL) or model is not None:
         phase.note_call(module, gradients)
         if not BACKEND.in_backward():
             _on_model_call[0]()
     if level != buffers.FINAL and (gradients or module.training) and _is_real():
         ranks.refuse_uneven_inputs(module)
         if gradients or level == buffers.UNSAVED:
-            buffers.save([module], buffers.FINAL if phase.step_follows(None) else buffers.PROVISIONAL)
+            level = buffers.FINAL if phase.step_follows(None) else buffers.PROVISIONAL
+            phase.note_parts(module, buffers.save([module], level))
 
 
 def _is_real() -> bool:

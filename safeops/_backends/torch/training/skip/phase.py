@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Callable
 
@@ -35,6 +35,7 @@ class _Model:
         self.training = False  # its mode at its latest call
         self.learning = False  # that call was for training, and no backward pass has followed
         self.always_trains: bool | None = None  # it was in training mode for every backward pass so far
+        self.is_part = False  # this step reached it through a larger model
 
 
 class _Process:
@@ -70,6 +71,13 @@ def note_call(module: Module, gradients: bool) -> None:
         process.first_calls.append((next(state.clock), internals.next_node_number()))
 
 
+def note_parts(whole: Module, parts: Iterable[Module]) -> None:
+    """A layer that was once called by itself, as when a model probes its own strides, need not stay a model."""
+    for key in set(map(id, parts)).intersection(models):
+        if model := models.get(key):  # another thread may have collected it
+            model.is_part = key != id(whole)
+
+
 def note_backward() -> None:
     for model in _thread.called.values():
         model.always_trains = model.training and model.always_trains is not False
@@ -93,7 +101,9 @@ def is_stray(order: int, backward: Sequence[passes.Pass]) -> bool:
 
 
 def trained_models() -> Iterator[Module]:
-    return filter(lambda module: module is not None, (model.module() for model in list(models.values())))
+    """Whole ones first."""
+    ordered = sorted(models.values(), key=lambda model: model.is_part)
+    return filter(lambda module: module is not None, (model.module() for model in ordered))
 
 
 def begin() -> None:
