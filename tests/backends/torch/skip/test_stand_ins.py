@@ -155,6 +155,35 @@ def test_a_finite_loss_with_a_gradient_that_is_not_drops_its_step_and_names_the_
     assert "step: value NaN at table.weight.grad[0, 0] is not finite" in safeops.events()[-1].message
 
 
+@pytest.mark.parametrize("shape", [(), (3,), (5000,), (3, 3)])
+def test_one_infinity_is_found_in_a_gradient_of_any_shape(place, shape):
+    safeops.enable(mode="skip")
+    weights = [nn.Parameter(torch.zeros(size, device=place)) for size in ((2,), shape, (2, 2))]
+    optimizer, scale = torch.optim.SGD(weights, lr=1), torch.ones(shape)
+    scale.view(-1)[-1] = float("inf")
+    (weights[0].sum() + (weights[1] * scale.to(place)).sum() + weights[2].sum()).backward()
+    optimizer.step()
+    assert skips() == 1 and not any(weight.any() for weight in weights)
+
+
+def test_a_layer_that_was_once_called_by_itself_is_named_within_its_model(training, place):
+    model, optimizer = training
+    model.head(torch.ones(1, 4, device=place))
+    step(model, optimizer, batch(0, device=place))
+    model.head.bias.register_hook(lambda gradient: gradient / 0)
+    step(model, optimizer, batch(1, device=place))
+    assert " at head.bias.grad[" in safeops.events()[-1].message
+
+
+def test_such_a_layer_is_still_seen_to_evaluate_in_the_middle_of_a_step(training, place):
+    model, optimizer = training
+    model.table(at(place, 1))
+    step(model, optimizer, batch(0, device=place))
+    loss_of(model, batch(1, device=place)).backward()
+    with pytest.raises(safeops.BadIndexError, match="eval mode"):
+        model.table.eval()(at(place, 10))
+
+
 def test_a_huge_gradient_that_is_finite_is_applied(place):
     safeops.enable(mode="skip")
     weight = nn.Parameter(torch.zeros(4, device=place))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any, Callable, NamedTuple
@@ -13,14 +14,10 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from safeops._backends.torch import internals
-from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.training.skip import hook_states
-from safeops._core.runtime import nesting, owners
+from safeops._backends.torch.training.skip.copies import Copies
+from safeops._core.runtime import owners
 from safeops._core.runtime.state import state
-
-# Integer and bool buffers this large are masks and quantised weights, which would not fit in memory twice.
-_CONSTANT_FROM = 2**20
-
 
 _MOST_WEIGHT = 2**24  # elements; a larger weight that an op writes to is not copied at every step
 
@@ -28,13 +25,7 @@ _MOST_WEIGHT = 2**24  # elements; a larger weight that an op writes to is not co
 class _Copy(NamedTuple):
     name: str
     buffer: Tensor
-    shape: torch.Size
-    flat: Tensor  # shared by a model's buffers of one dtype, so that copying them takes one kernel
-    offset: int
-
-    @property
-    def values(self) -> Tensor:
-        return self.flat[self.offset : self.offset + self.shape.numel()].view(self.shape)
+    values: Tensor
 
 
 # A pass without gradients may belong to the step (a teacher's) or not (BatchNorm's recalibration), so its
@@ -42,29 +33,48 @@ class _Copy(NamedTuple):
 UNSAVED, PROVISIONAL, FINAL = range(3)
 
 
-class _Layer:
-    """What this step has saved of a module. It lasts as long as the module, to spare each step making it."""
+class _Save:
+    """What one call of `save` copied. Its modules share it, so that a step ends without a visit to each."""
 
-    __slots__ = ("copies", "level", "module", "owner")
+    def __init__(self, level: int = UNSAVED, owner: Callable[[], Any] = type(None)) -> None:
+        self.level = level
+        self.owner = owner  # whose step the copies are for, held weakly
+        self.buffers: dict[int, dict[str, Any]] = {}  # by the `id` of their module
+        self.copies: Copies | None = None
+
+    def is_own(self) -> bool:
+        """The caller's, or that of a thread that has ended."""
+        return self.level != UNSAVED and self.owner() in (state.owner() or owners.running(), None)
+
+    def copies_of(self, module: Module) -> list[_Copy]:
+        values, buffers = self.copies.values if self.copies else {}, self.buffers.get(id(module), {})
+        return [_Copy(name, buffer, values[id(buffer)]) for name, buffer in buffers.items() if id(buffer) in values]
+
+    def end(self) -> None:
+        self.level, self.buffers, self.copies = UNSAVED, {}, None
+
+
+class _Layer:
+    """The two latest saves of a module, one for each level. It lasts as long as the module."""
+
+    __slots__ = ("earlier", "latest", "module")
 
     def __init__(self, module: Module) -> None:
         key = id(module)
         self.module = weakref.ref(module, lambda _, pop=_layers.pop: pop(key, None))  # type: ignore[misc]
-        self.copies: list[_Copy] = []
-        self.level = UNSAVED
-        self.owner: Callable[[], Any] = type(None)  # whose step the copies are for, held weakly
+        self.earlier = self.latest = _NOTHING
 
 
+_NOTHING = _Save()
 _layers: dict[int, _Layer] = {}
+_saves: set[weakref.ref[_Save]] = set()
 _other_state: weakref.WeakKeyDictionary[Any, dict[object, Callable[[], None]]] = weakref.WeakKeyDictionary()
 # Modules that run inside compiled code, where no hook sees them. Each step ends by copying their buffers.
 _compiled: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
-def _own_layers() -> list[_Layer]:
-    """The caller's, and those of threads that have ended."""
-    owners_now = (state.owner() or owners.running(), None)
-    return [layer for layer in list(_layers.values()) if layer.level and layer.owner() in owners_now]
+def _own_saves() -> list[_Save]:
+    return [each for reference in list(_saves) if (each := reference()) is not None and each.is_own()]
 
 
 def _undos() -> dict[object, Callable[[], None]]:
@@ -72,7 +82,7 @@ def _undos() -> dict[object, Callable[[], None]]:
 
 
 def are_saved() -> bool:
-    return any(layer.copies for layer in _own_layers())
+    return any(each.copies for each in _own_saves())
 
 
 def save_weight(tensor: Tensor) -> bool:
@@ -85,47 +95,28 @@ def save_weight(tensor: Tensor) -> bool:
 
 def level_of(module: Module) -> int:
     layer = _layers.get(id(module))
-    return UNSAVED if layer is None else layer.level
+    return UNSAVED if layer is None else layer.latest.level
 
 
 def save(models: Iterable[Module], level: int) -> list[Module]:
     """Copy the buffers of these models and of the modules in them. Returns the modules that had not been copied."""
-    saved = []
-    groups: dict[tuple[torch.device, torch.dtype], list[tuple[_Layer, str, Tensor]]] = {}
-    modules, owner = list(models), weakref.ref(state.owner() or owners.running())
+    this, modules, saved = _Save(level, weakref.ref(state.owner() or owners.running())), list(models), []
+    _saves.add(weakref.ref(this, _saves.discard))
     for module in modules:  # several times faster than `model.modules()`
         layer = _layers.get(id(module)) or _layers.setdefault(id(module), _Layer(module))
-        if layer.level >= level:
+        if layer.latest.level >= level:
             continue
-        layer.level, layer.owner = level, owner
+        layer.earlier, layer.latest = layer.latest, this
         saved.append(module)
-        if isinstance(module, DistributedDataParallel):
-            _undos().setdefault(id(module), hook_states.snapshot(internals.hook_states(module)))
-        for name, buffer in internals.buffers_of(module).items():
-            if _may_change(buffer):
-                groups.setdefault((buffer.device, buffer.dtype), []).append((layer, name, buffer))
-        for _, child in internals.children_of(module).items():  # a script module's have no `values`
-            if child is not None:
-                modules.append(child)
-    for (device, _), group in groups.items():
-        if not BACKEND.may_sync(device.type):  # a captured copy would hold nothing yet
-            continue
-        with torch.no_grad(), nesting.at_level(nesting.CHECKED):
-            buffers = [buffer for _, _, buffer in group]
-            flat = internals.flattened(buffers) if len(buffers) > 1 else buffers[0].flatten().clone()
-        offset = 0
-        for layer, name, buffer in group:
-            layer.copies.append(_Copy(name, buffer, buffer.shape, flat, offset))
-            offset += buffer.numel()
+        if buffers := internals.buffers_of(module):
+            this.buffers[id(module)] = dict(buffers.items())
+        if children := internals.children_of(module):
+            modules += [child for _, child in children.items() if child is not None]  # a script's have no `values`
+            if isinstance(module, DistributedDataParallel):
+                _undos().setdefault(id(module), hook_states.snapshot(internals.hook_states(module)))
+    if this.buffers:
+        this.copies = Copies(itertools.chain.from_iterable(map(dict.values, this.buffers.values())))
     return saved
-
-
-def _may_change(buffer: Any) -> bool:
-    if type(buffer) is not Tensor:  # unset, lazy, fake or sharded
-        return False
-    if buffer.is_complex():
-        return not buffer.is_meta
-    return BACKEND.has_values(buffer) and (buffer.is_floating_point() or buffer.numel() < _CONSTANT_FROM)
 
 
 def save_compiled(module: Module) -> None:
@@ -136,14 +127,17 @@ def save_compiled(module: Module) -> None:
 def restore() -> None:
     for undo in reversed(_undos().values()):
         undo()
-    layers = _own_layers()
+    own = set(_own_saves())
+    saved = [
+        (module, layer.earlier.copies_of(module) + layer.latest.copies_of(module))
+        for layer in list(_layers.values())
+        if layer.latest in own and (module := layer.module()) is not None
+    ]
     # A NaN that was there before the first pass with gradients shows that the passes without had the bad batch.
-    earliest = any(_was_spoilt(layer.copies) for layer in layers)
-    for layer in layers:
-        module = layer.module()
-        if module is not None:
-            for copy in {copy.name: copy for copy in (layer.copies[::-1] if earliest else layer.copies)}.values():
-                _put_back(module, copy)
+    earliest = any(_was_spoilt(copies) for _, copies in saved)
+    for module, copies in saved:
+        for copy in {copy.name: copy for copy in (copies[::-1] if earliest else copies)}.values():
+            _put_back(module, copy)
 
 
 def _was_spoilt(copies: list[_Copy]) -> bool:
@@ -165,9 +159,8 @@ def _put_back(module: Module, copy: _Copy) -> None:
 
 def begin_step() -> None:
     _undos().clear()
-    for layer in _own_layers():
-        layer.level = UNSAVED
-        layer.copies.clear()
+    for each in _own_saves():
+        each.end()
     if _compiled:
         save(_compiled.values(), PROVISIONAL)
 
@@ -182,5 +175,6 @@ def reloaded(model: Module) -> None:
 
 def forget() -> None:
     _layers.clear()
+    _saves.clear()
     _compiled.clear()
     _other_state.clear()
