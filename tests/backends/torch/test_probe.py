@@ -24,6 +24,7 @@ from tests.process import run_python
 
 pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")]
 COMPOSED = {"cross_entropy", "binary_cross_entropy_with_logits", "batched_nms"}  # no kernel of their own to break
+SPARSE = ("sparse_coo_tensor", "sparse_compressed_tensor")  # the simulated device has no sparse tensors
 
 
 def findings(output):
@@ -135,9 +136,8 @@ def test_a_healthy_device_passes_every_guarded_op(probe, tmp_path):
     guarded = {op for framework, op in state.status if framework == "torch" and op in catalog.OPS}
     assert {row.op for row in KIT.rows} == guarded - {"schedule"}
     assert (done.returncode, list(tmp_path.iterdir())) == (0, [])
-    skipped = ("sparse_coo_tensor", "sparse_compressed_tensor")  # the simulated device has no sparse tensors
-    sound = f"torch on npu: no defect found; {len(guarded - {'schedule', *skipped})} ops are sound"
-    assert re.fullmatch(rf"skipped .*: {', '.join(skipped)}\n{sound}.*\n", done.stdout)
+    sound = f"torch on npu: no defect found; {len(guarded - {'schedule', *SPARSE})} ops are sound"
+    assert re.fullmatch(rf"skipped .*: {', '.join(SPARSE)}\n{sound}.*\n", done.stdout)
 
 
 @pytest.mark.parametrize(
@@ -158,10 +158,12 @@ def test_an_op_is_not_blamed_for_one_that_it_calls(probe, defect, culprit, innoc
 
 @pytest.mark.slow
 @pytest.mark.parametrize("defect", ["missing", "faulting", "wrong"])
-@pytest.mark.parametrize("op", sorted({row.op for row in KIT.rows} - COMPOSED))
+@pytest.mark.parametrize("op", sorted({row.op for row in KIT.rows} - {*COMPOSED, *SPARSE}))
 def test_each_broken_kernel_alone_is_blamed_and_cured(probe, op, defect):
     done = probe(**{defect: [op]})
-    assert findings(done.stdout) == {op: defect}
+    # An assert has no result to get wrong. The kernel of `repeat_interleave` makes an index, and a wrong one faults.
+    when_wrong = {"_assert_async": {}, "repeat_interleave": {op: "faulting"}} if defect == "wrong" else {}
+    assert findings(done.stdout) == when_wrong.get(op, {op: defect})
     assert "none works" not in done.stdout
 
 
