@@ -40,6 +40,8 @@ base_of = operator.attrgetter("_base")
 flattened = _find("_utils._flatten_dense_tensors")
 is_transformed = _find("_C._functorch.is_functorch_wrapped_tensor", lambda tensor: False)  # since 1.13
 is_functional = _find("_is_functional_tensor", lambda tensor: False)  # since 1.13
+# Under autocast, `cat` and `stack` refuse any narrow float but autocast's own. 1.11 lacks the switch for every device.
+without_autocast = _find("_C._DisableAutocast", functools.partial(torch.autocast, "cpu", enabled=False))
 
 
 def buffers_of(module: Module) -> Any:

@@ -86,7 +86,7 @@ def totals(gradients: Sequence[Tensor]) -> list[Tensor]:
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for gradient in gradients:
         groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
-    with torch.no_grad():
+    with torch.no_grad(), internals.without_autocast():
         return [torch.stack(_totals_of(group)) for group in groups.values()]
 
 

@@ -57,6 +57,23 @@ def test_buffers_are_put_back(kind, call):
     assert_drops_exactly(train, {0: "nan", 3: "nan"})
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_buffers_and_gradients_may_have_another_type_than_autocast_s(count):
+    def train(plan):
+        model = Net()
+        model.extra = nn.Parameter(torch.ones(3, dtype=torch.float16))
+        for number in range(count):
+            model.register_buffer(f"calls{number}", torch.zeros(3, dtype=torch.float16))
+        model.head.register_forward_hook(lambda *call: call[2] + model.extra * model.calls0.add_(1).clone())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for seed, fault in plan:
+            with torch.autocast("cpu", torch.bfloat16):
+                step(model, optimizer, batch(seed, fault))
+        return state_of(model)
+
+    assert_drops_exactly(train, {1: "label"}, steps=3)
+
+
 def test_a_teacher_without_gradients_or_an_optimizer_is_put_back():
     safeops.enable(mode="skip")
     student, teacher, data = Net(), Net(), batch(0, "nan")

@@ -31,7 +31,7 @@ class Copies:
             if type(tensor) is Tensor:  # not unset, lazy, fake or sharded
                 kinds[_kind_of(tensor)].append(tensor)
         groups = filter(None, map(_worth_copying, kinds.values()))
-        with torch.no_grad(), nesting.at_level(nesting.CHECKED):
+        with torch.no_grad(), internals.without_autocast(), nesting.at_level(nesting.CHECKED):
             self._blocks = [(group, [tensor.shape for tensor in group], _flattened(group)) for group in groups]
 
     def __bool__(self) -> bool:
