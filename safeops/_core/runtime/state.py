@@ -183,6 +183,10 @@ class State:
             return self.backward_owner
         return owners.running()
 
+    def caller(self) -> Any:
+        """The owner, or the running thread or task where that cannot be told."""
+        return self.owner() or owners.running()
+
     def skip_policy(self) -> Policy | None:
         """The `skip` policy that optimizer steps obey. Its scope may have ended, or not yet begun."""
         for scope in (innermost.get(), self.process):

@@ -13,7 +13,7 @@ from safeops._core.errors import BadInputError, SafeOpsError
 from safeops._core.evidence import events
 from safeops._core.evidence.origins import Origin
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, gradients, location, owners
+from safeops._core.runtime import checkpoints, gradients, location
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
 
@@ -40,7 +40,7 @@ class Steps:
 
     def round(self) -> Any:
         """The caller's own, so that threads which train different models keep out of each other's way."""
-        owner = state.owner() or owners.running()
+        owner = state.caller()
         return self._rounds.get(owner) or self._rounds.setdefault(owner, self.new_round())
 
     def admit(self, optimizer: Any, undo: Callable[[], None] | None = None, *, judge: bool = True) -> bool:

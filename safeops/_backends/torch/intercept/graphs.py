@@ -13,7 +13,7 @@ from safeops._backends.torch.native.keeper import KEEPER
 from safeops._backends.torch.training.steps import STEPS
 from safeops._core import catalog, patching
 from safeops._core.evidence import console
-from safeops._core.runtime import checkpoints, owners, scopes
+from safeops._core.runtime import checkpoints, scopes
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.modes import MODES
 from safeops._core.runtime.state import innermost, state
@@ -85,7 +85,7 @@ def _ledger(device: str) -> Ledger:
     book = scope.book if scope is not None and scope.checks and scope.policy.mode.guards else None
     if book is None or (book.mode.votes and (STEPS.why_no_vote() or not STEPS.step_follows(()))):
         book = state.books[MODES["async"]]
-    return checkpoints.ledger_in(book, state.owner() or owners.running())
+    return checkpoints.ledger_in(book, state.caller())
 
 
 def watch(module: Any, kind: str) -> None:

@@ -16,7 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 from safeops._backends.torch import internals
 from safeops._backends.torch.training.skip import hook_states
 from safeops._backends.torch.training.skip.copies import Copies
-from safeops._core.runtime import owners
 from safeops._core.runtime.state import state
 
 _MOST_WEIGHT = 2**24  # elements; a larger weight that an op writes to is not copied at every step
@@ -41,10 +40,6 @@ class _Save:
         self.owner = owner  # whose step the copies are for, held weakly
         self.buffers: dict[int, dict[str, Any]] = {}  # by the `id` of their module
         self.copies: Copies | None = None
-
-    def is_own(self) -> bool:
-        """The caller's, or that of a thread that has ended."""
-        return self.level != UNSAVED and self.owner() in (state.owner() or owners.running(), None)
 
     def copies_of(self, module: Module) -> list[_Copy]:
         values, buffers = self.copies.values if self.copies else {}, self.buffers.get(id(module), {})
@@ -74,11 +69,13 @@ _compiled: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionar
 
 
 def _own_saves() -> list[_Save]:
-    return [each for reference in list(_saves) if (each := reference()) is not None and each.is_own()]
+    """The caller's, and those of threads that have ended."""
+    saves, owners_now = (reference() for reference in list(_saves)), (state.caller(), None)
+    return [each for each in saves if each is not None and each.level != UNSAVED and each.owner() in owners_now]
 
 
 def _undos() -> dict[object, Callable[[], None]]:
-    return _other_state.setdefault(state.owner() or owners.running(), {})
+    return _other_state.setdefault(state.caller(), {})
 
 
 def are_saved() -> bool:
@@ -100,7 +97,7 @@ def level_of(module: Module) -> int:
 
 def save(models: Iterable[Module], level: int) -> list[Module]:
     """Copy the buffers of these models and of the modules in them. Returns the modules that had not been copied."""
-    this, modules, saved = _Save(level, weakref.ref(state.owner() or owners.running())), list(models), []
+    this, modules, saved = _Save(level, weakref.ref(state.caller())), list(models), []
     _saves.add(weakref.ref(this, _saves.discard))
     for module in modules:  # several times faster than `model.modules()`
         layer = _layers.get(id(module)) or _layers.setdefault(id(module), _Layer(module))
