@@ -56,12 +56,12 @@ class _Layer:
 
     def __init__(self, module: Module) -> None:
         key = id(module)
-        self.module = weakref.ref(module, lambda _, pop=_layers.pop: pop(key, None))  # type: ignore[misc]
+        self.module = weakref.ref(module, lambda _, pop=layers.pop: pop(key, None))  # type: ignore[misc]
         self.earlier = self.latest = _NOTHING
 
 
 _NOTHING = _Save()
-_layers: dict[int, _Layer] = {}
+layers: dict[int, _Layer] = {}
 _saves: set[weakref.ref[_Save]] = set()
 _other_state: weakref.WeakKeyDictionary[Any, dict[object, Callable[[], None]]] = weakref.WeakKeyDictionary()
 # Modules that run inside compiled code, where no hook sees them. Each step ends by copying their buffers.
@@ -90,17 +90,12 @@ def save_weight(tensor: Tensor) -> bool:
     return key in _undos()
 
 
-def level_of(module: Module) -> int:
-    layer = _layers.get(id(module))
-    return UNSAVED if layer is None else layer.latest.level
-
-
 def save(models: Iterable[Module], level: int) -> list[Module]:
     """Copy the buffers of these models and of the modules in them. Returns the modules that had not been copied."""
     this, modules, saved = _Save(level, weakref.ref(state.caller())), list(models), []
     _saves.add(weakref.ref(this, _saves.discard))
     for module in modules:  # several times faster than `model.modules()`
-        layer = _layers.get(id(module)) or _layers.setdefault(id(module), _Layer(module))
+        layer = layers.get(id(module)) or layers.setdefault(id(module), _Layer(module))
         if layer.latest.level >= level:
             continue
         layer.earlier, layer.latest = layer.latest, this
@@ -127,7 +122,7 @@ def restore() -> None:
     own = set(_own_saves())
     saved = [
         (module, layer.earlier.copies_of(module) + layer.latest.copies_of(module))
-        for layer in list(_layers.values())
+        for layer in list(layers.values())
         if layer.latest in own and (module := layer.module()) is not None
     ]
     # A NaN that was there before the first pass with gradients shows that the passes without had the bad batch.
@@ -165,13 +160,13 @@ def begin_step() -> None:
 def reloaded(model: Module) -> None:
     """The user has loaded other values, which a dropped step must not undo."""
     for module in model.modules():
-        _layers.pop(id(module), None)
+        layers.pop(id(module), None)
     _undos().clear()
     save(_compiled.values(), PROVISIONAL)
 
 
 def forget() -> None:
-    _layers.clear()
+    layers.clear()
     _saves.clear()
     _compiled.clear()
     _other_state.clear()

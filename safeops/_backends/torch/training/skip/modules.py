@@ -26,19 +26,21 @@ def watch(on_model_call: Callable[[], None]) -> Any:
 
 
 def _before_forward(module: Module, inputs: Any) -> None:
-    if not internals.is_compiling():
-        _observe(module)
-    elif internals.buffers_of(module):
-        internals.at_compile_time()(_while_compiling)
+    if internals.is_compiling():
+        if internals.buffers_of(module):
+            internals.at_compile_time()(_while_compiling)
+        return
+    # Most calls end here. Each follows a kernel that has emptied the caches, so even one more function shows in a step.
+    layer, model = buffers.layers.get(id(module)), phase.models.get(id(module))
+    level = buffers.UNSAVED if layer is None else layer.latest.level
+    if level != buffers.FINAL or not (model is None or (model.is_part and module.training)):
+        _observe(module, level, is_model=model is not None)
 
 
 @internals.hidden_from_compiler
-def _observe(module: Module) -> None:
-    level, model = buffers.level_of(module), phase.models.get(id(module))
-    if level == buffers.FINAL and (model is None or (model.is_part and module.training)):  # most calls
-        return
+def _observe(module: Module, level: int, *, is_model: bool) -> None:
     gradients = torch.is_grad_enabled()
-    if (gradients and level != buffers.FINAL) or model is not None:
+    if (gradients and level != buffers.FINAL) or is_model:
         phase.note_call(module, gradients)
         if not BACKEND.in_backward():
             _on_model_call[0]()
