@@ -36,6 +36,7 @@ def _require(owner: object, *paths: str) -> None:
 # Tensors and modules. In every release, unless one is named.
 
 version_of = operator.attrgetter("_version")
+address_of = operator.attrgetter("_cdata")  # that of its C++ object
 base_of = operator.attrgetter("_base")
 flattened = _find("_utils._flatten_dense_tensors")
 is_transformed = _find("_C._functorch.is_functorch_wrapped_tensor", lambda tensor: False)  # since 1.13

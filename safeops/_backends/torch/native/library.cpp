@@ -2,6 +2,7 @@
 #include <torch/library.h>
 
 #include "gate.h"
+#include "gradients.h"
 #include "proof.h"
 
 using namespace safeops;
@@ -27,7 +28,7 @@ int status_of(const Work& work) {
 
 }  // namespace
 
-// The next two need the GIL.
+// The next four need the GIL.
 
 ENTRY void safeops_link(_object* given, const char* stricter_gradient) {
   const Object all = Object::share(given);
@@ -61,6 +62,18 @@ ENTRY const char* safeops_add_gate(const char* name, const char* overload, const
 ENTRY const char* safeops_device_type(int type) {
   static std::string name;
   return (name = c10::DeviceTypeName(c10::DeviceType(type), true)).c_str();
+}
+
+// Takes the addresses of tensors that the caller keeps alive, and says of each whether it is surely finite.
+ENTRY void safeops_clear_gradients(i64 count, c10::TensorImpl* const* gradients, bool* cleared) {
+  using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  for (i64 number = 0; number < count; number++) {
+    try {
+      cleared[number] = is_cleared(at::Tensor(Pointer::reclaim_copy(gradients[number])));
+    } catch (const std::exception&) {
+      cleared[number] = false;
+    }
+  }
 }
 
 // The rest are called without it, since they may wait.
