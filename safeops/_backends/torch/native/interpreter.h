@@ -1,6 +1,7 @@
 // The little of Python's C API that the gate uses. It is declared here, since many systems lack Python's headers.
 #pragma once
 
+#include <cstddef>
 #include <utility>
 
 struct _object;
@@ -19,6 +20,7 @@ void PyErr_SetInterrupt();
 _object* Py_BuildValue(const char*, ...);
 _object* PyUnicode_InternFromString(const char*);
 _object* PyUnicode_FromString(const char*);
+_object* PyByteArray_FromStringAndSize(const char*, std::ptrdiff_t);
 _object* PyLong_FromLongLong(long long);
 long long PyLong_AsLongLong(_object*);
 int PyObject_IsTrue(_object*);

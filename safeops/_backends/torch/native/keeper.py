@@ -24,7 +24,7 @@ from safeops._core.runtime.records import Waiting
 from safeops._core.runtime.sites import MOST_DIMS, Fault
 from safeops._core.runtime.state import state
 
-_LETTERS = {
+LETTERS = {
     torch.int64: "q",
     torch.int32: "i",
     torch.uint8: "B",
@@ -163,13 +163,13 @@ class NativeKeeper:
 
 def _fits_the_kernel(check: Waiting, tensor: Any) -> bool:
     rule = check.rule
-    if tensor.dtype not in _LETTERS or tensor.dim() > MOST_DIMS or tensor.is_neg() or KINDS[rule.kind].whole:
+    if tensor.dtype not in LETTERS or tensor.dim() > MOST_DIMS or tensor.is_neg() or KINDS[rule.kind].whole:
         return False
     return not rule.ignore or (len(rule.ignore) == 1 and isinstance(rule.ignore[0], int))
 
 
 def _view(tensor: Any) -> CView:
-    return CView(tensor.data_ptr(), ord(_LETTERS[tensor.dtype]), tensor.dim(), tuple(tensor.shape), tensor.stride())
+    return CView(tensor.data_ptr(), ord(LETTERS[tensor.dtype]), tensor.dim(), tuple(tensor.shape), tensor.stride())
 
 
 def _number(letter: str, bits: int) -> Number:

@@ -2,8 +2,8 @@
 #include <torch/library.h>
 
 #include "gate.h"
-#include "gradients.h"
 #include "proof.h"
+#include "small.h"
 
 using namespace safeops;
 #define ENTRY extern "C" __attribute__((visibility("default")))
@@ -26,9 +26,21 @@ int status_of(const Work& work) {
   }
 }
 
+// Takes the addresses of tensors that the caller keeps alive. One that raises keeps the answer that it had.
+template <typename Answer, typename Ask>
+void ask_each(i64 count, c10::TensorImpl* const* tensors, Answer* answers, const Ask& ask) {
+  using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  for (i64 number = 0; number < count; number++) {
+    try {
+      answers[number] = ask(at::Tensor(Pointer::reclaim_copy(tensors[number])));
+    } catch (const std::exception&) {
+    }
+  }
+}
+
 }  // namespace
 
-// The next four need the GIL.
+// The next five need the GIL.
 
 ENTRY void safeops_link(_object* given, const char* stricter_gradient) {
   const Object all = Object::share(given);
@@ -64,16 +76,15 @@ ENTRY const char* safeops_device_type(int type) {
   return (name = c10::DeviceTypeName(c10::DeviceType(type), true)).c_str();
 }
 
-// Takes the addresses of tensors that the caller keeps alive, and says of each whether it is surely finite.
-ENTRY void safeops_clear_gradients(i64 count, c10::TensorImpl* const* gradients, bool* cleared) {
-  using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-  for (i64 number = 0; number < count; number++) {
-    try {
-      cleared[number] = is_cleared(at::Tensor(Pointer::reclaim_copy(gradients[number])));
-    } catch (const std::exception&) {
-      cleared[number] = false;
-    }
-  }
+ENTRY void safeops_clear_gradients(i64 count, c10::TensorImpl* const* weights, bool* cleared) {
+  ask_each(count, weights, cleared, has_no_bad_gradient);
+}
+
+// Returns the copies, end to end.
+ENTRY _object* safeops_copy(i64 count, c10::TensorImpl* const* tensors, Copied* copied) {
+  std::string copies;
+  ask_each(count, tensors, copied, [&](const at::Tensor& tensor) { return append(copies, tensor); });
+  return PyByteArray_FromStringAndSize(copies.data(), copies.size());
 }
 
 // The rest are called without it, since they may wait.

@@ -81,7 +81,8 @@ _WITH_GIL: dict[str, tuple[Any, ...]] = {
     "link": (None, py_object, c_char_p),
     "add_gate": (c_char_p, c_char_p, c_char_p, c_char_p, py_object),
     "device_type": (c_char_p, c_int),
-    "clear_gradients": (None, c_longlong, c_void_p, POINTER(c_bool)),
+    "clear_gradients": (None, c_longlong, c_void_p, c_void_p),
+    "copy": (py_object, c_longlong, c_void_p, c_void_p),
 }
 _WITHOUT_GIL: dict[str, tuple[Any, ...]] = {
     "new_device": (c_void_p, c_void_p, c_int, c_void_p, c_void_p),

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
-from safeops._backends.torch.native import gradients as native_gradients
 from safeops._backends.torch.training import passes, weights
 from safeops._backends.torch.training.skip import buffers, modules, phase, ranks
 from safeops._backends.torch.training.skip.inheritance import Inheritance
@@ -143,9 +142,7 @@ class TorchSteps(Steps):
         return weights.gradients_of([optimizer, *others])
 
     def totals(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
-        policy = state.skip_policy()
-        is_native = policy is not None and policy.settings.native != "off"
-        return weights.totals(native_gradients.in_doubt(gradients) if is_native else gradients)
+        return weights.totals(gradients)
 
     def name_of(self, weight: Tensor) -> str:
         for model in phase.trained_models():

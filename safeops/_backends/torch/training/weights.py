@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.native import small
 from safeops._backends.torch.training import passes
 from safeops._core.runtime import owners
 
@@ -19,7 +21,7 @@ _MOST_BIAS = 4096  # elements; copying a longer vector costs more than the call 
 
 
 def weights_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"])
+    return itertools.chain.from_iterable(group["params"] for group in getattr(optimizer, "param_groups", ()))
 
 
 def _local(tensor: Any) -> Tensor:
@@ -76,7 +78,9 @@ class Optimizers:
 
 
 def gradients_of(optimizers: Iterable[Optimizer]) -> list[tuple[Tensor, Tensor]]:
-    weights = {id(weight): weight for optimizer in optimizers for weight in weights_of(optimizer)}.values()
+    """All but those that are already known to be finite."""
+    listed = small.in_doubt(list(itertools.chain.from_iterable(map(weights_of, dict.fromkeys(optimizers)))))
+    weights = {id(weight): weight for weight in listed}.values()
     pairs = [(weight, gradient) for weight in weights if (gradient := weight.grad) is not None]
     return [pair if type(pair[1]) is Tensor and not pair[1].is_sparse else (pair[0], _local(pair[1])) for pair in pairs]
 

@@ -101,7 +101,7 @@ def save(models: Iterable[Module], level: int) -> list[Module]:
         layer.earlier, layer.latest = layer.latest, this
         saved.append(module)
         if buffers := internals.buffers_of(module):
-            this.buffers[id(module)] = dict(buffers.items())
+            this.buffers[id(module)] = dict(buffers)
         if children := internals.children_of(module):
             modules += [child for _, child in children.items() if child is not None]  # a script's have no `values`
             if isinstance(module, DistributedDataParallel):

@@ -73,7 +73,7 @@ def note_call(module: Module, gradients: bool) -> None:
 
 def note_parts(whole: Module, parts: Iterable[Module]) -> None:
     """A layer that was once called by itself, as when a model probes its own strides, need not stay a model."""
-    for key in set(map(id, parts)).intersection(models):
+    for key in filter(models.__contains__, map(id, parts)):
         if model := models.get(key):  # another thread may have collected it
             model.is_part = key != id(whole)
 
