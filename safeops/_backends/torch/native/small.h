@@ -7,8 +7,8 @@
 
 namespace safeops {
 
-// A larger tensor is worth torch's threads, and a longer vector than that is no layer's statistics.
-constexpr size_t MOST_BYTES = 1 << 21, MOST_COPIED_BYTES = 1 << 16;
+constexpr size_t MOST_BYTES = 1 << 21;         // a larger tensor is worth torch's threads
+constexpr size_t MOST_COPIED_BYTES = 1 << 16;  // enough for any layer's statistics
 
 // The memory of a tensor that is small, plain, on the host and without gaps. For any other it is empty.
 inline std::string_view memory_of(const at::Tensor& tensor) {

@@ -27,7 +27,7 @@ class Copies:
     """False if none of the tensors could be copied."""
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        # The others are unset, lazy, fake or sharded.
+        # A buffer of any other type is unset, lazy, fake or sharded.
         self._statistics = small.Statistics([tensor for tensor in tensors if type(tensor) is Tensor])
         kinds: dict[object, list[Tensor]] = collections.defaultdict(list)
         for tensor in self._statistics.left:
