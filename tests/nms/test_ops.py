@@ -15,7 +15,8 @@ SCORES = [0.8, 0.9, 0.7]
 
 
 def test_only_the_two_ops_are_public():
-    assert [name for name in dir(ops) if not name.startswith("_")] == ["batched_nms", "nms"]
+    # Once `pip install .` has run here, pytest takes the package for a plugin and adds names such as `@py_builtins`.
+    assert [name for name in dir(ops) if not name.startswith(("_", "@"))] == ["batched_nms", "nms"]
 
 
 @pytest.mark.parametrize("kind", [list, tuple, np.array, np.float32])
