@@ -5,7 +5,7 @@ from safeops._backends.mindspore import internals
 from safeops._core.runtime import checkpoints
 
 # MindSpore's launch threads spin, which is very slow on a busy machine. They also keep a kernel's error in two places,
-# so it can be raised again in a later call. Tests in a process of their own keep the threads.
+# and seem on rare occasions to raise it again in a later call. Tests in a process of their own keep the threads.
 if hasattr(ms, "runtime"):
     ms.runtime.launch_blocking()
 else:
