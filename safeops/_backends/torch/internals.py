@@ -301,6 +301,14 @@ def register_builtin(function: Callable[..., Any], op: str | None) -> None:
 Key = _find("_C.DispatchKey")
 KeySet = _find("_C.DispatchKeySet")
 schema_of = operator.attrgetter("_schema")
+HAS_PYTHON_KERNELS = _find("_ops.OpOverload._get_dispatch") is not None
+
+
+def add_kernel(library: Any, op: Any, kernel: Callable[..., Any], key: str, **options: Any) -> None:
+    """torch takes one Python kernel for each op and key. Ours does not count, so a program can still add its own."""
+    library.impl(op, hidden_from_compiler(kernel), key, **options)
+    torch.library._impls.difference_update(library._op_impls)
+    library._op_impls.clear()
 
 
 def require_kernels(op: Any) -> None:

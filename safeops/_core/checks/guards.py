@@ -60,6 +60,13 @@ class Guard:
     """The op changes its first argument in place."""
     backward: bool = False
     """Only autograd calls it, with input that the forward op was checked for."""
+    stricter: Callable[..., Any] | None = None
+    """For a gradient that faults on input which its forward op accepts, and so is checked whenever it runs.
+
+    It gives the location of the forward call, or None.
+    """
+    narrow: Callable[..., Sequence[Bound]] | None = None
+    """From the bounds that `checks` give, and then the op's arguments, to those on the values that the kernel reads."""
     only_in_loss: bool = False
     """The check applies inside `safe_loss` alone."""
     adapt: Adaptation | None = None
@@ -82,5 +89,6 @@ class Guard:
 
     def bounds(self, tensors: Tensors, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Bound]:
         if isinstance(self.checks, Checks):
-            return self.checks.bounds(tensors, args, kwargs)
+            bounds = self.checks.bounds(tensors, args, kwargs)
+            return self.narrow(bounds, *args, **kwargs) if self.narrow else bounds
         return self.checks(*args, **kwargs) if self.checks else ()

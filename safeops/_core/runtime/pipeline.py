@@ -36,7 +36,7 @@ def run(backend: Backend, guard: Guard, devices: Devices, launch: Launch, args: 
         return plan.remedied(plan.remedy, launch, args, kwargs)
     if backend.in_backward():
         origin = backend.backward_origin()
-        if origin is None:  # a hook, or a second forward pass
+        if origin is None or guard.stricter:  # a hook, a second forward pass, or a gradient with checks of its own
             scope = innermost.get() or state.backward or scope
         plan = plan_for(scope.policy, backend, guard, devices, origin)
     # With remedies alone in force this op goes unchecked, so the ops inside it must count as outermost.
@@ -107,7 +107,8 @@ class Plan:
             args = adapted.args
             if adapted.on_host:
                 device, remedy, launch, watched = "cpu", None, self._from_host(launch), False
-        checked = remedy is not None or ((scope.checks or self.gradient) and not (device == "cpu" and guard.cpu_checks))
+        wanted = scope.checks or self.gradient or guard.stricter
+        checked = remedy is not None or (wanted and not (device == "cpu" and guard.cpu_checks))
         failure = None
         if checked:
             args, kwargs, failure = self._screened(scope, device, args, kwargs)
@@ -119,7 +120,7 @@ class Plan:
         except Exception as error:
             missing = device != "cpu" and backend.is_missing_kernel(error)
             original = args
-            if not checked and (missing or scope.checks or self.gradient):
+            if not checked and (missing or wanted):
                 args, kwargs, _ = self._screened(scope, device, args, kwargs)
             if not missing and args is original:
                 raise
@@ -151,7 +152,7 @@ class Plan:
         The third item is what went wrong, if the op's rule could not be applied.
         """
         backend, guard = self.backend, self.guard
-        gradient = self.gradient or guard.backward
+        gradient = (self.gradient or guard.backward) and not guard.stricter
         if guard.checks is None or (guard.only_in_loss and not scope.in_loss):
             return args, kwargs, None
         captured = device != "cpu" and not backend.may_sync(device)
@@ -170,7 +171,8 @@ class Plan:
             stand_ins = screening.disarm(backend, bounds)
         else:
             inputs, written = (args[:1], {}) if guard.point else (args, kwargs), kept[0] if kept else None
-            call = screening.Call(backend, scope, guard.op, inputs, written=written, point=guard.point)
+            place = guard.stricter(*args, **kwargs) if guard.stricter else None
+            call = screening.Call(backend, scope, guard.op, inputs, written=written, point=guard.point, place=place)
             stand_ins = (screening.capture if captured else screening.apply)(call, bounds)
         if not stand_ins:
             return args, kwargs, None

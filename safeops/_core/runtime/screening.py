@@ -39,11 +39,13 @@ class Call(NamedTuple):
     backend_of: BackendOf | None = None  # if those may be of other frameworks
     written: Any = None  # the argument that it changes in place
     point: Point | None = None  # if it is a compiled graph's
+    place: location.Location | None = None  # the line to name, if it is not the one that is running
 
     def site(self, device: str, *, with_layer: bool = False) -> Site:
         if self.point is not None:
             return self.point.site(device, location.locate())
-        return Site(self.op, device, location.locate(), self.backend.current_layer() if with_layer else None)
+        layer = self.backend.current_layer() if with_layer else None
+        return Site(self.op, device, self.place or location.locate(), layer)
 
     def backend_for(self, value: object) -> Backend | None:
         if self.backend.is_tensor(value):

@@ -106,11 +106,20 @@ def _is_out_of_reach(op):
         return state.status["torch", op] is not None
 
 
+def _whole(op, result):
+    """Only the gradient of `grid_sample` can crash, so that is what is checked."""
+    if op == "grid_sample" and result.device.type == "cpu":
+        result.sum().backward()
+    elif op == "grid_sample":  # the grid's gradient alone, since a capture cannot copy the image's to the host
+        torch.autograd.grad(result.sum(), [torch.autograd.graph.GradientEdge(*result.grad_fn.next_functions[1])])
+    return result.shape
+
+
 def _is_checked(op, function):
     """Whether safeops speaks up, under this op's name."""
     state.history = History()
     with contextlib.suppress(RuntimeError, IndexError), safeops.guard():
-        safeops.safe_loss(lambda x: function(x).shape)(torch.tensor([0, 3]))
+        safeops.safe_loss(lambda x: _whole(op, function(x)))(torch.tensor([0, 3]))
     return any(event.kind in ("fault", "suspect") and event.op == op for event in safeops.events())
 
 
@@ -143,7 +152,7 @@ def _is_checked_in_replay(op, function):
         globals().update(_ROWS=_ROWS.to("npu"), _PAIR=_PAIR.to("npu"))
         with torch.device("npu"), safeops.guard(disable="ascend-index-put"):
             try:
-                graph, _ = capture(lambda: safeops.safe_loss(lambda x: function(x).shape)(x))
+                graph, _ = capture(lambda: safeops.safe_loss(lambda x: _whole(op, function(x)))(x))
             except RuntimeError as error:
                 if "capturing" in str(error):
                     return None

@@ -89,7 +89,7 @@ def test_a_nan_in_a_sampling_grid_never_reaches_the_gradient(place):
     image, grid = torch.ones(1, 1, 4, 4, device=place, requires_grad=True), torch.zeros(1, 2, 2, 2)
     grid[0, 1, 1, 0] = NAN
     with refused("value NaN at grid[0, 1, 1, 0]"):
-        F.grid_sample(image, grid.to(place), padding_mode="border", align_corners=False)
+        F.grid_sample(image, grid.to(place), padding_mode="border", align_corners=False).sum().backward()
 
 
 @pytest.mark.parametrize(("dtype", "bad", "rows"), [(torch.int64, 7777, 32), (torch.int32, 40, 25)])

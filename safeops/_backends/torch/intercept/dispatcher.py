@@ -25,7 +25,6 @@ from safeops._backends.torch.internals import (
     KeySet,
     call_kernel,
     has_kernel,
-    hidden_from_compiler,
     keys_after,
     overloads,
     schema_of,
@@ -134,6 +133,8 @@ class Kernels:
     def _add(self, library: Any, op: Any, key: str, guard: Guard, onward: Onward) -> None:
         # A key set tells the layouts and device types of a call, so what follows from it is worked out once.
         routes: dict[int, tuple[Launcher, pipeline.Devices]] = {}
+        # Only a redispatch finds a kernel that is registered later. Any other way on is chosen again for each call.
+        redispatches = onward == self._below_backend_select
         run, name = pipeline.run, op.name().partition(".")[0]
         reads, is_copy = READS.get(name), name == "aten::copy_"  # a copy can have no check and no remedy
 
@@ -142,14 +143,14 @@ class Kernels:
             if route is None:
                 devices = () if is_copy else readable_devices(keys, args, kwargs)
                 route = routes[keys.raw_repr()] = (onward(op, keys), devices)
-            launch, devices = route
+            launch, devices = route if redispatches else (onward(op, keys), route[1])
             if not devices and key != "BackendSelect":
                 devices = _devices_under_tracer(keys, args, kwargs)
             if reads and state.busy and key == "BackendSelect" and is_plain(keys) and reads(*args, **kwargs):
                 checkpoints.before_read()
             return run(BACKEND, guard, devices, launch, args, kwargs) if devices else launch(*args, **kwargs)
 
-        library.impl(op, hidden_from_compiler(kernel), key, with_keyset=True)
+        internals.add_kernel(library, op, kernel, key, with_keyset=True)
         if guard.checks is not None or (reads and key == "BackendSelect"):
             self.ungated.append((op, key, guard))
 
@@ -166,7 +167,7 @@ class Kernels:
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of any replaced kernel
-            library.impl(op, hidden_from_compiler(kernel), "BackendSelect", with_keyset=True)
+            internals.add_kernel(library, op, kernel, "BackendSelect", with_keyset=True)
 
     def _below_backend_select(self, op: Any, keys: Any) -> Launcher:
         return _redispatch(op, keys, Key.BackendSelect)

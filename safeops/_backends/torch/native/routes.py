@@ -68,7 +68,7 @@ def _route(policy: Policy, guard: Guard, number: int) -> int:
 
 def _plan_route(policy: Policy, guard: Guard, kind: _Kind) -> CRoute:
     plan = kind.plan(policy, guard)
-    if policy.settings.native == "off" or plan.remedy is not None:
+    if policy.settings.native == "off" or plan.remedy is not None or guard.stricter:
         return CRoute(Action.TO_PYTHON)
     if kind.inner:
         return CRoute(Action.PASS)

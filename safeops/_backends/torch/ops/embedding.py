@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
+from safeops._backends.torch.adapter import BACKEND
 from safeops._core.checks import ranges
 from safeops._core.checks.declarations import Check, Checks, Size, along, elements, number
 from safeops._core.checks.guards import Guard
 from safeops._core.checks.ranges import DeviceRange
+from safeops._core.checks.rules import Bound
 
+_MAX = 2  # among the modes of `embedding_bag`
 _ANY_FIRST_OFFSET = DeviceRange(
     "cuda",
     ranges.changed("offsets", any_start=True),
@@ -23,7 +29,33 @@ _ZEROS_FOR_ANY_LABEL = DeviceRange(
 
 def _bags(parameters: str, rows: Size, backward: bool = False) -> Guard:
     ids, starts = Check("id", "input", rows, rows="offsets"), Check("offset", "offsets", elements("input"))
-    return Guard("embedding_bag", Checks(parameters, ids, starts), ranges=(_ANY_FIRST_OFFSET,), backward=backward)
+    checks, narrow = Checks(parameters, ids, starts), None if backward else _without_padded_tail
+    return Guard("embedding_bag", checks, ranges=(_ANY_FIRST_OFFSET,), backward=backward, narrow=narrow)
+
+
+def _without_padded_tail(
+    bounds: Sequence[Bound],
+    weight: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Sequence[Bound]:
+    """The CPU's fast kernel stops at the last offset. Its other kernels, its gradient and CUDA's read every id."""
+    if not (include_last_offset and weight.device.type == "cpu" and BACKEND.has_values(offsets) and len(offsets)):
+        return bounds
+    factors = [] if per_sample_weights is None else [per_sample_weights]
+    is_dense = all(tensor.stride(-1) == 1 for tensor in (weight, *factors))
+    is_fast = is_dense and mode != _MAX and weight.dtype != torch.float64 and padding_idx in (None, -1)
+    if not is_fast or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (weight, *factors))):
+        return bounds
+    end = int(offsets[-1])
+    has_tail = 0 <= end < len(ids)
+    return [bound._replace(values=ids[:end]) if has_tail and bound.rule.kind == "id" else bound for bound in bounds]
 
 
 _LOOKUP = Checks("weight input", Check("id", "input", along("weight")))

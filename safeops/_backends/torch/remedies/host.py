@@ -25,12 +25,7 @@ class Launcher(functools.partial):
     @classmethod
     def of(cls, op: Any, launch: Callable[..., Any], *leading: Any) -> Launcher:
         call = cls(launch, *leading)
-        call.op = op
-        call.written = tuple(
-            (position, argument.name)
-            for position, argument in enumerate(internals.schema_of(op).arguments)
-            if (argument.alias_info and argument.alias_info.is_write) or argument.name in SILENTLY_WRITTEN
-        )
+        call.op, call.written = op, _written_by(op)
         return call
 
     @classmethod
@@ -42,6 +37,15 @@ class Launcher(functools.partial):
 
     def on_host(self, guard: Guard, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _run(guard, self, args, kwargs)
+
+
+@functools.cache
+def _written_by(op: Any) -> tuple[tuple[int, str], ...]:
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(internals.schema_of(op).arguments)
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in SILENTLY_WRITTEN
+    )
 
 
 def devices_of(arguments: Any) -> list[torch.device]:

@@ -33,7 +33,7 @@ class KeylessKernels(dispatcher.Kernels):
         _keys_of((torch.empty(0, device="cpu"),), {})
 
     def _add(self, library: Any, op: Any, key: str, guard: Guard, onward: dispatcher.Onward) -> None:
-        routes: dict[str, tuple[Launcher, pipeline.Devices]] = {}
+        known: dict[str, pipeline.Devices] = {}
         # The keys above ours have had their turn.
         remaining = internals.keys_after(getattr(internals.Key, key))
         if key != "BackendSelect":
@@ -43,15 +43,14 @@ class KeylessKernels(dispatcher.Kernels):
             self._set_hermetic(False)
             keys = _keys_of(args, kwargs) & remaining
             name = repr(keys)
-            route = routes.get(name)
-            if route is None:
-                route = routes[name] = (onward(op, keys), dispatcher.readable_devices(keys, args, kwargs))
-            launch, devices = route
+            if name not in known:
+                known[name] = dispatcher.readable_devices(keys, args, kwargs)
+            launch, devices = onward(op, keys), known[name]  # a program may register a kernel at any time
             if not devices:
                 return launch(*args, **kwargs)
             return pipeline.run(BACKEND, guard, devices, launch, args, kwargs)
 
-        library.impl(op, internals.hidden_from_compiler(kernel), key)
+        internals.add_kernel(library, op, kernel, key)
 
     def _add_to_factory(self, library: Any, op: Any, guard: Guard) -> None:
         raise LookupError(f"torch {torch.__version__} gives no way back to the kernel of an op that takes a device")
