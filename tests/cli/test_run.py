@@ -3,6 +3,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests.process import ROOT, environment, output_of, run_python
 
 GUARDED = "import sys; print('safeops.auto' in sys.modules)"
@@ -49,20 +51,37 @@ def test_a_wrong_call_exits_2():
         assert said in process.stderr
 
 
-def test_a_death_by_signal_points_to_doctor():
+def test_a_death_by_signal_is_the_jobs_own():
     process = run(sys.executable, "-c", "import os, signal; os.kill(os.getpid(), signal.SIGBUS)")
-    assert process.returncode == 128 + signal.SIGBUS
-    assert "killed by SIGBUS" in process.stderr
-    assert "safeops doctor" in process.stderr
+    assert (process.returncode, process.stderr) == (-signal.SIGBUS, "")
 
 
-def test_a_schedulers_sigterm_reaches_the_command():
-    code = "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(9)); print(flush=True); time.sleep(60)"
-    command = [sys.executable, "-m", "safeops", "run", sys.executable, "-c", code]
-    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        process.terminate()
-        assert process.wait(30) == 9
+COUNTS_SIGNALS = """
+import os, signal, sys
+reader, writer = os.pipe2(os.O_NONBLOCK)
+signal.set_wakeup_fd(writer)  # it gets a byte for each delivery
+signal.signal(int(sys.argv[1]), lambda *_: None)
+print(os.getpid(), flush=True)
+input()
+sys.exit(len(os.read(reader, 100)))
+"""
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the process", "to its group"])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGXCPU])
+def test_the_job_is_the_process_that_was_started_and_gets_each_signal_once(number, send):
+    command = [sys.executable, "-m", "safeops", "run", sys.executable, "-c", COUNTS_SIGNALS, str(int(number))]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment(), start_new_session=True, **pipes) as process:
+        assert int(process.stdout.readline()) == process.pid
+        send(process.pid, number)
+        process.communicate(b"\n", timeout=30)
+    assert process.returncode == 1
+
+
+def test_the_job_ignores_no_signal_that_it_would_not_have():
+    command = ["grep", "-E", "SigIgn|SigBlk", "/proc/self/status"]
+    assert output_of(run(*command)) == subprocess.check_output(command, text=True)
 
 
 def test_it_reaches_torchrun_workers(tmp_path):
