@@ -30,7 +30,7 @@ NATIVE_PARTS := test-native-own test-native-again
 THOROUGH_PARTS := $(addprefix test-thorough-,torch native mindspore)
 SUITES := $(addprefix test-,mindspore paddle $(OTHERS))
 
-.PHONY: demo test test-torch test-native test-thorough test-all test-slow lint bench
+.PHONY: demo test test-torch test-native test-thorough test-all test-slow test-upstream lint bench
 .PHONY: $(TORCH_PARTS) $(NATIVE_PARTS) $(THOROUGH_PARTS) $(SUITES)
 .PRECIOUS: .venvs/%/ready
 
@@ -54,6 +54,10 @@ test-native: $(NATIVE_PARTS)
 test-slow: .venvs/torch/ready $(KERNEL)
 	$(TORCH)/python -m pytest -m slow $(ON_DEVICE)
 
+# It clones other libraries from GitHub, for their tests.
+test-upstream: .venvs/torch/upstream-ready
+	$(TORCH)/python -m tests.upstream
+
 lint: .venvs/torch/ready
 	$(TORCH)/ruff check .
 	$(TORCH)/ruff format --check .
@@ -64,7 +68,7 @@ bench: .venvs/torch/bench-ready .venvs/mindspore/ready .venvs/paddle/ready $(KER
 
 # The other torch environments have none of the libraries that the whole suite trains with.
 TORCH_ALONE := tests/core tests/contract $(patsubst %,tests/backends/torch/test_%.py,\
-	checks reports rewrite fallback defer schedule subscripts every_release activation owners valid_calls)
+	checks reports rewrite fallback defer schedule subscripts every_release activation owners valid_calls no_harm reloading)
 NOT_CURRENT := -m "not slow and not current"
 $(addprefix test-torch-,$(PARTS)): SELECT = $(PATHS_$(@:test-torch-%=%))
 test-torch-rest: SELECT = $(addprefix --ignore=,$(foreach part,$(PARTS),$(PATHS_$(part))))
@@ -111,6 +115,10 @@ INSTALL = $(@D)/bin/python -m pip install --quiet --no-compile
 	touch $@
 
 .venvs/torch/ready: .venvs/torch/demo-ready
+
+.venvs/torch/upstream-ready: requirements/upstream.txt .venvs/torch/ready
+	$(INSTALL) -r $<
+	touch $@
 
 # lsnms pins a numba that would downgrade NumPy.
 .venvs/torch/bench-ready: requirements/bench.txt .venvs/torch/ready

@@ -14,6 +14,7 @@ FRAMEWORKS = ("torch", "mindspore", "paddle")
 IDLE_TARGET = 1.01  # for ops that are not guarded, and for SAFEOPS_MODE=off
 SKIP_TARGET = 1.05
 SAMPLES_TARGET = 1.01
+LOADER_TARGET, LOADER_BYTES_TARGET = 1.05, 16 * 2**20
 TRACE_TARGET = 3
 COMPILED_TARGET, COLD_COMPILE_TARGET = 1.02, 1.10
 # For each checked call, in a step of lookups and losses.
@@ -107,10 +108,19 @@ def modes(run: Run) -> Iterator[Row]:
 
 
 def samples(run: Run) -> Iterator[Row]:
-    """The figures include the checks, so they are a bound on what keeping the batches costs."""
+    """The figures include the checks, so they are a bound on what noting each batch's indices costs."""
     for workload in ("torch.loaded:text", "torch.loaded:images"):
         (row,) = run.resolve(workload, {run.paths(workload)[0]: run.target(SAMPLES_TARGET)}, 80)
         yield {**row, "table": "samples"}
+
+
+def loaders(run: Run) -> Iterator[Row]:
+    for workload in ("torch.big_batches:by_tensor", "torch.big_batches:by_list"):
+        path = run.paths(workload)[0]
+        (row,) = run.resolve(workload, {path: run.target(LOADER_TARGET)}, 40)
+        grown = run.call(comparisons.counts, workload, {name: ["grown_bytes"] for name in ("stock", path)})
+        held = grown[path]["grown_bytes"] - grown["stock"]["grown_bytes"]
+        yield {**row, "table": "loaders", "held_bytes": held, "held_target": LOADER_BYTES_TARGET}
 
 
 def trace(run: Run) -> Iterator[Row]:
@@ -232,6 +242,7 @@ GROUPS: dict[str, Group] = {
     "paddle": functools.partial(step, "paddle.classifier:step", 1.05, 30),
     "modes": modes,
     "samples": samples,
+    "loaders": loaders,
     "trace": trace,
     "compiled": compiled,
     "torch-ops": functools.partial(ops, "torch", 8),

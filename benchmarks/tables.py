@@ -207,11 +207,18 @@ def op_summary(rows: Sequence[Row]) -> Iterator[Cells]:
         yield cells
 
 
+def _loader(row: Row) -> Cells:
+    held, most = row["held_bytes"] / 2**20, row["held_target"] / 2**20
+    outcome = resolution.MET if held <= most else resolution.MISSED
+    return {**_plain_step(row), "Memory added": f"{held:.1f} MiB", "Its target": _judged(f"{most:.0f} MiB", outcome)}
+
+
 _TABLES: dict[str, tuple[str, Callable[[Row], Cells]]] = {
     "gpu": ("Steps of a GPU's size", _gpu_step),
     "steps": ("Whole steps", _step),
     "modes": ("`async`, `defer` and `skip` on clean steps", _mode),
-    "samples": ("Keeping recent batches", _plain_step),
+    "samples": ("Steps from a DataLoader", _plain_step),
+    "loaders": ("A DataLoader alone, with batches of 131,072 rows", _loader),
     "trace": ("Tracing NaN", _plain_step),
     "compiling": ("The first compiled step, with an empty cache, once in each variant", compiling),
     "compiled": ("Compiled steps", _plain_step),

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterator
 from typing import Any, Callable
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each item that is not a container, with the expression that reaches it, such as `batch['cls']`."""
+    """Each item that is not a container, with the expression that reaches it, such as `batch['cls']`.
+
+    Only what a mapping has stored counts. One that makes its values on demand may draw random numbers to do so.
+    """
     if isinstance(value, (list, tuple)):
         for position, item in enumerate(value):
             yield from leaves(item, f"{name}[{position}]")
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
+    elif isinstance(value, (dict, UserDict)):
+        for key, item in dict.items(value if isinstance(value, dict) else value.data):
             yield from leaves(item, f"{name}[{key!r}]")
     else:
         yield name, value

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
+from types import MethodType
 from typing import Any, Callable
 
 
@@ -21,3 +23,25 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     else:
         wrapped.__module__, wrapped.__qualname__ = owner.__name__, name
     setattr(owner, name, wrapped)
+
+
+class Interposed:
+    """A wrapped method of a class that may be the user's. It pickles as the method alone.
+
+    cloudpickle copies a script's classes whole, and the copy must not need safeops.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_original", "_wrapper")  # so that `functools.wraps` copies neither
+
+    def __init__(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._wrapper = original, wrapper
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._original, *args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ((self._original,), 0)

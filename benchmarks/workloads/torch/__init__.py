@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import psutil
 import torch
 import torch._dynamo  # an optimizer imports it, which would cost each forked worker seconds
 
@@ -85,6 +86,14 @@ def count_selected(call: Callable[[], object]) -> int:
         call()
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return sum(count for name, count in counter.calls.items() if has_kernel(name, "BackendSelect"))
+
+
+def count_grown_bytes(call: Callable[[], object]) -> int:
+    """By how much the process grows over more calls than safeops keeps batches for."""
+    before = psutil.Process().memory_info().rss
+    for _ in range(140):
+        call()
+    return psutil.Process().memory_info().rss - before
 
 
 def training(optimizer: torch.optim.Optimizer, loss: Callable[[], torch.Tensor]) -> Callable[[], None]:

@@ -1,4 +1,4 @@
-"""Steps that take their batch from a shuffled DataLoader, whose recent batches safeops keeps to name a bad sample."""
+"""Steps that take their batch from a shuffled DataLoader, whose indices safeops notes to name a bad sample."""
 
 from __future__ import annotations
 
@@ -31,7 +31,6 @@ def text(device: str) -> Iterator[Case]:
 
 
 def images(device: str) -> Iterator[Case]:
-    """Its batches are just small enough to be copied, which is the dearest case."""
     model = resnet18(num_classes=10).to(device).train()
     batches = _batches(TensorDataset(torch.rand(1024, 3, 32, 32), torch.randint(10, (1024,))), 16)
 

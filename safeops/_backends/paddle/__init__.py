@@ -22,9 +22,10 @@ def install() -> None:
 
 
 def prepare(policy: Policy) -> None:
-    from safeops._backends.paddle.training import steps
+    from safeops._backends.paddle.training import optimizer, steps
 
     if policy.mode.waits:
+        optimizer.watch_users_classes()
         steps.watch_backward()
     if policy.mode.votes:
         steps.watch()

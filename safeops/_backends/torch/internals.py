@@ -81,16 +81,35 @@ BACKWARD_ENTRIES = ["_engine_run_backward"] if _find("autograd._engine_run_backw
 ON_NEW_OPTIMIZER = "_patch_step_function" if _find("optim.Optimizer._patch_step_function") else "_hook_for_profile"
 
 
+def step_cell(function: Any) -> Any:
+    """If this is torch's wrapper of an optimizer's step: the cell that holds the step. In every release."""
+    code = getattr(function, "__code__", None)
+    if code is None or code.co_name != "wrapper" or function.__globals__["__name__"] != "torch.optim.optimizer":
+        return None
+    return dict(zip(code.co_freevars, function.__closure__ or ())).get("func")
+
+
 def loader_iterator() -> type:
     return torch.utils.data.dataloader._BaseDataLoaderIter  # type: ignore[no-any-return]
 
 
-DRAW_INDICES = "_next_index"  # in every release, as are the names that the next three read
+DRAW_INDICES = "_next_index"  # in every release, as are the names that the next five use
 
 
-def loader_parts(iterator: Any) -> tuple[Any, Any, bool]:
-    """Its dataset, its collate function, and whether that is given a list of samples."""
-    return iterator._dataset, iterator._collate_fn, iterator._auto_collation
+def loader_parts(iterator: Any) -> tuple[Any, Any, bool, int, Any, str | None]:
+    """What the core's `Source` holds, in its order."""
+    method = next((worker._start_method for worker in getattr(iterator, "_workers", ())), None)
+    workers = (iterator._num_workers, getattr(iterator, "_worker_init_fn", None), method)
+    return iterator._dataset, iterator._collate_fn, iterator._auto_collation, *workers
+
+
+def fetch(dataset: Any, batched: bool, collate: Any, drawn: Any) -> Any:
+    return torch.utils.data._utils.fetch._MapDatasetFetcher(dataset, batched, collate, False).fetch(drawn)
+
+
+def set_worker_info(**fields: Any) -> None:
+    worker = torch.utils.data._utils.worker
+    worker._worker_info = worker.WorkerInfo(**fields)
 
 
 def next_task(iterator: Any) -> int | None:
@@ -227,6 +246,25 @@ def fixed(number: Any) -> Any:
 def decomposer() -> tuple[Any, str]:
     """The function that the tracer shows each op to first, since it may have a decomposition."""
     return torch.fx.experimental.proxy_tensor, "maybe_handle_decomp"
+
+
+def code_writer() -> tuple[Any, str]:
+    """The method with which Inductor begins the Python file for a graph."""
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+
+    return PythonWrapperCodegen, "write_header"
+
+
+def graph_being_written() -> Any:
+    return torch._inductor.virtualized.V.graph.module
+
+
+def tracing_for() -> str:
+    """The name of the compiler that will get the graph which is being traced."""
+    compiler = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.compiler_fn
+    while hasattr(compiler, "_torchdynamo_orig_backend"):
+        compiler = compiler._torchdynamo_orig_backend
+    return str(getattr(compiler, "compiler_name", None) or getattr(compiler, "__name__", type(compiler).__name__))
 
 
 def is_subclass_or_transformed(value: Any) -> bool:
@@ -392,7 +430,7 @@ def resolved_kernel(op: Any, key: Any) -> Any:
 THREAD_BODY = "_bootstrap_inner"  # the standard library's, in every release; unlike `run`, no subclass replaces it
 MODULE_CALL = _find("nn.Module._call_impl.__code__")
 count_dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 0)
-no_subclasses = _find("_C.DisableTorchFunction")
+no_subclasses = _find("_C.DisableTorchFunction")  # in every release
 is_lazy_zero = _find("Tensor._is_zerotensor", lambda tensor: False)  # such a tensor has no memory
 
 

@@ -52,8 +52,7 @@ def _name_samples(refusal: Refusal, for_dump: bool) -> list[Argument]:
     from safeops._core.samples import blame  # it needs NumPy, which a loader has imported by now
 
     try:
-        batch = blame.explain(refusal)
-        return list(blame.contents(batch)) if batch and for_dump else []
+        return blame.explain(refusal, for_dump)
     except Exception as error:
         console.notice("samples", f"safeops could not trace a refusal back to its sample ({error!r}).")
         return []

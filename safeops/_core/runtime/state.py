@@ -115,7 +115,6 @@ class State:
         self.on_waiting_check: list[Callable[[int, Any], None]] = []
         """Called with the order and the bound of each check that Python leaves on a device, if its policy traces."""
         self.recent: Recent
-        self._inherited: list[Recent] = []
         self.sites = Sites()
         self.clock = itertools.count()
         """Numbers the checks that wait, so that the first fault wins."""
@@ -145,8 +144,6 @@ class State:
         for book in {*self.books.values(), *(ledger.book for ledger in self.busy)}:
             book.ledgers.clear()
         self.history, self.busy, self.unread = History(), set(), set()
-        # Freeing pinned memory calls the device's driver, which a forked child must not do.
-        self._inherited.append(self.recent)
         self.recent = Recent()
 
     def switch_off(self) -> None:

@@ -12,6 +12,7 @@ from safeops._core.backend import Backend
 from safeops._core.errors import BadInputError, SafeOpsError
 from safeops._core.evidence import events
 from safeops._core.evidence.origins import Origin
+from safeops._core.identity import ByIdentity
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import checkpoints, gradients, location
 from safeops._core.runtime.modes import Mode
@@ -24,7 +25,7 @@ class Round:
     """One owner's latest vote."""
 
     def __init__(self) -> None:
-        self.voters: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers that have had its verdict
+        self.voters: ByIdentity[Any, None] = ByIdentity()  # the optimizers that have had its verdict
         self.bad = False
 
 
@@ -58,11 +59,11 @@ class Steps:
             if judge:
                 self._judge_gradients(policy, optimizer)
             fault = self.vote(optimizer)
-            latest.voters, latest.bad = weakref.WeakSet(), fault is not None
+            latest.voters, latest.bad = ByIdentity(), fault is not None
             self.end(optimizer, dropped=latest.bad)
             if fault is None:
                 self._streaks.pop(self.model_of(optimizer), None)
-        latest.voters.add(optimizer)
+        latest.voters[optimizer] = None
         if not self.is_spoilt(optimizer) and not latest.bad:
             return True
         self.drop(optimizer)

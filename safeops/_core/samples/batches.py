@@ -1,153 +1,120 @@
-"""What is kept of the latest batches. It is bounded, and holds neither device memory nor a worker's shared memory."""
+"""What is kept of the latest batches: a few MiB in all, and nothing that keeps an object of the user's alive."""
 
 from __future__ import annotations
 
-import abc
 import collections
 import contextlib
+import gc
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from types import MethodType
+from typing import TYPE_CHECKING, Any
 
-from safeops._core.backend import Backend
+from safeops._core.identity import ByIdentity
+from safeops._core.samples.loaders import Loaders, Source
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from safeops._core.samples.draws import Draw
+    from safeops._core.samples.fields import Field
 
 MOST_BATCHES = 128
-MOST_COPIED = 32 * 2**20
-MOST_LOANS = 4  # batches whose large tensors are kept alive
-MOST_LENT = 128 * 2**20
-
-Path = tuple[Any, ...]
-"""The keys and positions that lead to a tensor in a batch."""
+MOST_BYTES = 4 * 2**20
 
 
-class Loaders(abc.ABC):
-    """How the batches of one framework are kept."""
+class _Handle:
+    """Finds an object again after a fault, if it is still alive."""
 
-    backend: Backend
-    tensor: type
-    subset: type
-    stackers: tuple[Any, ...]
-    """The framework's own collate functions, which put the samples along the first dimension, in order."""
+    def __init__(self, value: Any, may_refer: bool = True) -> None:
+        self.address, self._form = id(value), _form(value)
+        self._reference: Any = None
+        with contextlib.suppress(TypeError):  # a plain list, or a class with slots
+            refer = weakref.WeakMethod if type(value) is MethodType else weakref.ref
+            self._reference = refer(value) if may_refer else None
 
-    @abc.abstractmethod
-    def copy(self, tensor: Any) -> Any:
-        """A private array or tensor with its values. None unless it is on the host."""
-
-    @abc.abstractmethod
-    def writes(self, tensor: Any) -> int | None:
-        """A count of the changes made to it in place, if it has one."""
-
-    def loan(self, tensor: Any) -> Any:
-        """An alias that is harmless to keep alive for a few batches, or None."""
-        return None
+    def get(self) -> Any:
+        if self._reference is not None:
+            return self._reference()
+        alike = (each for each in gc.get_objects() if id(each) == self.address and _form(each) == self._form)
+        return next(alike, None)
 
 
-class Watched(NamedTuple):
-    """A tensor that was not copied. It can be read for as long as it lives unchanged."""
-
-    reference: weakref.ref[Any]
-    writes: int | None
-
-
-class Field(NamedTuple):
-    path: Path
-    shape: tuple[int, ...]
-    dtype: Any
-    kept: Any  # a copy, a `Watched`, or None
-
-
-class Collation(NamedTuple):
-    """What a collate function may do to the samples, besides stacking them in order."""
-
-    custom: bool = False
-    reorders: bool = False
-    joins: bool = False  # end to end, so that a sample may take any number of rows
-    transposes: bool = False
+def _form(value: Any) -> tuple[int, int]:
+    """Tells an object from a later one at the same address."""
+    return id(type(value)), len(value) if type(value) is list else 0
 
 
 class Feed:
     """One pass over one loader."""
 
-    def __init__(self, loaders: Loaders, dataset: Any, collation: Collation, batched: bool) -> None:
-        self.loaders, self.collation, self.batched = loaders, collation, batched
-        self.name, self.is_subset = type(dataset).__name__, isinstance(dataset, loaders.subset)
-        self.dataset = _weakly(dataset)  # it may own device memory
-        self.drawn: dict[int, Any] = {}
-        """The sampler's indices that await their batch, by the number of the draw."""
+    def __init__(self, loaders: Loaders, iterator: Any, clock: Iterator[int]) -> None:
+        source = loaders.source(iterator)
+        kind = type(source.dataset)
+        self.loaders, self.name = loaders, kind.__name__
+        self.batched, self.is_stacked = source.batched, source.batched and source.collate is loaders.stacker
+        self._iterator = weakref.ref(iterator, self.end)
+        # With a weak reference to it, a tensor could not be swapped, nor an array resized.
+        self.dataset = _Handle(source.dataset, not (issubclass(kind, loaders.tensor) or kind.__module__ == "numpy"))
+        self._collate = _Handle(source.collate)
+        self._start_worker = None if source.start_worker is None else _Handle(source.start_worker)
+        self._rest = source._replace(dataset=None, collate=None, start_worker=None)
+        self.drawn: dict[int, Draw | None] = {}
+        """The sampler's draws that await their batch, by their number."""
         self.delivered = 0
         self.direct = False  # a plain `for` takes its batches, so nothing runs ahead
         self.first_step = 0
         self.lead = 0
         """How many batches it gave before the first optimizer step: those of one step, and those fetched ahead."""
         self.fetching: int | None = None  # the thread that is waiting for a batch
+        self.turn = threading.RLock()
+        """Held while its dataset is read in this process. A dataset need not be safe for two threads at once."""
         self.ended: int | None = None  # by `state.clock`
+        self._clock = clock
+        self.is_too_slow = False  # loading a batch again has overrun the deadline
 
+    def end(self, *_: Any) -> None:
+        if self.ended is None:
+            self.ended = next(self._clock)
 
-def _weakly(value: Any) -> weakref.ref[Any] | None:
-    with contextlib.suppress(TypeError):  # a plain list
-        return weakref.ref(value)
-    return None
+    def source(self) -> Source | None:
+        """None if the loader is gone."""
+        iterator = self._iterator()
+        if iterator is not None:
+            return self.loaders.source(iterator)
+        dataset, collate = self.dataset.get(), self._collate.get()
+        start_worker = self._start_worker and self._start_worker.get()
+        if dataset is None or collate is None or (self._start_worker and start_worker is None):
+            return None
+        return self._rest._replace(dataset=dataset, collate=collate, start_worker=start_worker)
 
 
 class Batch:
-    __slots__ = (
-        "blamed",
-        "excused",
-        "feed",
-        "fields",
-        "indices",
-        "number",
-        "order",
-        "size",
-        "step",
-        "thread",
-        "whole",
-        "width",
-    )
+    __slots__ = ("blamed", "copies", "draw", "excused", "feed", "number", "order", "size", "step", "thread")
 
-    def __init__(self, feed: Feed, indices: tuple[Any, ...] | None, order: int, step: int) -> None:
-        self.feed, self.indices, self.order, self.step = feed, indices, order, step
+    def __init__(self, feed: Feed, draw: Draw | None, order: int, step: int) -> None:
+        self.feed, self.draw, self.order, self.step = feed, draw, order, step
         self.number, self.thread = feed.delivered, threading.get_ident()
-        self.fields: list[Field] = []
-        self.size = 0
-        self.whole = True  # `fields` has all the numbers in it
-        self.width = 0  # its length, if it is a tuple
+        self.copies: list[Field] = []
+        """Its small tensors, if it has no indices by which to load it again."""
+        self.size = draw.size if draw else 0
         self.blamed = False  # a refusal has named a sample of it
-        self.excused = False  # it was in use at some refusal
-
-    def read(self, field: Field) -> NDArray[Any] | None:
-        """The values as they were delivered, or None if those are gone."""
-        kept, loaders = field.kept, self.feed.loaders
-        if isinstance(kept, Watched):
-            tensor = kept.reference()
-            unchanged = tensor is not None and kept.writes is not None and loaders.writes(tensor) == kept.writes
-            kept = tensor if unchanged else None
-        return loaders.backend.to_numpy(kept) if isinstance(kept, loaders.tensor) else kept
+        self.excused = False  # it was in use at some refusal, so it may be bad although it was not refused
 
 
 class Recent:
     def __init__(self) -> None:
-        self.feeds: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
+        self.feeds: ByIdentity[Any, Feed] = ByIdentity()
         """By the loader's iterator."""
         self._batches: collections.deque[Batch] = collections.deque()
-        self._loans: collections.deque[tuple[list[Any], int]] = collections.deque()
-        self._copied = self._lent = 0
+        self._size = 0
         self._lock = threading.Lock()
 
-    def add(self, batch: Batch, loans: list[Any], lent: int) -> None:
+    def add(self, batch: Batch) -> None:
         with self._lock:
             self._batches.append(batch)
-            self._copied += batch.size
-            while len(self._batches) > MOST_BATCHES or self._copied > MOST_COPIED:
-                self._copied -= self._batches.popleft().size
-            if loans or self._loans:
-                self._loans.append((loans, lent))
-                self._lent += lent
-                while len(self._loans) > MOST_LOANS or self._lent > MOST_LENT:
-                    self._lent -= self._loans.popleft()[1]
+            self._size += batch.size
+            while len(self._batches) > MOST_BATCHES or self._size > MOST_BYTES:
+                self._size -= self._batches.popleft().size
 
     def batches(self) -> list[Batch]:
         """Oldest first."""

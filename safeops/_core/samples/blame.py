@@ -1,48 +1,75 @@
-"""Say in an error which samples hold the offender, or else which are candidates."""
+"""Say in an error which rows hold the offender, or else which are candidates."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import numpy as np
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from safeops._core.backend import NumpyBackend
 from safeops._core.errors import BadInputError, add_line
 from safeops._core.evidence.arguments import Argument
 from safeops._core.evidence.causes import Refusal
 from safeops._core.runtime.state import state
-from safeops._core.samples import datasets, rows
-from safeops._core.samples.batches import Batch, Field
+from safeops._core.samples import datasets, in_use, proof, reloading
+from safeops._core.samples.batches import Batch
 from safeops._core.samples.datasets import Sample
-from safeops._core.samples.matching import Search, Sighting
+from safeops._core.samples.in_use import Window
+from safeops._core.samples.loaders import Source
+from safeops._core.samples.matching import Match, Offence
+from safeops._core.samples.proof import Answer, Delivery, Question
+from safeops._core.terminal import inert
 
+SECONDS = 20.0  # for all the loading that one error causes; `skip`'s other ranks wait 30 at their first vote
 _MOST_NAMED = 8
 _MOST_CANDIDATES = 64
 _MOST_LOADERS = 3
+_LONGEST_TEXT = 300
+_UNNAMED = "No sample is shown to be the cause"
+_GONE = "its loader is gone"
 
 
-def explain(refusal: Refusal) -> Batch | None:
-    """Returns the batch that the refused call was working on, if that is known."""
-    error, violation = refusal.error, refusal.violation
-    search = Search(state.recent, violation, refusal.order, state.step, _checked(refusal))
-    sightings, is_finite = search.sightings(), math.isfinite(violation.value)
-    search.excuse()
-    if sightings and _agree(sightings, is_finite) and _name(error, sightings, is_finite):
-        suspected = [[sighting.batch] for sighting in sightings[:1]]
-        for sighting in sightings:
-            sighting.batch.blamed = True
-    else:
-        seen = {sighting.batch for sighting in sightings}
-        suspected = _by_loader(seen if len(seen) == 1 else seen.union(*search.in_use()))
-        for batches in suspected[:_MOST_LOADERS]:
-            add_line(error, _candidates(batches, several=len(suspected) > 1))
-    if not is_finite and sightings:
-        add_line(error, f"The batch was already not finite: {_place(sightings[0])} is {_first(sightings[0])}.")
-    elif not is_finite and search.were_finite():
-        add_line(error, "The batch was finite when it was loaded.")
-    return suspected[0][0] if suspected and len(suspected[0]) == 1 else None
+class _Finding(NamedTuple):
+    window: Window
+    answer: Answer
+    dataset: Any = None
+    failure: str | None = None  # why its batches could not be loaded again
+    is_annotated: bool = False  # the dataset's own annotations show its rows to be bad
+
+
+def explain(refusal: Refusal, for_dump: bool) -> list[Argument]:
+    """Returns what a dump should save of the batch."""
+    error, offence = refusal.error, Offence(refusal.violation, _checked(refusal))
+    windows = in_use.windows(state.recent, refusal.order, state.step, offence.spans_step)
+    live = [window for window in windows if window.reach][:_MOST_LOADERS]
+    ask = functools.partial(_ask, offence, for_dump, time.monotonic() + SECONDS)
+    findings = list(map(ask, live[:1]))
+    if not any(finding.is_annotated for finding in findings):
+        findings += [finding for finding in map(ask, live[1:]) if finding.failure != _GONE]
+    if offence.checked is not None and all(finding.answer.match is None for finding in findings):
+        finished = [ask(window) for window in [window for window in windows if not window.reach][:1]]
+        findings += [finding for finding in finished if finding.answer.match is not None]
+    for window in live:  # only a step's first fault is read, so its other batches may be bad too
+        for batch in state.recent.batches():
+            batch.excused |= batch.feed is window.feed and batch.order >= window.in_use[0].order
+
+    best = _best(findings)
+    if best is None or not _name(error, best, offence.is_finite):
+        for finding in [best] if best and best.answer.match is Match.EQUAL else findings:
+            add_line(error, _candidates(finding, several=len(findings) > 1))
+    if best and best.answer.place and not offence.is_finite:
+        value = "NaN" if math.isnan(best.answer.value) else best.answer.value
+        add_line(error, f"The batch was already not finite: {_shown(best.answer.place)} is {value}.")
+    elif not offence.is_finite and findings and all(finding.answer.was_finite for finding in findings):
+        add_line(error, "The batch was finite when it was loaded again.")
+    return [
+        Argument(_shown(each.name), f"{each.dtype} as loaded", values.shape, values.nbytes, values, NumpyBackend())
+        for finding in ([best] if best else findings[:1])
+        for each in finding.answer.contents
+        if (values := each.values) is not None
+    ]
 
 
 def _checked(refusal: Refusal) -> Any:
@@ -54,95 +81,100 @@ def _checked(refusal: Refusal) -> Any:
     return None if is_repeated else backend.to_numpy(values)
 
 
-def _by_loader(batches: set[Batch]) -> list[list[Batch]]:
-    """The loader that delivered last comes first."""
-    ordered = sorted(batches, key=lambda batch: batch.order)
-    feeds = dict.fromkeys(batch.feed for batch in reversed(ordered))
-    return [[batch for batch in ordered if batch.feed is feed] for feed in feeds]
+def _ask(offence: Offence, for_dump: bool, deadline: float, window: Window) -> _Finding:
+    feed, source = window.feed, Source(None, None, False)
+    batches = list(map(_delivery, window.batches))
+    question = Question(offence, batches, window.reach, feed.direct, feed.is_stacked, for_dump)
+    job = functools.partial(proof.answer, question)
+    if all(batch.draw is None for batch in window.batches):
+        return _Finding(window, job(reloading.Reloader(feed.loaders, source, deadline)))
+    found = feed.source()
+    if found is None:
+        return _Finding(window, Answer(), failure=_GONE)
+    if window.reach and (holders := datasets.annotated(found.dataset, offence.violation)):
+        drawn = {key for batch in batches[-window.reach :] for key in batch.keys or ()}
+        answer = Answer(Match.EQUAL, samples=[each for each in holders if each.key in drawn] or holders)
+        return _Finding(window, answer, is_annotated=True)
+    turns = [each.turn for each in state.recent.feeds.values() if each.dataset.address == feed.dataset.address]
+    try:
+        if not feed.is_too_slow:
+            answer = reloading.run(job, reloading.Reloader(feed.loaders, found, deadline), turns)
+            return _Finding(window, answer, found.dataset)
+    except TimeoutError:
+        feed.is_too_slow = True
+    except Exception as error:
+        return _Finding(window, Answer(), failure=f"loading it again failed with {_shown(repr(error))}")
+    return _Finding(window, Answer(), failure=f"loading it again takes over {SECONDS:g} s")
 
 
-def _agree(sightings: Sequence[Sighting], is_finite: bool) -> bool:
-    """A number may be valid in one of the fields that show it. Unless they point to the same rows, none is believed."""
-    if any(sighting.rows is None for sighting in sightings):
+def _delivery(batch: Batch) -> Delivery:
+    draw, loaders = batch.draw, batch.feed.loaders
+    copies = [
+        field._replace(values=loaders.backend.to_numpy(field.values)) if type(field.values) is loaders.tensor else field
+        for field in batch.copies
+    ]
+    form, keys = (draw.form, draw.keys(loaders)) if draw else ("", None)
+    return Delivery(batch.number, form, keys, copies, batch.blamed, batch.excused)
+
+
+def _best(findings: Sequence[_Finding]) -> _Finding | None:
+    """The same number may be valid in another loader's batch. If two datasets match as well, neither is believed."""
+    matches = [finding.answer.match for finding in findings if finding.answer.match is not None]
+    best = [finding for finding in findings if matches and finding.answer.match is min(matches)]
+    if len({finding.window.feed.dataset.address for finding in best}) != 1:
+        return None
+    return best[0] if min(matches) is Match.EQUAL or not any(finding.failure for finding in findings) else None
+
+
+def _name(error: BadInputError, finding: _Finding, is_finite: bool) -> bool:
+    answer = finding.answer
+    batches = [batch for batch in finding.window.batches if batch.number in answer.numbers]
+    where = f", at {_shown(answer.place)}" if answer.place and is_finite else ""
+    if answer.samples:
+        error.samples = tuple(dict.fromkeys(each.key for each in answer.samples if not isinstance(each.key, tuple)))
+        add_line(error, f"from {_listed(list(dict.fromkeys(map(_text, answer.samples))), _MOST_NAMED)}{where}")
+    elif batches[0].draw is None:
+        rows = [f"row {row} of batch {batches[0].number}" for row in answer.rows] or [f"batch {batches[0].number}"]
+        add_line(error, f"from {_listed(rows, _MOST_NAMED)}{where} (counted from 0)")
+    else:
         return False
-    accounts: dict[Any, set[Any]] = {}
-    for batch, field, _, _, found in sightings:
-        dataset = batch.feed.dataset and batch.feed.dataset()
-        source = (batch.feed if dataset is None else id(dataset), _kind_of(batch, field) if is_finite else None)
-        accounts.setdefault(source, set()).update((batch, row) for row in found or ())
-    return len(set(map(frozenset, accounts.values()))) == 1
-
-
-def _kind_of(batch: Batch, field: Field) -> Any:
-    is_keyed = batch.feed.collation.custom and any(isinstance(key, str) for key in field.path)
-    return rows.family(field.path, is_keyed)
-
-
-def _name(error: BadInputError, sightings: Sequence[Sighting], is_finite: bool) -> bool:
-    names: dict[str, None] = {}
-    indices: dict[Any, None] = {}
-    for batch, _, values, marked, found in sightings:
-        for row in found or ():
-            sample = datasets.look_up(batch.feed, batch.indices[row]) if batch.indices else None
-            if not sample:
-                names[f"row {row} of batch {batch.number}"] = None
-            elif is_finite and sample.classes is not None and not np.isin(values[marked], sample.classes).any():
-                return False  # a mosaic took the label from another image
-            else:
-                names[_text(sample)] = indices[sample.key] = None
-    error.samples = tuple(indices)
-    where = f", at {_place(sightings[0])}" if is_finite else ""
-    add_line(error, f"from {_listed(list(names), _MOST_NAMED)}{where}{'' if indices else ' (counted from 0)'}")
+    for batch in batches:
+        batch.blamed = True
     return True
 
 
 def _text(sample: Sample) -> str:
-    return f"dataset[{_index(sample)}]{f' ({sample.path})' if sample.path else ''}"
+    return f"dataset[{_shown(repr(sample.key))}]{f' ({_shown(sample.path)})' if sample.path else ''}"
 
 
-def _index(sample: Sample) -> str:
-    return datasets.shown(repr(sample.key))
-
-
-def _candidates(batches: Sequence[Batch], several: bool) -> str:
-    feed = batches[0].feed
-    samples = [
-        datasets.look_up(feed, index) if batch.indices else None
-        for batch in batches
-        for index in batch.indices or [None]
-    ]
-    whose = f" of {datasets.shown(feed.name)}" if several else ""
-    if not all(samples):
+def _candidates(finding: _Finding, several: bool) -> str:
+    """A list is offered only if a row that is to blame is surely in it."""
+    window, answer, feed = finding.window, finding.answer, finding.window.feed
+    seen = [batch for batch in window.batches if batch.number in answer.numbers]
+    is_located = answer.match is Match.EQUAL
+    batches = seen if is_located else sorted({*seen, *window.in_use}, key=lambda batch: batch.order)
+    whose = f" of {_shown(feed.name)}" if several else ""
+    if finding.failure is not None:
+        return f"{_UNNAMED}: the batch{whose} cannot be examined, since {finding.failure}."
+    if not (is_located or window.is_complete):
+        return f"{_UNNAMED}, and the call may have used any batch{whose} that was loaded so far."
+    if any(batch.draw is None for batch in batches):
         numbers = _listed([str(batch.number) for batch in batches], _MOST_CANDIDATES)
-        return f"No sample is shown to be the cause. Candidates{whose}: batch {numbers} (counted from 0)"
+        return f"{_UNNAMED}. Candidates{whose}: batch {numbers} (counted from 0)"
+    if not answer.is_repeatable:
+        return f"{_UNNAMED}. The rows{whose} are loaded with random changes, which may mix in any other row."
+    keys = [key for batch in batches if batch.draw for key in batch.draw.keys(feed.loaders)]
+    shown = [repr(datasets.under_subsets(feed.loaders, finding.dataset, key)) for key in keys[:_MOST_CANDIDATES]]
     which = "the batch" if len(batches) == 1 else f"{len(batches)} recent batches"
-    indices = _listed([_index(sample) for sample in samples if sample], _MOST_CANDIDATES)
-    return f"No sample is shown to be the cause. Candidates, from {which}{whose}: dataset indices {indices}"
+    indices = _listed(list(map(_shown, shown)), _MOST_CANDIDATES, len(keys))
+    return f"{_UNNAMED}. Candidates, from {which}{whose}: dataset indices {indices}"
 
 
-def _listed(words: Sequence[str], most: int) -> str:
-    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+def _listed(words: Sequence[str], most: int, count: int = 0) -> str:
+    more = (count or len(words)) - most
+    return ", ".join(words[:most]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _field_name(batch: Batch, field: Field) -> str:
-    keys = list(field.path)
-    if keys and isinstance(keys[0], int) and keys[0] < 0:  # a tuple's, which count from its end
-        keys[0] += batch.width
-    return datasets.shown("batch" + "".join(f"[{key!r}]" for key in keys))
-
-
-def _place(sighting: Sighting) -> str:
-    return f"{_field_name(sighting.batch, sighting.field)}{np.argwhere(sighting.marked)[0].tolist() or ''}"
-
-
-def _first(sighting: Sighting) -> str:
-    value = float(sighting.values[sighting.marked].flat[0])
-    return "NaN" if math.isnan(value) else str(value)
-
-
-def contents(batch: Batch) -> Iterator[Argument]:
-    """The batch, for a dump."""
-    for field in batch.fields:
-        values, dtype = batch.read(field), str(field.dtype).rpartition(".")[2].lower()
-        size = 0 if values is None else values.nbytes
-        yield Argument(_field_name(batch, field), f"{dtype} as loaded", field.shape, size, values, NumpyBackend())
+def _shown(text: str) -> str:
+    """Inert, and short."""
+    return inert(text if len(text) <= _LONGEST_TEXT else f"...{text[-_LONGEST_TEXT:]}")

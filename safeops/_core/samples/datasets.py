@@ -1,66 +1,94 @@
-"""What a dataset says of one of its samples, without loading it."""
+"""What a dataset can tell of one of its rows, after a fault: its index under any subsets, and its file."""
 
 from __future__ import annotations
 
-import bisect
+import contextlib
 import operator
 import os
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable, NamedTuple
 
-from safeops._core.samples.batches import Feed
-from safeops._core.terminal import inert
+import numpy as np
 
-_LONGEST_TEXT = 300
-# Ultralytics has the first. The frameworks' folders of images have the second, of paths or of (path, class).
-_PATH_LISTS = ("im_files", "samples")
+from safeops._core.checks.violations import Violation
+from safeops._core.samples.loaders import Loaders, Source
+from safeops._core.samples.reloading import Reloader
+
+# The frameworks' folders of images have the first, of paths or of (path, class).
+_PATH_LISTS = ("samples", "im_files")
+_MOST_NESTED = 256
 
 
 class Sample(NamedTuple):
-    key: int | str  # its index in the dataset under any subsets
+    key: Any  # its index in the dataset under any subsets
     path: str | None = None
-    classes: Any = None  # as its annotation has them, if the dataset may mix other samples into it
 
 
-def look_up(feed: Feed, index: Any) -> Sample | None:
-    """None if the index is a subset's, and that is gone."""
-    dataset = feed.dataset and feed.dataset()
-    if dataset is None:
-        return None if feed.is_subset else Sample(index)
-    dataset, index = _under_subsets(feed, dataset, index)
-    place = index
-    while isinstance(place, int) and (ends := _attribute(dataset, "cumulative_sizes")):
-        part = bisect.bisect_right(ends, place)
-        dataset, place = _under_subsets(feed, dataset.datasets[part], place - (ends[part - 1] if part else 0))
-    path = next(filter(None, (_path(_entry(dataset, name, place)) for name in _PATH_LISTS)), None)
-    annotation = _entry(dataset, "labels", place) if _attribute(dataset, "im_files") else None
-    return Sample(index, path, annotation.get("cls") if isinstance(annotation, dict) else None)
-
-
-def _under_subsets(feed: Feed, dataset: Any, index: Any) -> tuple[Any, Any]:
-    subset: Any = feed.loaders.subset
+def under_subsets(loaders: Loaders, dataset: Any, key: Any) -> Any:
+    subset: Any = loaders.subset
     while isinstance(dataset, subset):
-        dataset, index = dataset.dataset, dataset.indices[index]
-    return dataset, index if isinstance(index, str) else operator.index(index)
+        dataset, key = dataset.dataset, dataset.indices[key]
+    return key if isinstance(key, (str, tuple)) else operator.index(key)
 
 
-def _attribute(dataset: Any, name: str) -> list[Any] | None:
-    found = getattr(dataset, "__dict__", {}).get(name)
-    return found if isinstance(found, list) else None
+def spread(source: Source, like: Sequence[Any], count: int) -> list[int]:
+    """Indices from all over the dataset, if its keys are numbers."""
+    size = len(source.dataset) if type(like[0]) is int and hasattr(source.dataset, "__len__") else 0
+    return sorted({number * size // count for number in range(count if size else 0)})
 
 
-def _entry(dataset: Any, name: str, index: Any) -> Any:
-    entries = _attribute(dataset, name)
-    fits = entries is not None and isinstance(index, int) and 0 <= index < len(entries) == len(dataset)
-    return entries[index] if entries and fits else None
+def sample(reloader: Reloader, key: Any, load: Callable[[Any], Any]) -> Sample:
+    """A row's file is the entry that the dataset takes from its list of files to load it, if it takes just one."""
+    dataset, paths = reloader.source.dataset, set[str]()
+    places = ((attributes, name, attributes.get(name)) for attributes in _nested(dataset) for name in _PATH_LISTS)
+    lists: list[Any] = [place for place in places if type(place[2]) is list and place[2] and _path(place[2][0])]
+    with contextlib.ExitStack() as stack:
+        for attributes, name, entries in lists:
+            stack.callback(attributes.__setitem__, name, entries)
+            attributes[name] = _Watched(entries, paths)
+        if lists:
+            load(key)
+    is_sure = len(paths) == 1 and os.path.isfile(min(paths))  # `samples` may hold sentences
+    return Sample(under_subsets(reloader.loaders, dataset, key), min(paths) if is_sure else None)
+
+
+class _Watched(list):  # type: ignore[type-arg]
+    def __init__(self, entries: list[Any], paths: set[str]) -> None:
+        super().__init__(entries)
+        self._paths = paths
+
+    def __getitem__(self, index: Any) -> Any:
+        entry = super().__getitem__(index)
+        self._paths.add(_path(entry) or "")
+        return entry
+
+
+def _nested(dataset: Any) -> Iterator[dict[str, Any]]:
+    """The attributes of a dataset, and of those that it wraps or joins."""
+    found = [dataset]
+    for each in found:
+        attributes = getattr(each, "__dict__", {})
+        joined = attributes.get("datasets")
+        inner = [attributes.get("dataset"), *(joined if isinstance(joined, (list, tuple)) else ())]
+        found += [part for part in inner if part is not None and len(found) < _MOST_NESTED]
+        yield attributes
 
 
 def _path(entry: Any) -> str | None:
-    path = entry[0] if isinstance(entry, tuple) and entry else entry
-    if not isinstance(path, (str, os.PathLike)) or not os.path.isfile(path):  # `samples` may hold sentences
-        return None
-    return shown(os.fsdecode(path))
+    path = entry[0] if isinstance(entry, (tuple, list)) and entry else entry
+    return os.fsdecode(path) if isinstance(path, (str, os.PathLike)) else None
 
 
-def shown(text: str) -> str:
-    """Inert, and short."""
-    return inert(text if len(text) <= _LONGEST_TEXT else f"...{text[-_LONGEST_TEXT:]}")
+def annotated(dataset: Any, violation: Violation) -> list[Sample]:
+    """The rows of an Ultralytics dataset whose annotations have the refused class.
+
+    Its mosaics mix several images into each sample, so loading a row alone proves nothing, but the annotations do.
+    """
+    loads = getattr(type(dataset), "__getitem__", None)
+    if not getattr(loads, "__module__", "").startswith("ultralytics.") or not hasattr(dataset, "im_files"):
+        return []
+    rule, classes = violation.rule, (getattr(dataset, "data", None) or {}).get("nc")
+    if rule.kind not in ("label", "float_label") and not (rule.kind == "index" and rule.high == classes):
+        return []
+    holders = (row for row, label in enumerate(dataset.labels) if np.equal(label["cls"], violation.value).any())
+    return [Sample(row, dataset.labels[row]["im_file"]) for row in holders]

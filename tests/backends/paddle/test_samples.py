@@ -40,7 +40,7 @@ def test_persistent_workers_are_followed_from_one_epoch_to_the_next():
     loader = DataLoader(Table(), batch_size=8, shuffle=True, num_workers=2, persistent_workers=True)
     for _ in range(2):
         rows = [[int(index) for index in batch[0].numpy()[:, 0]] for batch in loader]
-        assert [list(batch.indices) for batch in state.recent.batches()[-8:]] == rows
+        assert [batch.draw.keys(batch.feed.loaders) for batch in state.recent.batches()[-8:]] == rows
     assert refusal(loader).samples == (37,)
 
 

@@ -282,17 +282,54 @@ class Sorting:
         return data.default_collate(by_length(samples))
 
 
-@pytest.mark.parametrize(
-    "collate",
-    [Sorting(), lambda samples: data.default_collate(samples[::-1]), lambda samples: data.default_collate(samples[1:])],
-    ids=["sorts", "reverses", "drops"],
-)
-def test_a_collate_function_that_moves_rows_leaves_candidates(collate, device):
+def refilling(samples):
+    good = [sample for sample in samples if sample is not None]
+    return data.default_collate(good + good[: len(samples) - len(good)])
+
+
+class ReadsInOrder(TensorDataset):
+    """As h5py demands."""
+
+    def __getitems__(self, indices):
+        return [self[index] for index in sorted(indices)]
+
+
+class ReadsWholeBatches(TensorDataset):
+    def __getitem__(self, indices):
+        return super().__getitem__(sorted(indices))
+
+
+def with_gaps():
+    return [None if index % 10 == 0 else sample for index, sample in enumerate(table())]
+
+
+REORDERING = {
+    "collate sorts": lambda: DataLoader(table(), 8, shuffle=True, collate_fn=Sorting()),
+    "collate reverses": lambda: DataLoader(table(), 8, shuffle=True, collate_fn=lambda s: refilling(s[::-1])),
+    "collate refills": lambda: DataLoader(with_gaps(), 16, shuffle=True, collate_fn=refilling),
+    "dataset sorts": lambda: DataLoader(ReadsInOrder(*table().tensors), 8, shuffle=True),
+    "dataset sorts a whole batch": lambda: DataLoader(
+        ReadsWholeBatches(*table().tensors), None, sampler=data.BatchSampler(data.RandomSampler(range(64)), 8, False)
+    ),
+}
+
+
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+@pytest.mark.parametrize("name", REORDERING)
+def test_the_row_is_named_however_its_batch_was_reordered(name, mode, device):
+    safeops.enable(mode=mode)
+    for seed in range(5):
+        torch.manual_seed(seed)
+        assert refusal(REORDERING[name](), device).samples == (37,)
+
+
+def test_a_collate_function_that_cannot_take_one_row_leaves_candidates(device):
     safeops.enable()
-    assert candidates(refusal(DataLoader(table(), 8, collate_fn=collate), device)) == list(range(32, 40))
+    loader = DataLoader(table(), 8, collate_fn=lambda samples: data.default_collate(samples[1:]))
+    assert candidates(refusal(loader, device)) == list(range(32, 40))
 
 
-def test_a_square_batch_that_may_have_time_first_leaves_candidates(device):
+def test_a_square_batch_with_time_first_gives_the_sample_and_not_the_time_step(device):
     def loss(model, batch, device):
         return F.embedding(batch.to(device), model.weight).sum()
 
@@ -300,7 +337,7 @@ def test_a_square_batch_that_may_have_time_first_leaves_candidates(device):
     rows[9, 3] = BAD
     safeops.enable()
     loader = DataLoader(list(rows), 4, collate_fn=lambda samples: nn.utils.rnn.pad_sequence(samples))
-    assert candidates(refusal(loader, device, loss)) == [8, 9, 10, 11]
+    assert refusal(loader, device, loss).samples == (9,)
 
 
 def annotations(bad):
@@ -334,7 +371,7 @@ def test_joined_labels_are_not_taken_for_rows_when_they_are_as_many(device):
     safeops.enable()
     rows = [torch.tensor(labels, dtype=torch.long) for labels in ([1, BAD], [], [1], [2])]
     error = refusal(DataLoader(rows, 4, collate_fn=collate), device, lambda m, b, d: sampled_loss(m, b["labels"], d))
-    assert candidates(error) == [0, 1, 2, 3]
+    assert error.samples == (0,)
 
 
 def test_an_iterable_dataset_gives_the_batch_and_the_row(device):
@@ -381,7 +418,7 @@ def regress(model, batch, device):
 
 
 @pytest.mark.parametrize("mode", ["raise", "defer"])
-@pytest.mark.parametrize("width", [4, 20_000], ids=["copied", "large"])
+@pytest.mark.parametrize("width", [4, 20_000])
 def test_a_nan_that_came_from_the_data_is_named(width, mode, device):
     features = torch.ones(32, width)
     features[[13, 18], 2] = torch.nan
@@ -411,7 +448,7 @@ def test_missing_values_that_the_program_handles_are_not_blamed(device):
     assert "The batch was" not in str(error)
 
 
-def test_a_large_tensor_that_was_changed_in_place_is_not_believed(device):
+def test_a_nan_that_the_loop_wrote_into_the_batch_is_not_blamed_on_its_row(device):
     def loss(model, batch, device):
         batch[0][3] = torch.nan
         return regress(model, batch, device)
@@ -419,7 +456,7 @@ def test_a_large_tensor_that_was_changed_in_place_is_not_believed(device):
     safeops.enable()
     error = refusal(DataLoader(TensorDataset(torch.ones(8, 20_000)), 8), device, loss)
     assert candidates(error) == list(range(8))
-    assert "The batch was" not in str(error)
+    assert "The batch was finite" in str(error)
 
 
 @pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")
@@ -484,24 +521,20 @@ def test_a_valid_program_is_unchanged(workers):
     next(iter(DataLoader(table(), 8)))[1].resize_(1000)
 
 
-def test_what_is_kept_is_bounded_and_forgotten(monkeypatch):
+def test_what_is_kept_is_bounded_and_forgotten():
     safeops.enable()
     for _ in DataLoader(range(batches.MOST_BATCHES * 2)):
         pass
     assert len(state.recent.batches()) == batches.MOST_BATCHES
-    monkeypatch.setattr(batches, "MOST_COPIED", 2**20)
-    for _ in DataLoader(TensorDataset(torch.ones(20, 2**15), torch.ones(20, 2**17))):
+    for _ in DataLoader(torch.ones(1), None, sampler=[torch.zeros(2**17, dtype=torch.long)] * 9):
         pass
-    kept = [[batch.read(field) is not None for field in batch.fields] for batch in state.recent.batches()]
-    assert kept == [[True, False]] * 3 + [[True, True]] * batches.MOST_LOANS
+    assert [(batch.size, batch.copies) for batch in state.recent.batches()] == [(2**20, [])] * 4
     safeops.disable()
     list(DataLoader(range(3)))
     assert state.recent.batches() == []
 
 
 def test_no_device_memory_dataset_or_iterator_is_kept_alive(device):
-    if device.type == "cpu":
-        pytest.skip("a host tensor is copied")
     safeops.enable()
     dataset = data.Subset([torch.ones(2, device=device)], [0])
     iterator = iter(DataLoader(dataset, None))

@@ -60,6 +60,57 @@ def test_a_position_past_the_table_is_not_blamed_on_a_token_with_its_number(tmp_
     assert (caught.value.module, caught.value.samples) == ("transformer.wpe", ())
 
 
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+def test_tokens_that_are_masked_at_random_still_lead_to_their_row(mode):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = tokenizers.models.WordLevel({str(number): number for number in range(VOCABULARY)}, "0")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), mask_token="1", pad_token="0"
+    )
+    rows = [{"input_ids": row["input_ids"]} for row in sentences()]
+    rows[37]["input_ids"][3] = VOCABULARY
+    torch.manual_seed(0)
+    safeops.enable(mode=mode)
+    with pytest.raises(safeops.BadIndexError) as caught:
+        for batch in DataLoader(rows, 8, collate_fn=transformers.DataCollatorForLanguageModeling(tokenizer)):
+            torch.nn.functional.embedding(batch["input_ids"], torch.ones(VOCABULARY, 2))
+            safeops.check()
+    assert caught.value.samples == (37,)
+
+
+def classify(loader, labels_of=lambda batch: batch):
+    with pytest.raises(safeops.BadIndexError) as caught:
+        for batch in loader:
+            torch.nn.functional.cross_entropy(torch.ones(len(labels_of(batch)), 3), labels_of(batch))
+    return caught.value
+
+
+LABELS = [3 if index == 37 else index % 3 for index in range(64)]
+
+
+def test_pygs_loader_names_the_graph():
+    graphs, loaders = pytest.importorskip("torch_geometric.data"), pytest.importorskip("torch_geometric.loader")
+    rows = [graphs.Data(x=torch.ones(1 + label, 4), y=torch.tensor([label])) for label in LABELS]
+    safeops.enable()
+    assert "from dataset[37], at batch['y'][5]" in str(classify(loaders.DataLoader(rows, 16), lambda batch: batch.y))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_resumed_stateful_loader_names_the_row(workers):
+    def new_loader():
+        return stateful.StatefulDataLoader(LABELS, 8, num_workers=workers)
+
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+    safeops.enable()
+    first, resumed = new_loader(), new_loader()
+    for _ in zip(range(3), first):
+        pass
+    resumed.load_state_dict(first.state_dict())
+    assert classify(resumed).samples == (37,)
+    for loader in (first, resumed) if workers else ():
+        loader._iterator._shutdown_workers()  # left to the garbage collector, each would take five seconds
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["raise", "defer"])
 def test_mask_rcnn_names_the_image_with_a_bad_class(mode):
@@ -114,12 +165,12 @@ for mosaic in (0.0, 1.0):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_ultralytics_gives_the_images_path_and_a_mosaic_moves_no_blame(tmp_path):
     offline = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(tmp_path)}
     output = output_of(run_script(tmp_path, ULTRALYTICS, MPLCONFIGDIR=str(tmp_path), **offline))
     refusals = {line.removeprefix("refused ") for line in output.splitlines() if line.startswith("refused ")}
-    assert refusals - {"1.0 (5,) True"} == {"0.0 (5,) True", "1.0 () False"}
+    assert refusals == {"0.0 (5,) True", "1.0 (5,) True"}
 
 
 @pytest.mark.slow

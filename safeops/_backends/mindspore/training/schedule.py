@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import atexit
 import inspect
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +18,9 @@ from safeops._backends.mindspore.intercept.eager import patch
 from safeops._backends.mindspore.training import tables
 from safeops._core.checks.guards import Launch
 from safeops._core.errors import ScheduleError
+from safeops._core.identity import ByIdentity
 from safeops._core.runtime import checkpoints, schedule
+from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.state import Scope, state
 
@@ -99,19 +100,24 @@ class Watch:
             schedule.stalled(self.name, self._step, self._idle)
 
 
-_watches: weakref.WeakKeyDictionary[Any, list[Watch]] = weakref.WeakKeyDictionary()
-_by_optimizer: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
+_watches: ByIdentity[Any, list[Watch]] = ByIdentity()
+_by_optimizer: ByIdentity[Any, Watch] = ByIdentity()
 
 
 def watches(cell: Any) -> list[Watch]:
     """Those of the optimizers in `cell`, which may be an optimizer itself, or one around another."""
     if cell not in _watches:
-        found = [part for _, part in cell.cells_and_names() if isinstance(part, nn.Optimizer)]
-        for optimizer in found:
-            if optimizer not in _by_optimizer:
-                _by_optimizer[optimizer] = Watch(optimizer)
-        _watches[cell] = [_by_optimizer[optimizer] for optimizer in found]
+        _watches[cell] = _new_watches(cell) or []
     return _watches[cell]
+
+
+@forgiven("schedule")
+def _new_watches(cell: Any) -> list[Watch]:
+    found = [part for _, part in cell.cells_and_names() if isinstance(part, nn.Optimizer)]
+    for optimizer in found:
+        if optimizer not in _by_optimizer:
+            _by_optimizer[optimizer] = Watch(optimizer)
+    return [_by_optimizer[optimizer] for optimizer in found]
 
 
 def _poll() -> ScheduleError | None:

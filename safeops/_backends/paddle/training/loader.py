@@ -1,36 +1,66 @@
-"""Tell the core which samples each batch of a DataLoader holds. The iterators' private names date from 2.0."""
+"""Tell the core which indices each batch of a DataLoader came from, and how to load them again.
+
+The private names that are used here date from Paddle 2.0.
+"""
 
 from __future__ import annotations
 
+import math
 import sys
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any, Callable
 
 import paddle
+from paddle.io.dataloader import collate, fetcher, worker
 
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
 from safeops._core import patching
+from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.state import state
 from safeops._core.samples import loading
-from safeops._core.samples.batches import Feed, Loaders
+from safeops._core.samples.batches import Feed
+from safeops._core.samples.draws import Draw
+from safeops._core.samples.loaders import Loaders, Source
 
 # Persistent workers that were cut short may still deliver the last epoch's batches, which no draw accounts for.
 _out_of_step: weakref.WeakSet[Any] = weakref.WeakSet()
+_thread = threading.local()  # with no workers, a thread of the loader's draws the indices and then reads the dataset
+_note_draw = forgiven(loading.HOOK)(loading.note_draw)
 
 
 class PaddleLoaders(Loaders):
     backend = BACKEND
     tensor = paddle.Tensor
     subset = paddle.io.Subset
+    stacker = staticmethod(collate.default_collate_fn)
 
-    def copy(self, tensor: Any) -> Any:
-        return tensors.to_numpy(tensor) if tensors.device(tensor) == "cpu" else None
+    def source(self, iterator: Any) -> Source:
+        parts = (iterator._dataset, iterator._collate_fn, iterator._auto_collate_batch)
+        return Source(*parts, iterator._num_workers, iterator._worker_init_fn)
 
-    def writes(self, tensor: Any) -> int | None:
-        return int(tensor.inplace_version)
+    def copy(self, tensor: Any, most_bytes: int) -> Any:
+        fits = tensors.device(tensor) == "cpu" and BACKEND.has_values(tensor)
+        is_small = fits and math.prod(tensor.shape) * tensor.element_size() <= most_bytes
+        return tensors.to_numpy(tensor) if is_small else None
+
+    def fetch(self, source: Source, drawn: Any) -> Any:
+        return fetcher._MapDatasetFetcher(source.dataset, source.batched, source.collate, False).fetch(drawn)
+
+    def to_tensor(self, array: Any) -> Any:
+        return paddle.to_tensor(array, place=paddle.CPUPlace())
+
+    def become_worker(self, source: Source) -> None:
+        worker._worker_info = worker.WorkerInfo(id=0, num_workers=source.workers, dataset=source.dataset, seed=0)
+
+    def random_state(self) -> Any:
+        return paddle.get_rng_state("cpu")
+
+    def set_random_state(self, saved: Any) -> None:
+        paddle.set_rng_state(saved, "cpu")
 
 
 _LOADERS = PaddleLoaders()
@@ -39,8 +69,8 @@ _LOADERS = PaddleLoaders()
 class _Draws:
     """The sampler's iterator. The batches come in the order of its draws."""
 
-    def __init__(self, sampler: Iterator[Any], feed: Feed) -> None:
-        self._sampler, self._feed, self._count = sampler, weakref.ref(feed), 0
+    def __init__(self, sampler: Iterator[Any], feed: Feed, reads_here: bool) -> None:
+        self._sampler, self._feed, self._count, self._reads_here = sampler, weakref.ref(feed), 0, reads_here
 
     def __iter__(self) -> _Draws:
         return self
@@ -48,17 +78,24 @@ class _Draws:
     def __next__(self) -> Any:
         drawn, feed = next(self._sampler), self._feed()
         if feed is not None:
-            feed.drawn[self._count] = loading.indices(feed, drawn)
+            _note_draw(feed, self._count, drawn)
+            _thread.turn = feed.turn if self._reads_here else None
         self._count += 1
         return drawn
 
 
+def _fetch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with getattr(_thread, "turn", None) or threading.Lock():
+        return original(*args, **kwargs)
+
+
+@forgiven(loading.HOOK)
 def _begin(iterator: Any) -> None:
     # With several places, one step takes several batches.
     if loading.is_on() and paddle.in_dynamic_mode() and len(iterator._places) == 1:
-        feed = loading.begin(iterator, _LOADERS, iterator._dataset, iterator._collate_fn, iterator._auto_collate_batch)
-        if iterator not in _out_of_step and not isinstance(iterator._dataset, paddle.io.IterableDataset):
-            iterator._sampler_iter = _Draws(iterator._sampler_iter, feed)
+        feed = loading.begin(iterator, _LOADERS)
+        if iterator not in _out_of_step and not issubclass(type(iterator._dataset), paddle.io.IterableDataset):
+            iterator._sampler_iter = _Draws(iterator._sampler_iter, feed, not iterator._num_workers)
 
 
 def _init(original: Callable[..., None], iterator: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -69,14 +106,14 @@ def _init(original: Callable[..., None], iterator: Any, /, *args: Any, **kwargs:
 def _put_indices(original: Callable[[Any], None], iterator: Any) -> None:
     """Persistent workers begin each further epoch with a new sampler, and count from 0 again."""
     last = state.recent.feeds.get(iterator)
-    if iterator._send_idx == 0 and last is not None and (last.delivered or last.drawn):
+    if last is not None and iterator._send_idx == 0 and (last.delivered or last.drawn):
         if last.drawn:
             _out_of_step.add(iterator)
         _begin(iterator)
     original(iterator)
 
 
-def _answered(feed: Feed, iterator: Any) -> Any:
+def _answered(feed: Feed, iterator: Any) -> Draw | None:
     return feed.drawn.pop(feed.delivered, None)
 
 
@@ -89,9 +126,8 @@ def install() -> None:
     with attempt("paddle", ["DataLoader"]):
         reader = sys.modules[paddle.io.DataLoader.__module__]
         single, multiple = reader._DataLoaderIterSingleProcess, reader._DataLoaderIterMultiProcess
-        iterators = sys.modules[single.__module__]
-        _LOADERS.stackers = (iterators.default_collate_fn,)
         patching.wrap(multiple, "_try_put_indices", _put_indices)
-        patching.wrap(iterators._DataLoaderIterBase, "__init__", _init)
+        patching.wrap(sys.modules[single.__module__]._DataLoaderIterBase, "__init__", _init)
+        patching.wrap(fetcher._MapDatasetFetcher, "fetch", _fetch)
         for kind in (single, multiple):
             patching.wrap(kind, "__next__", _next)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any, Callable
 
 import paddle
@@ -15,6 +16,7 @@ from safeops._core.runtime.state import state
 
 # What each way to take a step returns when the step is dropped.
 _STEPS = {"step": None, "minimize": (None, None)}
+_watches_users_classes = False
 
 
 def _step(if_dropped: Any, original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,10 +43,26 @@ def _scaler(original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: 
         thread.scaling = outer
 
 
-def _watch(optimizer: Any) -> None:
+def _is_paddles(kind: Any) -> bool:
+    return bool(kind.__module__.startswith("paddle."))
+
+
+def _watch(kind: Any) -> None:
     for name, if_dropped in _STEPS.items():
-        if name in vars(optimizer):
-            patching.wrap(optimizer, name, functools.partial(_step, if_dropped))
+        if name in vars(kind) and _is_paddles(kind):
+            patching.wrap(kind, name, functools.partial(_step, if_dropped))
+        elif name in vars(kind) and _watches_users_classes:
+            setattr(kind, name, patching.Interposed(vars(kind)[name], functools.partial(_step, if_dropped)))
+
+
+@functools.cache
+def watch_users_classes() -> None:
+    """Only a mode that waits must stop their steps. In the others, Paddle's own classes do the counting."""
+    global _watches_users_classes
+    _watches_users_classes = True
+    with attempt("paddle", ["optimizer step"]):
+        for kind in itertools.filterfalse(_is_paddles, classes.family(paddle.optimizer.Optimizer)):
+            _watch(kind)
 
 
 def install() -> None:

@@ -58,8 +58,8 @@ def _inductor(original: _Original, backend: Any, graph: GraphModule, inputs: Any
         scopes.expect_late_faults()
     with contextlib.ExitStack() as stack:
         with fusing.forgiving("a graph"):
-            modules = [module for module in graph.modules() if isinstance(module, GraphModule)]
-            nodes = [node for module in modules for node in module.graph.nodes]
+            _watch_inductor()
+            modules, nodes = _modules(graph), _nodes(graph)
             tag = f"{torch.compiler.config.cache_key_tag} safeops {_fingerprint(nodes, kernels)}"
             stack.enter_context(torch.compiler.config.patch(cache_key_tag=tag))
             stack.enter_context(internals.cached_with(fusing.call_whole))
@@ -107,6 +107,38 @@ def _other_backend(original: _Original, backend: Any, /, *args: Any, **kwargs: A
     if not backend.compiler_name.startswith(_RUN_EACH_OP):
         _say_unguarded(f"ops that the compiler {backend.compiler_name!r} replaces with its own kernels are not checked")
     return original(backend, *args, **kwargs)
+
+
+def takes_our_ops(policy: Policy) -> bool:
+    """Whether the compiler of the graph being traced is known to run them. torchair, for one, converts each node."""
+    name = internals.tracing_for()
+    is_known = name.startswith(("inductor", *_RUN_EACH_OP))
+    if not is_known and policy.mode.guards:
+        text = f"safeops: its decorators check nothing inside code that {name!r} compiles. Put them around the call."
+        console.notice(("decorators", name), text)
+    return is_known
+
+
+def _write_header(original: _Original, writer: Any, /) -> None:
+    """The code may be saved, and loaded by a process in which nothing else defines our ops."""
+    original(writer)
+    with fusing.forgiving("a graph"):
+        ops = (node.target for node in _nodes(internals.graph_being_written()))
+        if any(getattr(op, "namespace", None) == "safeops" for op in ops):
+            writer.imports.writeline("import safeops._compiled")
+
+
+def _modules(graph: GraphModule) -> list[GraphModule]:
+    return [module for module in graph.modules() if isinstance(module, GraphModule)]
+
+
+def _nodes(graph: GraphModule) -> list[Node]:
+    return [node for module in _modules(graph) for node in module.graph.nodes]
+
+
+@functools.cache
+def _watch_inductor() -> None:
+    patching.wrap(*internals.code_writer(), _write_header)
 
 
 @functools.cache

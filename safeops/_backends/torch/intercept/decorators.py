@@ -66,7 +66,7 @@ def _is_wanted(options: str) -> bool:
     if internals.is_exporting():  # asked here, since in traced code torch 2.11 always says yes
         return False
     policy = scopes.policy_for(settings.parse_options(json.loads(options)))
-    return compiler.why_unfit() is None and not compiler.is_unwanted(policy)
+    return compiler.why_unfit() is None and not compiler.is_unwanted(policy) and compiler.takes_our_ops(policy)
 
 
 @internals.constant

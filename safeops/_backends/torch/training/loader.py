@@ -1,4 +1,4 @@
-"""Tell the core which samples each batch of a DataLoader holds."""
+"""Tell the core which indices each batch of a DataLoader came from, and how to load them again."""
 
 from __future__ import annotations
 
@@ -10,49 +10,78 @@ from torch.utils import data
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
 from safeops._core import patching
+from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.state import state
 from safeops._core.samples import loading
-from safeops._core.samples.batches import Feed, Loaders
+from safeops._core.samples.batches import Feed
+from safeops._core.samples.draws import Draw
+from safeops._core.samples.loaders import Loaders, Source
 
 
 class TorchLoaders(Loaders):
     backend = BACKEND
     tensor = torch.Tensor
     subset = data.Subset
-    stackers = (data.default_collate,)
+    stacker = staticmethod(data.default_collate)
 
-    def copy(self, tensor: Any) -> Any:
+    def source(self, iterator: Any) -> Source:
+        return Source(*internals.loader_parts(iterator))
+
+    def copy(self, tensor: Any, most_bytes: int) -> Any:
         # Not through NumPy, after which the user's tensor could not be resized.
-        return (tensor.detach() if tensor.requires_grad else tensor).clone() if tensor.device.type == "cpu" else None
+        with internals.unobserved():
+            fits = tensor.device.type == "cpu" and BACKEND.has_values(tensor)
+            return tensor.detach().clone() if fits and tensor.numel() * tensor.element_size() <= most_bytes else None
 
-    def writes(self, tensor: Any) -> int | None:
-        return None if tensor.is_inference() else internals.version_of(tensor)
+    def fetch(self, source: Source, drawn: Any) -> Any:
+        return internals.fetch(source.dataset, source.batched, source.collate, drawn)
 
-    def loan(self, tensor: Any) -> Any:
-        # A view keeps all of its base alive. A worker's tensor holds shared memory, and a file descriptor.
-        is_private = tensor.device.type == "cpu" and internals.base_of(tensor) is None and not tensor.is_shared()
-        return tensor.detach() if is_private else None
+    def to_tensor(self, array: Any) -> Any:
+        return torch.from_numpy(array)
+
+    def become_worker(self, source: Source) -> None:
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        internals.set_worker_info(id=0, num_workers=source.workers, seed=torch.initial_seed(), dataset=source.dataset)
+
+    def random_state(self) -> Any:
+        states = {"random": torch.get_rng_state().numpy()}
+        for name in ("cuda", "xpu", internals.added_device_type()):
+            module = vars(torch).get(name)
+            if hasattr(module, "get_rng_state") and getattr(module, "is_initialized", bool)():
+                states[name] = getattr(torch, name).get_rng_state().numpy()
+        return states
+
+    def set_random_state(self, saved: Any) -> None:
+        for name, values in saved.items():
+            getattr(torch, name).set_rng_state(torch.from_numpy(values))
 
 
 _LOADERS = TorchLoaders()
 
 
-def _begin(iterator: Any) -> Feed:
-    return loading.begin(iterator, _LOADERS, *internals.loader_parts(iterator))
+@forgiven(loading.HOOK)
+def _feed_of(iterator: Any, is_new_pass: bool = False) -> Feed | None:
+    feed: Feed | None = state.recent.feeds.get(iterator)
+    return loading.begin(iterator, _LOADERS) if (feed is None or is_new_pass) and loading.is_on() else feed
+
+
+@forgiven(loading.HOOK)
+def _note_draw(iterator: Any, drawn: Any) -> None:
+    task = internals.next_task(iterator)
+    feed = _feed_of(iterator, task == 0)  # workers that persist count from 0 in each epoch
+    if feed is not None:
+        loading.note_draw(feed, task or 0, drawn)
 
 
 def _draw(original: Callable[[Any], Any], iterator: Any) -> Any:
     drawn = original(iterator)
     if not internals.is_compiling():
-        feed, task = state.recent.feeds.get(iterator), internals.next_task(iterator)
-        if (feed is None or task == 0) and loading.is_on():  # workers that persist count from 0 in each epoch
-            feed = _begin(iterator)
-        if feed is not None:
-            feed.drawn[task or 0] = loading.indices(feed, drawn)
+        _note_draw(iterator, drawn)
     return drawn
 
 
-def _answered(feed: Feed, iterator: Any) -> Any:
+@forgiven(loading.HOOK)
+def _answered(feed: Feed, iterator: Any) -> Draw | None:
     """Workers may answer out of order, so the batch is that of the one task which is open no longer."""
     still_open = internals.open_tasks(iterator)
     done = [feed.drawn.pop(task) for task in list(feed.drawn) if task not in still_open]
@@ -60,10 +89,11 @@ def _answered(feed: Feed, iterator: Any) -> Any:
 
 
 def _deliver(original: Callable[[Any], Any], iterator: Any) -> Any:
-    feed = state.recent.feeds.get(iterator)
-    if feed is None and loading.is_on():
-        feed = _begin(iterator)
-    return original(iterator) if feed is None else loading.deliver(feed, original, iterator, _answered)
+    feed = _feed_of(iterator)
+    if feed is None:
+        return original(iterator)
+    with feed.turn:
+        return loading.deliver(feed, original, iterator, _answered)
 
 
 def _next(original: Callable[[Any], Any], iterator: Any) -> Any:

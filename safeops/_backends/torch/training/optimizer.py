@@ -1,15 +1,16 @@
 """Each optimizer step is a checkpoint in `async` and `defer` and a vote in `skip`, so no bad batch moves a weight.
 
-torch's step hooks cannot prevent a step, and torch 1.11 has none, so each optimizer class's `step` is wrapped.
-Only classes that run `Optimizer.__init__` are: the proxies of Lightning and Accelerate are called on
-accumulation batches too, and reach a real optimizer when they mean it.
+torch's step hooks cannot prevent a step, and torch 1.11 has none. But torch wraps the `step` of each class whose
+instances run `Optimizer.__init__`, and our hook goes inside that wrapper, so the class stays as torch left it. The
+proxies of Lightning and Accelerate get none: they are called on accumulation batches too, and reach a real optimizer
+when they mean it.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
-import weakref
 from typing import Any, Callable
 
 import torch
@@ -21,7 +22,10 @@ from safeops._backends.torch.training.skip import closures, phase
 from safeops._backends.torch.training.skip.closures import Closure
 from safeops._backends.torch.training.steps import STEPS
 from safeops._core import classes, patching
+from safeops._core.identity import ByIdentity
+from safeops._core.patching import Interposed
 from safeops._core.runtime import nesting
+from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.state import state
 
 
@@ -31,15 +35,17 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # in this training step
+_stepped: ByIdentity[Optimizer, None] = ByIdentity()  # in this training step
+_note_user = forgiven("optimizer")(STEPS.optimizers.add)
 
 
+@forgiven("optimizer")
 def _count(optimizer: Optimizer) -> None:
     """A training step has gone by when the first of its optimizers has stepped."""
     if optimizer in _stepped or not _stepped:
         _stepped.clear()
         state.step += 1
-    _stepped.add(optimizer)
+    _stepped[optimizer] = None
 
 
 def _admit(optimizer: Optimizer, undo: Callable[[], None] | None = None, judge: bool = True) -> bool:
@@ -67,7 +73,7 @@ def _step(step: Callable[..., Any], optimizer: Optimizer, args: tuple[Any, ...],
     nesting.thread.stepping = True
     try:
         if not state.waits:
-            STEPS.optimizers.add(optimizer)
+            _note_user(optimizer)
             return step(optimizer, *args, **kwargs)
         if closure is not None:
             return closures.run(optimizer, own_step, functools.partial(_outside_step, closure), _admit)
@@ -93,42 +99,42 @@ def admit_and_count(optimizer: Optimizer) -> bool:
         _count(optimizer)
 
 
-def _wrapped(step: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(step)
-    def guarded_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if not BACKEND.is_tracing():
-            return _step(step, self, args, kwargs)
-        if not state.waits:
-            return step(self, *args, **kwargs)
-        if _closure_of(args, kwargs) is not None:
-            return internals.uncompiled(_step, step, self, args, kwargs)
-        return step(self, *args, **kwargs) if internals.uncompiled(admit_and_count, self) else None
-
-    guarded_step._safeops = True  # type: ignore[attr-defined]
-    return guarded_step
+def _guarded_step(step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+    if not BACKEND.is_tracing():
+        return _step(step, optimizer, args, kwargs)
+    if not state.waits:
+        return step(optimizer, *args, **kwargs)
+    if _closure_of(args, kwargs) is not None:
+        return internals.uncompiled(_step, step, optimizer, args, kwargs)
+    return step(optimizer, *args, **kwargs) if internals.uncompiled(admit_and_count, optimizer) else None
 
 
 def _intercept(kind: Any) -> None:
     phase.process.has_optimizer = True
-    step = kind.step
-    if getattr(step, "_safeops", False):
+    # Another library may have put a wrapper of its own around torch's.
+    step = inspect.unwrap(kind.step, stop=lambda each: isinstance(each, Interposed) or bool(internals.step_cell(each)))
+    if isinstance(step, Interposed):
         return
-    cells = dict(zip(step.__code__.co_freevars, step.__closure__ or ())) if hasattr(step, "hooked") else {}
-    if "func" in cells:
-        # torch has put its own wrapper around this step, and a scheduler may hold that, so go inside it.
-        step.__wrapped__ = cells["func"].cell_contents = _wrapped(cells["func"].cell_contents)
-        step._safeops = True
-    else:
-        kind.step = _wrapped(step)
+    cell = internals.step_cell(step)
+    if cell is None:  # in some releases, torch.compile takes torch's wrapper off again
+        kind.step = Interposed(kind.step, _guarded_step)
+    elif not isinstance(cell.cell_contents, Interposed):
+        step.__wrapped__ = cell.cell_contents = Interposed(cell.cell_contents, _guarded_step)
 
 
-def _on_new_optimizer(original: Callable[..., Any], optimizer: Optimizer) -> Any:
+@forgiven("optimizer")
+def _note_new(optimizer: Optimizer) -> None:
     _intercept(type(optimizer))
     _stepped.clear()  # it may replace one that will never step again
     STEPS.optimizers.add(optimizer)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         state.rank = torch.distributed.get_rank()  # `multiprocessing.spawn` sets no variable for it
-    return original(optimizer)
+
+
+def _on_new_optimizer(original: Callable[..., Any], optimizer: Optimizer) -> Any:
+    result = original(optimizer)
+    _note_new(optimizer)
+    return result
 
 
 def install() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from typing import Any, Callable
 
 import torch
@@ -12,10 +11,11 @@ from safeops._backends.torch import internals
 from safeops._backends.torch.training.optimizer import admit_and_count, thread
 from safeops._core import classes, patching
 from safeops._core.errors import SafeOpsError
+from safeops._core.identity import ByIdentity
 from safeops._core.runtime import nesting
 from safeops._core.runtime.state import state
 
-_spared_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+_spared_scalers: ByIdentity[Any, None] = ByIdentity()
 
 
 def _scaler_step(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -34,7 +34,7 @@ def _scaler_step(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...
     finally:
         nesting.thread.scaling = False
     if thread.dropped:
-        _spared_scalers.add(scaler)
+        _spared_scalers[scaler] = None
     return result
 
 
@@ -42,7 +42,7 @@ def _scaler_update(original: Callable[..., Any], scaler: Any, args: tuple[Any, .
     """A bad batch's NaN is no overflow. Halving the scale for each would soon bring it to zero."""
     if scaler not in _spared_scalers:
         return original(*args, **kwargs)
-    _spared_scalers.discard(scaler)
+    del _spared_scalers[scaler]
     chosen = args[0] if args else kwargs.get("new_scale")
     return original(scaler.get_scale() if chosen is None else chosen)
 
@@ -58,7 +58,7 @@ def _while_waiting(
 def _wrap_scaler(kind: type) -> None:
     for name, wrapper in (("step", _scaler_step), ("update", _scaler_update)):
         if name in vars(kind):
-            patching.wrap(kind, name, functools.partial(_while_waiting, wrapper))
+            setattr(kind, name, patching.Interposed(vars(kind)[name], functools.partial(_while_waiting, wrapper)))
 
 
 def install() -> None:

@@ -13,6 +13,8 @@ from safeops._core.runtime.installation import attempt
 
 def _get_lr(original: Callable[..., Any], scheduler: Any) -> Any:
     step = scheduler.last_epoch
+    if step < scheduler.total_steps:
+        return original(scheduler)
     devices = (parameter.device.type for group in scheduler.optimizer.param_groups for parameter in group["params"])
     scheduler.last_epoch = schedule.one_cycle_step("torch", next(devices, "cpu"), step, scheduler.total_steps)
     try:

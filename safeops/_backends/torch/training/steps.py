@@ -20,6 +20,7 @@ from safeops._backends.torch.training.skip import buffers, modules, phase, ranks
 from safeops._backends.torch.training.skip.inheritance import Inheritance
 from safeops._backends.torch.training.weights import weights_of
 from safeops._core.errors import ConfigError, SafeOpsError
+from safeops._core.identity import ByIdentity
 from safeops._core.runtime import checkpoints, location, scopes
 from safeops._core.runtime.gradients import OP as GRADIENT_CHECK
 from safeops._core.runtime.gradients import Pairs
@@ -40,7 +41,7 @@ class _Round(Round):
         self.owed: SafeOpsError | None = None  # an earlier vote's fault, which the remaining passes may share
         self.pipelined = False
         self.inheritance = Inheritance()
-        self.emptied: weakref.WeakKeyDictionary[Optimizer, list[_Mark]] = weakref.WeakKeyDictionary()
+        self.emptied: ByIdentity[Optimizer, list[_Mark]] = ByIdentity()
 
     def close_pass(self) -> None:
         if self.passes and self.passes[-1].final_counts is None:
@@ -196,7 +197,7 @@ class TorchSteps(Steps):
     def _feeds(self, backward: passes.Pass, optimizer: Optimizer) -> bool:
         leaves = passes.leaves([backward])
         fed = [other for other in self.optimizers.all() if any(id(weight) in leaves for weight in weights_of(other))]
-        return optimizer in fed or not fed
+        return any(each is optimizer for each in fed) or not fed
 
     def end(self, optimizer: Optimizer, *, dropped: bool) -> None:
         latest: _Round = self.round()
@@ -211,7 +212,7 @@ class TorchSteps(Steps):
                 for tensor in (*tensors, *weights_of(optimizer), *stale):
                     if tensor.grad is not None:
                         tensor.grad.zero_()
-            latest.emptied.update({other: _marks(other) for other in reached if other is not optimizer})
+            latest.emptied.update((other, _marks(other)) for other in reached if other is not optimizer)
         if not latest.passes:
             buffers.begin_step()
 

@@ -15,13 +15,21 @@ from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.native import small
 from safeops._backends.torch.training import passes
+from safeops._core.identity import ByIdentity
 from safeops._core.runtime import owners
+from safeops._core.runtime.state import state
 
 _MOST_BIAS = 4096  # elements; copying a longer vector costs more than the call that it saves
 
 
 def weights_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    return itertools.chain.from_iterable(group["params"] for group in getattr(optimizer, "param_groups", ()))
+    """But for the lazy ones that have no values yet."""
+    weights = itertools.chain.from_iterable(group["params"] for group in getattr(optimizer, "param_groups", ()))
+    return itertools.filterfalse(torch.nn.parameter.is_lazy, weights)
+
+
+def _distinct(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+    return list({id(optimizer): optimizer for optimizer in optimizers}.values())
 
 
 def _local(tensor: Any) -> Tensor:
@@ -35,13 +43,16 @@ class Optimizers:
     """Every one that has been made or has stepped."""
 
     def __init__(self) -> None:
-        self._users: weakref.WeakKeyDictionary[Optimizer, Callable[[], Any]] = weakref.WeakKeyDictionary()
-        self._layouts: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
+        self._users: ByIdentity[Optimizer, Callable[[], Any]] = ByIdentity()
+        self._layouts: ByIdentity[Optimizer, object] = ByIdentity()
         self.addresses: set[int] | None = None
         """Those of their weights' memory, or None if they must be looked up again. The native gate reads it."""
 
     def add(self, optimizer: Optimizer) -> None:
         self._users[optimizer] = weakref.ref(owners.running())
+        if not state.waits:  # only a fault that waits calls for a look at its weights
+            self.addresses = None
+            return
         first = next(weights_of(optimizer), None)
         is_plain = first is not None and BACKEND.has_values(first)
         layout = (
@@ -72,14 +83,14 @@ class Optimizers:
         leaves = passes.leaves(backward)
         reached = [optimizer for optimizer in self.all() if any(id(each) in leaves for each in weights_of(optimizer))]
         if leaves.keys() - {id(weight) for optimizer in reached for weight in weights_of(optimizer)}:
-            reached = list(dict.fromkeys(reached + self.own()))  # FSDP moves gradients to other tensors, unseen
+            reached = _distinct(reached + self.own())  # FSDP moves gradients to other tensors, unseen
         weights = {id(weight): weight for optimizer in reached for weight in weights_of(optimizer)}
         return reached, list({**leaves, **weights}.values())
 
 
 def gradients_of(optimizers: Iterable[Optimizer]) -> list[tuple[Tensor, Tensor]]:
     """All but those that are already known to be finite."""
-    listed = small.in_doubt(list(itertools.chain.from_iterable(map(weights_of, dict.fromkeys(optimizers)))))
+    listed = small.in_doubt(list(itertools.chain.from_iterable(map(weights_of, _distinct(optimizers)))))
     weights = {id(weight): weight for weight in listed}.values()
     pairs = [(weight, gradient) for weight in weights if (gradient := weight.grad) is not None]
     return [pair if type(pair[1]) is Tensor and not pair[1].is_sparse else (pair[0], _local(pair[1])) for pair in pairs]

@@ -94,3 +94,16 @@ def test_a_with_block_inside_compiled_code_is_said_to_do_nothing(said):
     safeops.enable()
     torch.compile(block, fullgraph=True, backend="eager")(torch.ones(1))
     assert ["does nothing inside compiled code" in message for message in said()] == [True]
+
+
+def test_another_compiler_gets_a_graph_with_nothing_of_ours_and_the_log_says_so(said):
+    def vendor(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    targets, model = [], safeops.safe_loss(Scorer(4, 2), labels="labels", num_classes=2)
+    compiled = torch.compile(lambda *inputs: model(*inputs) * 2, fullgraph=True, backend=vendor)
+    compiled(torch.ones(2, 4), torch.tensor([0, 1]))
+    assert any("cross_entropy" in target for target in targets)
+    assert not any("safeops" in target for target in targets)
+    assert ["check nothing inside code that 'vendor' compiles" in message for message in said()] == [True]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import weakref
 from typing import Any, Callable
 
 import torch
@@ -13,6 +12,7 @@ from safeops._backends.torch import internals
 from safeops._backends.torch.training import steps
 from safeops._backends.torch.training.weights import weights_of
 from safeops._core.errors import ConfigError
+from safeops._core.identity import ByIdentity
 from safeops._core.runtime.state import state
 
 Closure = Callable[[], Any]
@@ -21,7 +21,7 @@ Step = Callable[[Closure], Any]
 Admit = Callable[..., bool]
 """The checkpoint and the vote, given how to undo what the step has done, as `Steps.admit`. False drops the step."""
 
-_single_pass: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+_single_pass: ByIdentity[type, bool] = ByIdentity()
 """Whether a class's step calls its closure once, before it changes anything, as far as its steps have shown."""
 
 

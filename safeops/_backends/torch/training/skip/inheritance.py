@@ -5,13 +5,12 @@ A GAN's generator steps after its discriminator, through the same forward pass.
 
 from __future__ import annotations
 
-import weakref
-
 from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.training import passes
 from safeops._core.errors import SafeOpsError
+from safeops._core.identity import ByIdentity
 
 
 def _next_node() -> int:
@@ -28,7 +27,7 @@ class Inheritance:
     def _forget(self) -> None:
         self._fault: SafeOpsError | None = None
         self._nodes = range(0)
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._optimizers: ByIdentity[Optimizer, None] = ByIdentity()
         self._reached = False
 
     def note_backward(self, backward: passes.Pass) -> None:
@@ -54,4 +53,4 @@ class Inheritance:
 
     def note_drop(self, optimizer: Optimizer) -> None:
         if self._fault is not None:
-            self._optimizers.add(optimizer)
+            self._optimizers[optimizer] = None

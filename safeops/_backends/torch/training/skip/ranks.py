@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from safeops._backends.torch import internals
 from safeops._backends.torch.training.passes import Pass
 from safeops._core.errors import ConfigError, SafeOpsError
+from safeops._core.identity import ByIdentity
 from safeops._core.runtime import gradients, steps
 
 ROLL_CALL_SECONDS = 30.0
@@ -46,7 +47,7 @@ class _Job:
         self.store = store.clone() if hasattr(store, "clone") else store  # a wait blocks the others who use a client
         self.teams: dict[frozenset[int], _Team] = {}
         self.groups: weakref.WeakKeyDictionary[Any, tuple[str, _Team]] = weakref.WeakKeyDictionary()
-        self.last_teams: weakref.WeakKeyDictionary[Optimizer, _Team] = weakref.WeakKeyDictionary()
+        self.last_teams: ByIdentity[Optimizer, _Team] = ByIdentity()
 
 
 _jobs: weakref.WeakKeyDictionary[Any, _Job] = weakref.WeakKeyDictionary()  # by the default group

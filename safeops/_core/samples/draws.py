@@ -1,0 +1,73 @@
+"""Keep one draw of a sampler compactly, without calling a method of the user's."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safeops._core.samples.loaders import Loaders
+
+MOST_BYTES = 4 * 2**20
+_MARSHAL_VERSION = 2  # later ones look for repeated objects, which takes longer than the copy
+
+# The form in which the dataset gets the keys.
+ONE, LIST, ARRAY, TENSOR = "one", "list", "array", "tensor"
+
+
+class Draw(NamedTuple):
+    form: str
+    kept: Any  # marshalled keys, a range, or an array or tensor of them
+    size: int  # in bytes
+
+    def keys(self, loaders: Loaders) -> list[Any]:
+        if isinstance(self.kept, (bytes, range)):
+            return list(marshal.loads(self.kept) if isinstance(self.kept, bytes) else self.kept)
+        array = self.kept if isinstance(self.kept, np.ndarray) else loaders.backend.to_numpy(self.kept)
+        return list(array.reshape(-1).tolist())
+
+
+def keep(loaders: Loaders, drawn: Any, batched: bool) -> Draw | None:
+    """None for keys that are not plain numbers, strings or tuples of those, and for those that are on a device."""
+    kind = type(drawn)
+    if kind is range:
+        return Draw(LIST, drawn, 0)
+    if kind is np.ndarray or kind is loaders.tensor:
+        fits = len(drawn.shape) < 2 and "int" in str(drawn.dtype).lower()
+        if kind is np.ndarray:
+            copy = drawn.copy() if fits and drawn.nbytes <= MOST_BYTES else None
+        else:
+            copy = loaders.copy(drawn, MOST_BYTES) if fits else None
+        form = ONE if not drawn.shape else ARRAY if kind is np.ndarray else TENSOR
+        return None if copy is None else Draw(form, copy, 8 * (drawn.shape[0] if drawn.shape else 1))
+    form, keys = (LIST, drawn) if kind is list or (batched and kind is tuple) else (ONE, [drawn])
+    if keys and not _is_plain(keys[0]):
+        keys = [_number(loaders, key) for key in keys]
+        if None in keys:
+            return None
+    with contextlib.suppress(ValueError):  # a later key is an object of the user's
+        packed = marshal.dumps(keys, _MARSHAL_VERSION)
+        return Draw(form, packed, len(packed)) if keys and len(packed) <= MOST_BYTES else None
+    return None
+
+
+def _is_plain(key: Any) -> bool:
+    kind = type(key)
+    return kind is int or kind is str or (kind is tuple and all(map(_is_plain, key)))
+
+
+def _number(loaders: Loaders, key: Any) -> Any:
+    kind = type(key)
+    if kind is loaders.tensor:
+        key = None if key.shape else loaders.copy(key, 8)
+        return None if key is None else key.item()
+    return key.item() if issubclass(kind, np.integer) else None
+
+
+def as_drawn(loaders: Loaders, form: str, keys: list[Any]) -> Any:
+    """Some of a draw's keys, in the form that its sampler gave."""
+    if form in (ONE, LIST):
+        return keys[0] if form == ONE else list(keys)
+    return np.array(keys) if form == ARRAY else loaders.to_tensor(np.array(keys))
