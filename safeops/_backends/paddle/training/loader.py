@@ -57,10 +57,10 @@ class PaddleLoaders(Loaders):
         worker._worker_info = worker.WorkerInfo(id=0, num_workers=source.workers, dataset=source.dataset, seed=0)
 
     def random_state(self) -> Any:
-        return paddle.get_rng_state("cpu")
+        return paddle.framework.core.default_cpu_generator().get_state()
 
     def set_random_state(self, saved: Any) -> None:
-        paddle.set_rng_state(saved, "cpu")
+        paddle.framework.core.default_cpu_generator().set_state(saved)
 
 
 _LOADERS = PaddleLoaders()
