@@ -50,7 +50,8 @@ def outcomes(name, suite, guarded):
         )
     report = FOLDER / f"{name}-{'guarded' if guarded else 'stock'}.xml"
     report.unlink(missing_ok=True)
-    command = [sys.executable, "-m", "pytest", "-q", "--timeout=120", f"--junitxml={report}", *suite.paths.split()]
+    options = ["-q", "-c", checkout / "pyproject.toml", "--color=no", "--timeout=120", f"--junitxml={report}"]
+    command = [sys.executable, "-m", "pytest", *options, *suite.paths.split()]
     command = [sys.executable, "-m", "safeops", "run", *command] if guarded else command
     path = os.pathsep.join([str(checkout / "src"), str(ROOT)])  # the library as it was at its tests' tag
     variables = environment(PYTHONPATH=path, HF_HUB_OFFLINE="1")

@@ -4,6 +4,7 @@ import collections.abc
 import functools
 import json
 import logging
+import unittest.mock
 
 import pytest
 import torch
@@ -66,6 +67,15 @@ def test_a_failure_in_a_hook_is_logged_once_and_the_program_goes_on(owner, name,
     assert ["hook failed" in record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING] == [
         True
     ]
+
+
+def test_a_step_that_a_program_has_replaced_stays_as_it_is():
+    class Replaced(torch.optim.SGD):
+        step = unittest.mock.MagicMock()
+
+    safeops.enable()
+    Replaced([torch.ones(1)], lr=1).step(1)
+    assert Replaced.step.mock_calls == [unittest.mock.call(1)]
 
 
 def test_safe_loss_does_not_evaluate_a_lazy_batch():

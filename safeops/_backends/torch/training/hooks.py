@@ -62,6 +62,8 @@ def _named_buffers(original: _Original, /, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _install_for_waiting() -> None:
+    with attempt("torch", ["optimizer step"]):
+        optimizer.prepare_to_wait()
     with attempt("torch", ["gradient scaler"]):
         scaler.install()
     with attempt("torch", ["backward pass"]):

@@ -36,6 +36,7 @@ class _Thread(threading.local):
 
 thread = _Thread()
 _stepped: ByIdentity[Optimizer, None] = ByIdentity()  # in this training step
+_must_stop_steps = False
 _note_user = forgiven("optimizer")(STEPS.optimizers.add)
 
 
@@ -116,10 +117,23 @@ def _intercept(kind: Any) -> None:
     if isinstance(step, Interposed):
         return
     cell = internals.step_cell(step)
-    if cell is None:  # in some releases, torch.compile takes torch's wrapper off again
-        kind.step = Interposed(kind.step, _guarded_step)
-    elif not isinstance(cell.cell_contents, Interposed):
+    if cell is not None and not isinstance(cell.cell_contents, Interposed):
         step.__wrapped__ = cell.cell_contents = Interposed(cell.cell_contents, _guarded_step)
+    elif cell is None and _must_stop_steps and inspect.isfunction(kind.step):
+        kind.step = Interposed(kind.step, _guarded_step)
+
+
+def _intercept_all() -> None:
+    for kind in classes.family(Optimizer):
+        if hasattr(vars(kind).get("step"), "hooked"):
+            _intercept(kind)
+
+
+def prepare_to_wait() -> None:
+    """A class may lack torch's wrapper, as after torch.compile in some releases. Only now is it worth changing."""
+    global _must_stop_steps
+    _must_stop_steps = True
+    _intercept_all()
 
 
 @forgiven("optimizer")
@@ -139,8 +153,6 @@ def _on_new_optimizer(original: Callable[..., Any], optimizer: Optimizer) -> Any
 
 def install() -> None:
     patching.wrap(Optimizer, internals.ON_NEW_OPTIMIZER, _on_new_optimizer)
-    for kind in classes.family(Optimizer):
-        if hasattr(vars(kind).get("step"), "hooked"):
-            _intercept(kind)
+    _intercept_all()
     for running in STEPS.note_unwrapped_step():
         _count(running)
