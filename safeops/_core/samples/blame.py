@@ -19,7 +19,7 @@ from safeops._core.samples.datasets import Sample
 from safeops._core.samples.in_use import Window
 from safeops._core.samples.loaders import Source
 from safeops._core.samples.matching import Match, Offence
-from safeops._core.samples.proof import Answer, Delivery, Question
+from safeops._core.samples.proof import Delivery, Proof, Question
 from safeops._core.terminal import inert
 
 SECONDS = 20.0  # for all the loading that one error causes; `skip`'s other ranks wait 30 at their first vote
@@ -33,7 +33,7 @@ _GONE = "its loader is gone"
 
 class _Finding(NamedTuple):
     window: Window
-    answer: Answer
+    answer: Proof
     dataset: Any = None
     failure: str | None = None  # why its batches could not be loaded again
     is_annotated: bool = False  # the dataset's own annotations show its rows to be bad
@@ -90,10 +90,10 @@ def _ask(offence: Offence, for_dump: bool, deadline: float, window: Window) -> _
         return _Finding(window, job(reloading.Reloader(feed.loaders, source, deadline)))
     found = feed.source()
     if found is None:
-        return _Finding(window, Answer(), failure=_GONE)
+        return _Finding(window, Proof(), failure=_GONE)
     if window.reach and (holders := datasets.annotated(found.dataset, offence.violation)):
         drawn = {key for batch in batches[-window.reach :] for key in batch.keys or ()}
-        answer = Answer(Match.EQUAL, samples=[each for each in holders if each.key in drawn] or holders)
+        answer = Proof(Match.EQUAL, samples=[each for each in holders if each.key in drawn] or holders)
         return _Finding(window, answer, is_annotated=True)
     turns = [each.turn for each in state.recent.feeds.values() if each.dataset.address == feed.dataset.address]
     try:
@@ -103,8 +103,8 @@ def _ask(offence: Offence, for_dump: bool, deadline: float, window: Window) -> _
     except TimeoutError:
         feed.is_too_slow = True
     except Exception as error:
-        return _Finding(window, Answer(), failure=f"loading it again failed with {_shown(repr(error))}")
-    return _Finding(window, Answer(), failure=f"loading it again takes over {SECONDS:g} s")
+        return _Finding(window, Proof(), failure=f"loading it again failed with {_shown(repr(error))}")
+    return _Finding(window, Proof(), failure=f"loading it again takes over {SECONDS:g} s")
 
 
 def _delivery(batch: Batch) -> Delivery:

@@ -47,7 +47,7 @@ class Question(NamedTuple):
     wants_contents: bool
 
 
-class Answer(NamedTuple):
+class Proof(NamedTuple):
     match: Match | None = None
     numbers: Sequence[int] = ()  # of the batches that show the offender
     samples: Sequence[Sample] = ()
@@ -63,7 +63,7 @@ _Seen = dict[int, list[Sighting]]
 """By the batch's place in the question."""
 
 
-class Inquiry:
+class _Search:
     def __init__(self, question: Question, reloader: Reloader) -> None:
         self._question, self._offence, self._batches = question, question.offence, question.batches
         self._reloader = reloader
@@ -71,10 +71,10 @@ class Inquiry:
         self._has_compared = False
         self._was_finite = True
 
-    def answer(self) -> Answer:
+    def answer(self) -> Proof:
         seen = self._search()
         at = min(seen, default=-1)
-        answer = self._located(seen) if seen else Answer()
+        answer = self._located(seen) if seen else Proof()
         if self._question.wants_contents and (seen or self._question.reach == 1):
             answer = answer._replace(contents=self._load(self._batches[at]).fields)
         if not (answer.samples or self._is_random) and (seen or self._question.reach):
@@ -92,13 +92,13 @@ class Inquiry:
         self._varying |= fields.differing(first, second)
         return second
 
-    def _located(self, seen: _Seen) -> Answer:
+    def _located(self, seen: _Seen) -> Proof:
         sightings = seen[min(seen)]
         first = sightings[0]
         is_placed = first.match < Match.LOOSE or first.field.name not in self._varying
         place = f"{first.field.name}{np.argwhere(first.marked)[0].tolist() or ''}" if is_placed else None
         numbers, value = [self._batches[at].number for at in seen], float(first.field.values[first.marked].flat[0])
-        answer = Answer(first.match, numbers, place=place, value=value)
+        answer = Proof(first.match, numbers, place=place, value=value)
         if self._batches[min(seen)].keys is not None:
             return answer._replace(samples=[sample for at in seen for sample in self._samples(at, seen[at])])
         is_by_row = self._question.is_stacked and len(sightings) == 1 and first.marked.ndim
@@ -247,5 +247,5 @@ def _for_a_while(items: Any) -> Iterator[Any]:
     return itertools.takewhile(lambda _: time.monotonic() < end, items)
 
 
-def answer(question: Question, reloader: Reloader) -> Answer:
-    return Inquiry(question, reloader).answer()
+def answer(question: Question, reloader: Reloader) -> Proof:
+    return _Search(question, reloader).answer()

@@ -75,7 +75,7 @@ def test_a_step_that_a_program_has_replaced_stays_as_it_is():
 
     safeops.enable()
     Replaced([torch.ones(1)], lr=1).step(1)
-    assert Replaced.step.mock_calls == [unittest.mock.call(1)]
+    assert Replaced.step.call_args_list == [unittest.mock.call(1)]
 
 
 def test_safe_loss_does_not_evaluate_a_lazy_batch():
