@@ -8,6 +8,7 @@ PYTEST_DONT_REWRITE: pytest would otherwise warn that its plug-in's package is i
 import importlib as _importlib
 import typing as _typing
 
+from safeops import _ops  # noqa: F401 - it fills the catalog of ops
 from safeops._core.errors import (
     BadIndexError,
     BadInputError,

@@ -25,6 +25,7 @@ def pytest_addoption(parser):
         help="where device tests run: simulated, or a real device such as cuda, npu or cpu",
     )
     parser.addoption("--native", action="store_true", help="use torch's native checks, and not the portable ones")
+    parser.addoption("--write-coverage", action="store_true", help="put what is found in docs/coverage.md")
 
 
 def pytest_ignore_collect(collection_path, config):

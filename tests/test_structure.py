@@ -34,6 +34,7 @@ def imports(prefix):
     ("folder", "allowed"),
     [
         ("_core", ["safeops._core"]),
+        ("_ops", ["safeops._core", "safeops._ops"]),
         ("_nms", ["safeops._core", "safeops._nms"]),
         *(
             (f"_backends.{name}", ["safeops._core", "safeops._nms", f"safeops._backends.{name}", name])

@@ -77,14 +77,16 @@ def test_settings_and_their_page():
 
 
 def test_op_names():
-    assert " ".join(catalog.OPS) == (
+    promised = (
         "index_put index gather gather_nd scatter scatter_add scatter_reduce index_select index_add index_copy "
         "index_fill take put masked_scatter embedding embedding_bag one_hot nll_loss cross_entropy "
         "binary_cross_entropy binary_cross_entropy_with_logits multinomial roi_align roi_pool ps_roi_align "
         "ps_roi_pool ctc_loss nms batched_nms multiclass_nms matrix_nms nonzero masked_select bernoulli poisson "
         "normal repeat_interleave max_unpool multi_margin_loss multilabel_margin_loss segment_reduce grid_sample "
-        "pack_padded_sequence sparse_coo_tensor sparse_compressed_tensor _grouped_mm _assert_async schedule"
+        "pack_padded_sequence sparse_coo_tensor sparse_compressed_tensor _grouped_mm _assert_async schedule "
+        "fractional_max_pool"
     )
+    assert sorted(catalog.OPS) == sorted(promised.split())
 
 
 def test_commands_and_flags(capsys):

@@ -28,30 +28,18 @@ def within(values: Any, end: int) -> bool:
 
 
 def inputs(size: int, tensor: Callable[[np.ndarray], Any]) -> SimpleNamespace:
-    """The same valid input for every framework's ops, with `size` indices."""
+    """The same valid input in every framework, with `size` indices, for the calls that are no op's sample."""
     random = np.random.default_rng(0)
 
     def floats(*shape: int) -> np.ndarray:
         return random.uniform(0.1, 0.9, shape).astype(np.float32)
 
-    rows, labels = random.integers(0, ROWS, size), random.integers(0, WIDTH, size)
     arrays = {
         "table": floats(ROWS, WIDTH),
         "values": floats(size, WIDTH),
-        "column": floats(size, 1),
         "flat": floats(size),
-        "rows": rows,
-        "labels": labels,
-        "labels32": labels.astype(np.int32),
-        "picks": labels[:, None],
-        "pairs": np.stack([rows, labels], 1),
+        "rows": random.integers(0, ROWS, size),
+        "labels": random.integers(0, WIDTH, size),
         "mask": floats(size) > 0.5,
     }
     return SimpleNamespace(**{name: tensor(array) for name, array in arrays.items()})
-
-
-def scored_boxes(count: int) -> tuple[np.ndarray, np.ndarray]:
-    random = np.random.default_rng(0)
-    corners = random.uniform(0, 500, (count, 2))
-    boxes = np.hstack([corners, corners + random.uniform(20, 140, (count, 2))])
-    return boxes.astype(np.float32), random.random(count, np.float32)

@@ -6,6 +6,7 @@ another thread runs it crashes, and unwrapping a function would drop any other l
 A backend is a package with:
 - `install()`, which patches the framework, making each patch inside `attempt`;
 - `adapter.BACKEND`, its `Backend`;
+- `bindings.OPS`, the names of the ops that it has kernels for;
 - optionally `prepare(policy)`, for what only some settings need.
 """
 
@@ -36,7 +37,7 @@ class _Extension(NamedTuple):
 
 EXTENSIONS = {
     "torchvision": _Extension(
-        "torch", "torch.ops.vision", ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "nms", "batched_nms")
+        "torch", "torch.bindings.vision", ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "nms", "batched_nms")
     )
 }
 

@@ -13,6 +13,7 @@ from safeops._core.checks import violations
 from safeops._core.checks.guards import Guard, Launch
 from safeops._core.checks.messages import Layer
 from safeops._core.checks.rules import Bound, Number
+from safeops._core.checks.tensors import Tensors
 from safeops._core.runtime import location
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.records import DeviceOps
@@ -24,28 +25,14 @@ IN_LOADER_WORKER = "a DataLoader worker reaches no checkpoint"
 """A reason for `Backend.why_not_wait` that frameworks share."""
 
 
-class Backend(abc.ABC):
+class Backend(Tensors):
     name: str
     device_ops: DeviceOps | None = None
     """How to keep a check's result on the device. Without it, a waiting mode reads each check at once."""
 
     @abc.abstractmethod
-    def is_tensor(self, value: object) -> bool: ...
-
-    @abc.abstractmethod
-    def is_floating(self, tensor: Any) -> bool: ...
-
-    @abc.abstractmethod
     def device(self, tensor: Any) -> str:
         """`cpu`, or the device's safeops name and number, such as `cuda:0`."""
-
-    @abc.abstractmethod
-    def to_numpy(self, tensor: Any) -> NDArray[Any]:
-        """The values on the host, with any float that NumPy lacks as float32."""
-
-    @abc.abstractmethod
-    def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
-        """A tensor with the array's dtype, on the device of `like`."""
 
     @abc.abstractmethod
     def on_host(self, guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -54,28 +41,6 @@ class Backend(abc.ABC):
     def has_values(self, tensor: Any) -> bool:
         """False for a tensor that cannot be read, such as one that a tracer made."""
         return True
-
-    def is_integer(self, tensor: Any) -> bool:
-        """Whether it has a type that the framework takes for indices or labels."""
-        return not self.is_floating(tensor)
-
-    def is_mask(self, tensor: Any) -> bool:
-        return False
-
-    def unflattened(self, tensor: Any, rows: int) -> Any:
-        """The table of `rows` rows that `tensor` is a flat view of, or else `tensor`."""
-        return tensor
-
-    def surely(self, condition: Any) -> bool:
-        """For a condition on sizes. A compiler's sizes are symbols, and asking it more would cost a recompile."""
-        return bool(condition)
-
-    def is_empty(self, tensor: Any) -> bool:
-        return 0 in tensor.shape
-
-    def whole(self, number: Any) -> Any:
-        """An integer argument, in whatever form the framework takes one."""
-        return int(number)
 
     def stored(self, tensor: Any) -> Any:
         """Each stored value once, in as many dimensions: an index is often expanded a thousandfold."""

@@ -5,80 +5,20 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable
+from typing import Any
 
+from safeops._core.checks.descriptions import Description, RoleCheck
 from safeops._core.errors import ConfigError
 
 FRAMEWORKS = ("torch", "mindspore", "paddle")
 
-OPS = (
-    "index_put",
-    "index",
-    "gather",
-    "gather_nd",
-    "scatter",
-    "scatter_add",
-    "scatter_reduce",
-    "index_select",
-    "index_add",
-    "index_copy",
-    "index_fill",
-    "take",
-    "put",
-    "masked_scatter",
-    "embedding",
-    "embedding_bag",
-    "one_hot",
-    "nll_loss",
-    "cross_entropy",
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "multinomial",
-    "roi_align",
-    "roi_pool",
-    "ps_roi_align",
-    "ps_roi_pool",
-    "ctc_loss",
-    "nms",
-    "batched_nms",
-    "multiclass_nms",
-    "matrix_nms",
-    "nonzero",
-    "masked_select",
-    "bernoulli",
-    "poisson",
-    "normal",
-    "repeat_interleave",
-    "max_unpool",
-    "multi_margin_loss",
-    "multilabel_margin_loss",
-    "segment_reduce",
-    "grid_sample",
-    "pack_padded_sequence",
-    "sparse_coo_tensor",
-    "sparse_compressed_tensor",
-    "_grouped_mm",
-    "_assert_async",
-    "schedule",
-)
-
-UNREPEATABLE = frozenset(
-    {"multinomial", "bernoulli", "poisson", "normal", "multiclass_nms", "matrix_nms", "_grouped_mm"}
-)
-"""Two sound kernels may disagree on these: they draw at random, or leave an order or a part of their result open."""
+OPS: dict[str, Description] = {}
+"""Every op by its name. Importing safeops fills it from `safeops._ops`."""
 
 NATIVE = "native checks"
 READS = "host reads"
 COMPILED = "compiled"  # code and captured graphs; `disable` takes this name too
 """These three are installed like an op's guard, and have a status under these names."""
-
-# Naming a family's head in a setting or a patch file covers its members too.
-FAMILY = {
-    "scatter_add": "scatter",
-    "scatter_reduce": "scatter",
-    "batched_nms": "nms",
-    "multiclass_nms": "nms",
-    "matrix_nms": "nms",
-}
 
 # These devices hold no values, or would compile a graph for each read of one.
 UNREADABLE_DEVICES = frozenset({"meta", "xla", "lazy"})
@@ -87,9 +27,22 @@ _DEVICE_ALIASES = {"gpu": "cuda", "ascend": "npu"}
 _KERNEL_NAME = re.compile(r"(\w+::\w+)(\.\w+)?")
 
 
+def describe(name: str, *checks: RoleCheck, **fields: Any) -> None:
+    """Add an op. `fields` are those of `Description`."""
+    if name in OPS:
+        raise ConfigError(f"There is an op called {name!r} already.")
+    OPS[name] = Description(name, checks, **fields)
+
+
+def description(name: str) -> Description:
+    """A blank one for a name that only errors and remedies use, such as `safe_loss` or `aten::cumsum`."""
+    return OPS.get(name) or Description(name)
+
+
 def names_of(op: str) -> tuple[str, ...]:
     """Every name by which a setting can reach `op`."""
-    return (op, FAMILY[op]) if op in FAMILY else (op,)
+    family = description(op).family
+    return (op, family) if family else (op,)
 
 
 def suggestion(word: str, allowed: Iterable[str]) -> str:

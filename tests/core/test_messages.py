@@ -18,10 +18,18 @@ def error_for(bounds, op="op", module=None):
     return messages.describe(site, next(filter(None, found)))
 
 
+def table_id(values, argument, rows):
+    return rules.Bound(rules.Rule("id", argument, 0, rows), values, values)
+
+
+def probability(values, argument):
+    return rules.Bound(rules.Rule("probability", argument, 0, 1), values, values)
+
+
 def test_the_message_gives_the_value_the_place_and_a_hint():
     ids = np.zeros((2, 64), np.int64)
     ids[1, 2] = 50257
-    error = error_for(rules.table_id(ids, "input", 50257), "embedding", "transformer.wte")
+    error = error_for(table_id(ids, "input", 50257), "embedding", "transformer.wte")
     assert str(error).splitlines() == [
         "embedding: id 50257 at input[1, 2] is outside [0, 50257) (1 of 128 ids)",
         f"  at {error.where}, in transformer.wte (Embedding), on cuda:0",
@@ -33,15 +41,15 @@ def test_the_message_gives_the_value_the_place_and_a_hint():
 @pytest.mark.parametrize(
     ("bound", "op", "said"),
     [
-        (rules.table_id(np.arange(19)[None], "x", 16), "embedding", "the largest 18.*longer than the table's 16"),
-        (rules.table_id(np.array([3, -100]), "x", 16), "embedding", "padding"),
+        (table_id(np.arange(19)[None], "x", 16), "embedding", "the largest 18.*longer than the table's 16"),
+        (table_id(np.array([3, -100]), "x", 16), "embedding", "padding"),
         (rules.label(np.array([1, -1]), "t", 5, (-100,)), "cross_entropy", "pass ignore_index=-1"),
         (rules.label(np.array([1.0, -1.0]), "t", 5, floating=True), "safe_loss", r"pass ignore=\(-1,\)"),
         (rules.label(np.array([255], np.uint8), "t", 2, (-100,)), "cross_entropy", "0/255"),
         (rules.index(np.array([-1]), "i", 4, negative=False), "gather", "does not count from the end"),
         (rules.index(np.array([0]), "i", 0, negative=True), "gather", "is empty"),
-        (rules.probability(np.array([1.0000001], np.float32), "input"), "bce", r"value 1\.0000001.*round"),
-        (rules.probability(np.array([np.nan]), "input"), "bce", "NaN.*diverged"),
+        (probability(np.array([1.0000001], np.float32), "input"), "bce", r"value 1\.0000001.*round"),
+        (probability(np.array([np.nan]), "input"), "bce", "NaN.*diverged"),
         (rules.weights(np.array([[1.0, 0], [0, 0]]), "input"), "multinomial", r"input\[1\] leaves nothing"),
         (rules.offsets(np.array([0, 3, 2]), "offsets", 4), "embedding_bag", r"offsets\[2\] makes the offsets fall"),
         (rules.coordinates(np.array([[0, 1], [1, 7]]), "i", (2, 3), negative=True), "gather_nd", r"i\[1, 1\]"),

@@ -219,11 +219,11 @@ def test_a_python_too_old_for_safeops_changes_the_advice(explain, path, old):
 
 
 def test_the_advice_follows_the_catalog(explain, monkeypatch):
-    others = tuple(op for op in catalog.OPS if op != "poisson")
-    monkeypatch.setattr(catalog, "OPS", others)
+    every = catalog.OPS
+    monkeypatch.setattr(catalog, "OPS", {name: op for name, op in every.items() if name != "poisson"})
     _, output = explain(CRASHES / "h200_poisson.log")
     assert "does not guard" in output and "with its value" not in output
-    monkeypatch.setattr(catalog, "OPS", (*others, "poisson"))
+    monkeypatch.setattr(catalog, "OPS", every)
     _, output = explain(CRASHES / "h200_poisson.log")
     assert "does not guard" not in output and "`safeops run COMMAND`. Bad input is then refused" in output
 

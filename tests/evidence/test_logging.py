@@ -120,7 +120,7 @@ def test_the_summary_stays_short_with_hundreds_of_call_sites(tmp_path):
         from safeops._core import catalog
         from safeops._core.evidence import events
         from safeops._core.runtime import location
-        for op in catalog.OPS[:30]:
+        for op in list(catalog.OPS)[:30]:
             for number in [*range(1, 21), 7]:
                 line = location.Line("model.py", number)
                 events.record("fallback", op, line, lambda: "moved", setting="SAFEOPS_FALLBACK", asked=True)

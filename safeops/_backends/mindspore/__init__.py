@@ -1,6 +1,6 @@
 """The MindSpore backend.
 
-Eager calls go through `intercept.eager`, and each module in `ops` is a table of guards. Compiled code runs no Python,
+Eager calls go through `intercept.eager`, and `bindings` ties their kernels to the ops. Compiled code runs no Python,
 so `intercept.compiler` hands MindSpore's parser checking versions of functions, and watches each graph run.
 """
 
@@ -10,12 +10,12 @@ from safeops._core.policy.policy import Policy
 
 
 def install() -> None:
+    from safeops._backends.mindspore import bindings
     from safeops._backends.mindspore.intercept import compiler, decorators
-    from safeops._backends.mindspore.ops import indexing, layers, nms, subscripts, values
     from safeops._backends.mindspore.training import optimizer, schedule, tables
 
-    for family in (indexing, subscripts, layers, values, nms, compiler, decorators, tables, schedule, optimizer):
-        family.install()
+    for part in (bindings, compiler, decorators, tables, schedule, optimizer):
+        part.install()
 
 
 def prepare(policy: Policy) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 import mindspore as ms
 import numpy as np
@@ -49,6 +50,16 @@ def cannot(op: str, what: str, instead: str) -> None:
     events.record("suspect", op, line, lambda: f"{op}: {what} (at {line}). {instead}", setting="SAFEOPS_MODE=off")
 
 
+class _HostView:
+    """Columns of a tensor, cut on the host: on the device, each would cost an op and a sync."""
+
+    def __init__(self, read: Callable[[], Any], shape: tuple[int, ...], dtype: Any) -> None:
+        self.asnumpy, self.shape, self.dtype = read, shape, dtype
+
+    def __getitem__(self, column: Any) -> _HostView:
+        return _HostView(lambda: self.asnumpy()[column], self.shape[:-1], self.dtype)
+
+
 class MindSporeBackend(Backend):
     name = "mindspore"
 
@@ -69,7 +80,7 @@ class MindSporeBackend(Backend):
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         if isinstance(tensor, (np.ndarray, np.generic)):  # what a rule derived on the host
             return np.asarray(tensor)
-        if _BFLOAT16 is not ms.float32 and tensor.dtype == _BFLOAT16:
+        if _BFLOAT16 is not ms.float32 and tensor.dtype == _BFLOAT16 and not isinstance(tensor, _HostView):
             tensor = tensor.astype(ms.float32)
         return np.asarray(tensor.asnumpy())
 
@@ -81,6 +92,12 @@ class MindSporeBackend(Backend):
 
     def is_integer(self, tensor: Any) -> bool:
         return tensor.dtype in INTEGERS
+
+    def is_mask(self, tensor: Any) -> bool:
+        return bool(tensor.dtype == ms.bool_)
+
+    def sliceable(self, tensor: Any) -> Any:
+        return _HostView(functools.cache(lambda: self.to_numpy(tensor)), tensor.shape, tensor.dtype)
 
     def on_host(self, guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return host.run(guard.host or launch, args, kwargs)

@@ -1,4 +1,4 @@
-"""The Paddle backend. `intercept` wraps the ops of eager mode, and each module in `ops` is a table of guards."""
+"""The Paddle backend. `intercept` wraps the ops of eager mode, and `bindings` ties its kernels to the ops."""
 
 from __future__ import annotations
 
@@ -6,16 +6,12 @@ from safeops._core.policy.policy import Policy
 
 
 def install() -> None:
-    from safeops._backends.paddle.intercept import compiler, eager
-    from safeops._backends.paddle.ops import composites, detection, indexing, losses, parts, subscripts
+    from safeops._backends.paddle import bindings
+    from safeops._backends.paddle.intercept import compiler
     from safeops._backends.paddle.training import loader, optimizer, schedule
 
-    eager.install({**indexing.GUARDS, **losses.GUARDS, **detection.GUARDS})
-    eager.install(parts.GUARDS, legacy=False)
-    eager.install_functions({**composites.FUNCTIONS, **parts.FUNCTIONS})
+    bindings.install()
     compiler.install()
-    subscripts.install()
-    detection.install()
     loader.install()
     optimizer.install()
     schedule.install()

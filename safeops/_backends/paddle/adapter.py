@@ -25,6 +25,7 @@ from safeops._core.runtime.records import SMALL
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+_INTEGERS = (*tensors.INDEX_TYPES, paddle.int16, paddle.int8, paddle.uint8)  # ids and labels may be narrow
 _is_capturing = getattr(tensors.core, "is_cuda_graph_capturing", lambda: False)  # private, since 2.2
 
 
@@ -54,7 +55,17 @@ class PaddleBackend(Backend):
         return paddle.to_tensor(array, place=like.place)
 
     def is_integer(self, tensor: Any) -> bool:
-        return tensor.dtype in tensors.INDEX_TYPES
+        return tensor.dtype.kind == "i" if type(tensor) is np.ndarray else tensor.dtype in _INTEGERS
+
+    def is_mask(self, tensor: Any) -> bool:
+        return bool(tensor.dtype.kind == "b" if isinstance(tensor, np.ndarray) else tensor.dtype == paddle.bool)
+
+    def operand(self, tensor: Any) -> Any:
+        return tensor
+
+    def without_padding(self, rows: Any, lengths: Any) -> Any:
+        is_read = paddle.ones_like(rows, "int64").cumsum(1) <= lengths.astype("int64").reshape([-1, 1])
+        return rows * is_read.astype(rows.dtype)
 
     def stand_in(self, array: NDArray[Any], like: Any) -> Any:
         if isinstance(like, np.ndarray):

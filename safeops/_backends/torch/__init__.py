@@ -1,4 +1,4 @@
-"""The PyTorch backend. `intercept` brings calls to the core, and each module in `ops` is a table of guards."""
+"""The PyTorch backend. `intercept` brings calls to the core, and `bindings` ties its kernels to the ops."""
 
 from __future__ import annotations
 
@@ -9,15 +9,11 @@ from safeops._core.runtime.state import state
 
 
 def install() -> None:
-    from safeops._backends.torch import tracing
-    from safeops._backends.torch.intercept import compiler, decorators, graphs, mechanism
-    from safeops._backends.torch.ops import assertions, embedding, indexing, losses, sampling, segments, sparse
+    from safeops._backends.torch import bindings, tracing
+    from safeops._backends.torch.intercept import compiler, decorators, graphs
     from safeops._backends.torch.training import hooks, schedule
 
-    for family in (indexing, embedding, losses, sampling, segments, assertions):
-        mechanism.install(family.GUARDS)
-    sparse.install()
-    state.status.update({("torch", op): None for op in indexing.ON_DEMAND})
+    bindings.install()
     hooks.install()
     schedule.install()
     with attempt("torch", [catalog.COMPILED]):
@@ -29,9 +25,9 @@ def install() -> None:
 
 def prepare(policy: Policy) -> None:
     from safeops._backends.torch import tracing
+    from safeops._backends.torch.bindings import indexing
     from safeops._backends.torch.intercept import mechanism, reads
     from safeops._backends.torch.native import activation
-    from safeops._backends.torch.ops import indexing
     from safeops._backends.torch.training import hooks
 
     hooks.prepare(policy.mode)

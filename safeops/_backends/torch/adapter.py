@@ -76,6 +76,16 @@ class TorchBackend(Backend):
         fits = whole is not None and whole.dim() == 2 and len(whole) == rows and whole.numel() == tensor.numel()
         return whole if fits and whole.is_contiguous() else tensor
 
+    def operand(self, tensor: Any) -> Any:
+        return tensor
+
+    def steps(self, operand: Any) -> Any:
+        return operand.diff(prepend=operand[..., :1])
+
+    def without_padding(self, rows: Any, lengths: Any) -> Any:
+        ends = torch.as_tensor(lengths).to(rows.device, non_blocking=rows.device.type != "cpu")
+        return rows.masked_fill(torch.arange(rows.shape[1], device=rows.device) >= ends[:, None], 0)
+
     def surely(self, condition: Any) -> bool:
         return condition if isinstance(condition, bool) else internals.is_known(condition)
 

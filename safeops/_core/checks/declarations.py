@@ -1,8 +1,9 @@
-"""An op's checks as data: which argument is bounded by what. Python reads them here, and the native gate in C++.
+"""Checks as data: which argument is bounded by what. Python reads them here, and the native gate in C++.
 
-    Checks("self dim index", Check("index", "index", along("self", "dim")))
+    Check("index", "index", along("source", "dim"))
 
-names the op's leading parameters, and says that `index` holds indices along dimension `dim` of `self`.
+says that `index` holds indices along dimension `dim` of `source`. In an op's description those names are roles.
+`bindings.bind` puts a kernel's own names in their place, and makes its `Checks`.
 """
 
 from __future__ import annotations
@@ -11,10 +12,11 @@ import enum
 import math
 from collections.abc import Mapping
 from math import inf
-from typing import Any, Callable, NamedTuple, Protocol
+from typing import Any, Callable, NamedTuple
 
 from safeops._core.checks import rules, subscripts
 from safeops._core.checks.rules import Bound, Number, Rule
+from safeops._core.checks.tensors import Tensors
 
 
 class Measure(enum.IntEnum):
@@ -25,6 +27,7 @@ class Measure(enum.IntEnum):
     CLASSES = 3  # the second dimension of a batch of scores, or the only one
     NUMBER = 4  # an integer argument, for which -1 means no limit
     SUBSCRIPT = 5  # for a list of indices, masks and gaps: the dimension that each selects along
+    COORDINATES = 6  # for rows of coordinates: column `k` selects along dimension `k`
 
 
 class Size(NamedTuple):
@@ -53,6 +56,10 @@ def subscript(tensor: str) -> Size:
     return Size(Measure.SUBSCRIPT, tensor)
 
 
+def coordinates(tensor: str) -> Size:
+    return Size(Measure.COORDINATES, tensor)
+
+
 FIXED_RANGES: dict[str, tuple[Number, Number]] = {
     "probability": (0, 1),
     "soft_target": (0, 1),
@@ -60,22 +67,7 @@ FIXED_RANGES: dict[str, tuple[Number, Number]] = {
     "box": (-inf, inf),
 }
 """The kinds that need no size."""
-
-
-class Tensors(Protocol):
-    """What a declaration asks of a framework."""
-
-    def is_integer(self, tensor: Any) -> bool: ...
-
-    def is_mask(self, tensor: Any) -> bool: ...
-
-    def unflattened(self, tensor: Any, rows: int) -> Any: ...
-
-    def surely(self, condition: Any) -> bool: ...
-
-    def is_empty(self, tensor: Any) -> bool: ...
-
-    def whole(self, number: Any) -> Any: ...
+_NO_TENSOR = frozenset({type(None), bool, int, float})
 
 
 class Check(NamedTuple):
@@ -89,7 +81,7 @@ class Check(NamedTuple):
     column: int | None = None
     """The values are this column of a table of floats."""
     rows: str | None = None
-    """The framework may have flattened a table with a row for each element of this, and users know the table."""
+    """The framework may have flattened a table with a row for each element of this. Errors give the table's places."""
     any_start: bool = False
     """For offsets: the first need not be 0."""
 
@@ -97,12 +89,20 @@ class Check(NamedTuple):
         kind, argument, size = self.kind, self.argument, self.size
         source = values = given[argument]
         if size is None:
+            if type(values) in _NO_TENSOR:  # the framework checks a number on the host
+                return []
             return [Bound(Rule(kind, argument, *FIXED_RANGES[kind]), values, values)]
         measure, other, dim = size.measure, given[size.of], None
         if measure is Measure.SUBSCRIPT:
             return _subscripted(tensors, other, values)
         if self.column is None and not tensors.is_integer(values):  # class probabilities, or the framework's to refuse
             return []
+        wraps = self.negative(other) if callable(self.negative) else self.negative
+        if measure is Measure.COORDINATES:
+            if tensors.is_empty(values) or 0 in other.shape[values.shape[-1] :]:  # nothing is read or written
+                return []
+            columns = rules.coordinates(tensors.sliceable(values), argument, tuple(other.shape), negative=wraps)
+            return rules.derived_from(source, columns)
         if measure is Measure.ALONG:
             shape = other.shape or (1,)
             dim = range(len(shape))[size.dim if isinstance(size.dim, int) else int(given[size.dim])]
@@ -120,11 +120,11 @@ class Check(NamedTuple):
             found = rules.offsets(values, argument, end)
             return [bound for bound in found if bound.rule.kind != "first_offset"] if self.any_start else found
         if self.column is not None:
-            return [Bound(Rule(kind, argument, 0, end, column=self.column), values[:, self.column], source, rules.ROW)]
+            column = tensors.sliceable(values)[:, self.column]
+            return [Bound(Rule(kind, argument, 0, end, column=self.column), column, source, rules.ROW)]
         if self.rows is not None:
             values = tensors.unflattened(values, given[self.rows].shape[0])
-        wraps = self.negative(other) if callable(self.negative) else self.negative
-        ignore = () if self.ignore is None else (given[self.ignore],)
+        ignore = () if self.ignore is None or given[self.ignore] is None else (given[self.ignore],)
         rule = Rule(kind, argument, -end if wraps else 0, end, ignore, dim if kind == "index" else None)
         return [Bound(rule, values, source)]
 
@@ -143,17 +143,33 @@ def _subscripted(tensors: Tensors, indexed: Any, indices: Any) -> list[Bound]:
     return subscripts.bounds(indexed.shape, placed, surely=tensors.surely)
 
 
-class Checks:
-    """`parameters` names the op's leading arguments. `defaults` are for those that a call may leave out."""
+class Signature:
+    """A kernel's checks, and how to find their arguments in a call.
 
-    def __init__(self, parameters: str, *checks: Check, **defaults: Any) -> None:
-        self.parameters, self.checks, self.defaults = tuple(parameters.split()), checks, defaults
+    `parameters` names the leading ones, in which `x|input` is `x` with a second keyword. `defaults` are for those
+    that a call may leave out.
+    """
+
+    def __init__(self, parameters: str, /, *checks: Any, **defaults: Any) -> None:
+        spellings = [word.split("|") for word in parameters.split()]
+        self.parameters, self.checks, self.defaults = tuple(names[0] for names in spellings), checks, defaults
+        self._aliases = {alias: name for name, *aliases in spellings for alias in aliases}
+
+    def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        given = self.defaults.copy()
+        given.update(zip(self.parameters, args))
+        if kwargs:
+            given.update((self._aliases.get(name, name), value) for name, value in kwargs.items())
+        return given
 
     def bounds(self, tensors: Tensors, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Bound]:
-        given = dict(zip(self.parameters, args))
-        if kwargs or self.defaults:
-            given = {**self.defaults, **given, **kwargs}
-        found = []
+        given, found = self.arguments(args, kwargs), []
         for check in self.checks:
             found += check.bounds(tensors, given)
         return found
+
+
+class Checks(Signature):
+    """Those that are data through and through, which the native gate can apply by itself."""
+
+    checks: tuple[Check, ...]

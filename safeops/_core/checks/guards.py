@@ -1,4 +1,4 @@
-"""A guard: one row of a backend's table, saying how to check and remedy one op."""
+"""A guard says how to check and remedy one kernel. `bindings.bind` makes one from an op's description."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Callable, NamedTuple
 
 from safeops._core.catalog import COMPILED, names_of
-from safeops._core.checks.declarations import Checks, Tensors
 from safeops._core.checks.points import Point
 from safeops._core.checks.ranges import DeviceRange, Rules
 from safeops._core.checks.rules import Bound
+from safeops._core.checks.tensors import Tensors
 
 Launch = Callable[..., Any]
 
@@ -51,11 +51,11 @@ class Guard:
 
     op: str
     checks: Rules | None = None
-    """A function is for the few rules that do not fit a declaration."""
+    """If they are `Checks`, the native gate applies them without Python."""
     ranges: tuple[DeviceRange, ...] = ()
     """The devices on which `checks` differ. A call's plan applies them."""
     cpu_checks: bool = False
-    """The CPU kernel refuses all that `checks` would, before it writes: run it, and explain a failure."""
+    """The CPU kernel refuses all that `checks` would, before it writes. So there they run only after it has failed."""
     writes: bool = False
     """The op changes its first argument in place."""
     backward: bool = False
@@ -81,14 +81,14 @@ class Guard:
     kernel: str | None = None
     """The framework's own name for the op, if settings may use it."""
     point: Point | None = None
-    """The call is no op of the user's, but a check in a compiled graph, which hands its argument on."""
+    """Set if this is a check that was put into a compiled graph, and not an op of the user's."""
 
     @property
     def names(self) -> tuple[str, ...]:
         return (*names_of(self.op), *filter(None, [self.kernel, self.point and COMPILED]))
 
     def bounds(self, tensors: Tensors, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Bound]:
-        if isinstance(self.checks, Checks):
-            bounds = self.checks.bounds(tensors, args, kwargs)
-            return self.narrow(bounds, *args, **kwargs) if self.narrow else bounds
-        return self.checks(*args, **kwargs) if self.checks else ()
+        if self.checks is None:
+            return ()
+        bounds = self.checks(*args, **kwargs) if callable(self.checks) else self.checks.bounds(tensors, args, kwargs)
+        return self.narrow(bounds, *args, **kwargs) if self.narrow else bounds

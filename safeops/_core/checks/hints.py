@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 
+from safeops._core import catalog
 from safeops._core.checks.violations import Violation
 
 _POSITION_TABLE = re.compile(r"(^|[._])(wpe|pos|positions?|positional)($|[._])")
 _DIVERGED = "NaN usually comes from an earlier overflow or a diverged model; look at what produced it."
-_FIXED = {
+_BY_KIND = {
     "batch_index": "Column 0 of each box is the number of its image within this batch.",
     "offset": "An offset is a position in the list of ids, not the length of a bag.",
     "first_offset": "The first bag starts at 0. Offsets are where bags start, not where they end.",
@@ -28,50 +29,41 @@ _FIXED = {
     "finite_point": "The gradient cannot reflect this point. Look for a division by 0, or a diverged model.",
     "assertion": "The code at this line made the check itself, so look at how it computes the condition.",
 }
-_ROIS = "boxes_num has one count for each image, and the counts add up to the number of boxes."
-_BY_OP = {
-    "poisson": "A rate cannot be negative. If this is a logarithm, apply exp first.",
-    "normal": "A standard deviation cannot be negative. If this is its logarithm, apply exp or softplus first.",
-    "repeat_interleave": "No count of repeats can be negative, and output_size, if given, is their sum.",
-    "max_unpool": "Each index is a place in one plane of the output. Pass the pool's input size as output_size.",
-    "segment_reduce": "Lengths add up to the size of the data. Offsets and segment ids start from 0, and never fall.",
-    "pack_padded_sequence": "Each length is from 1 to the number of time steps. Check batch_first, and truncation.",
-    "sparse_coo_tensor": "Indices count from 0 within the stated size. After slicing, subtract where the slice starts.",
-    "sparse_compressed_tensor": "Pointers rise from 0 to the number of values, and indices stay within the size.",
-    "_grouped_mm": "offs holds where each group ends: the running sum of the groups' sizes.",
-}
-"""For the ops whose faults, other than NaN, have one likely cause."""
 
 
 def hint(op: str, violation: Violation, module: str | None) -> str:
     kind, value = violation.rule.kind, violation.value
-    if kind in _FIXED:
-        return _FIXED[kind]
+    if kind in _BY_KIND:
+        return _BY_KIND[kind]
     if kind == "weight":
         if value < 0:
             return "These look like logits. Apply softmax first."
         return "Logits overflow easily in half precision; scale them and take the softmax in float32."
     if math.isnan(value):
         return _DIVERGED
-    if op in _BY_OP:
-        return _BY_OP[op]
-    if kind in ("count", "total"):
-        return _ROIS
-    if kind == "probability" and op == "bernoulli":
-        if -1e-2 < value < 1 + 1e-2:
-            return "This looks like rounding in an earlier step. Clamp it to [0, 1]."
-        return "These look like logits or percentages. Apply sigmoid first, or divide by 100."
+    own = catalog.description(op).hint
+    text = own(violation) if callable(own) else own
+    if text:
+        return text
     if kind == "probability":
-        if -1e-2 < value < 1 + 1e-2:
-            return "This looks like rounding in an earlier step. Clamp it to [0, 1], or use the loss that takes logits."
-        if violation.rule.argument in ("target", "label", "labels"):
-            return "Targets are 0 or 1, or between. Scale a 0/255 mask, and give class ids one_hot first."
-        return "These look like logits. Apply sigmoid first, or use the loss that takes logits."
+        return _probability_hint(violation)
     if kind == "id":
         return _id_hint(violation, module)
     if kind == "index":
-        return _index_hint(op, violation)
-    return _label_hint(op, violation)
+        return _index_hint(violation)
+    return label_hint(violation, "ignore=({},)" if op == "safe_loss" else None)
+
+
+def is_nearly_a_probability(value: float) -> bool:
+    return -1e-2 < value < 1 + 1e-2
+
+
+def _probability_hint(violation: Violation) -> str:
+    if is_nearly_a_probability(violation.value):
+        return "This looks like rounding in an earlier step. Clamp it to [0, 1], or use the loss that takes logits."
+    if violation.rule.argument in ("target", "label", "labels"):
+        return "Targets are 0 or 1, or between. Scale a 0/255 mask, and give class ids one_hot first."
+    return "These look like logits. Apply sigmoid first, or use the loss that takes logits."
 
 
 def _id_hint(violation: Violation, module: str | None) -> str:
@@ -85,16 +77,10 @@ def _id_hint(violation: Violation, module: str | None) -> str:
     return "The table is too small for these ids. Check that the vocabulary matches the model."
 
 
-def _index_hint(op: str, violation: Violation) -> str:
+def _index_hint(violation: Violation) -> str:
     rule, value = violation.rule, violation.value
     if rule.high == 0:
         return "This dimension is empty, so no index fits it."
-    if value == rule.high and (op == "index_copy" or (op == "index_put" and violation.consecutive)):
-        return (
-            f"This writes past the end, as when a cache of {rule.high} positions is full. Enlarge it, or stop sooner."
-        )
-    if value == rule.high and op == "index_put":
-        return "This writes one past the end. A cache that is full, or a class count one too small, does this."
     if value == rule.high:
         return "The index equals the size. Ids that count from 1, or a class count one too small, do this."
     if value < 0 and rule.low == 0:
@@ -102,10 +88,10 @@ def _index_hint(op: str, violation: Violation) -> str:
     return "Check that the index was made for this tensor and this dimension."
 
 
-def _label_hint(op: str, violation: Violation) -> str:
+def label_hint(violation: Violation, keyword: str | None) -> str:
+    """`keyword` is how the op is told to ignore a label, with `{}` for that label."""
     rule, value = violation.rule, violation.value
-    keyword = {"safe_loss": "ignore=({},)", "cross_entropy": "ignore_index={}", "nll_loss": "ignore_index={}"}
-    ignore = keyword[op].format(f"{value:g}") if op in keyword else None
+    ignore = keyword and keyword.format(f"{value:g}")
     if value % 1:
         return "Class ids are whole numbers. Is this the right column?"
     if value < 0:

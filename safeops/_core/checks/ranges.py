@@ -7,18 +7,25 @@ says that on this device no index counts from the end, and where that can be rea
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
-from typing import Any, Callable, NamedTuple, Union
+from typing import Any, Callable, NamedTuple, Protocol, Union
 
-from safeops._core.checks.declarations import Checks
-from safeops._core.checks.rules import Bound, Number
+from safeops._core.checks.declarations import Signature
+from safeops._core.checks.rules import Bound
+from safeops._core.checks.tensors import Tensors
+
+
+class Bounded(Protocol):
+    def bounds(self, tensors: Tensors, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Bound]: ...
+
 
 Finder = Callable[..., Sequence[Bound]]
-"""From an op's own arguments to their bounds, for the few rules that do not fit a declaration."""
-Rules = Union[Checks, Finder]
+"""From a kernel's own arguments to their bounds, for the few rules that fit no description."""
+Rules = Union[Bounded, Finder]
 Change = Callable[[Any], Rules]
-"""From an op's usual checks to a device's."""
+"""From a kernel's usual checks to a device's."""
 
 
 class DeviceRange(NamedTuple):
@@ -30,37 +37,45 @@ class DeviceRange(NamedTuple):
 
 
 def changed(argument: str, **fields: Any) -> Change:
-    """For a declaration: other fields for the check of one argument."""
-
-    def change(usual: Checks) -> Checks:
-        return _with(usual, [c._replace(**fields) if c.argument == argument else c for c in usual.checks])
-
-    return change
+    """Other fields for the `Check` of one argument."""
+    return lambda usual: _with(usual, (c._replace(**fields) if c.argument == argument else c for c in usual.checks))
 
 
-def unchecked(usual: Checks) -> Checks:
-    """For a declaration: every value is valid."""
-    return _with(usual, [])
+def unchecked(usual: Signature) -> Signature:
+    """Every value is valid."""
+    return _with(usual, ())
 
 
-def from_start(usual: Rules) -> Rules:
+def from_start(usual: Signature) -> Signature:
     """No index counts from the end."""
-    if isinstance(usual, Checks):
-        return _with(usual, [check._replace(negative=False) for check in usual.checks])
-    return _limited(usual, low=0)
+    return _with(usual, (check._replace(negative=False) for check in usual.checks))
 
 
-def past_the_end(usual: Finder) -> Finder:
-    """An index may be too large, because the kernel then drops the write."""
-    return _limited(usual, high=inf)
+def only_if(condition: Callable[..., bool], change: Change) -> Change:
+    """A change that holds for the calls whose arguments meet the condition."""
+    return lambda usual: _Either(condition, change(usual), usual)
 
 
-def _with(usual: Checks, checks: Sequence[Any]) -> Checks:
-    return Checks(" ".join(usual.parameters), *checks, **usual.defaults)
+class PastTheEnd(NamedTuple):
+    """A `Change` by which an index may be too large, because the kernel then drops the write."""
+
+    usual: Bounded
+
+    def bounds(self, tensors: Tensors, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Bound]:
+        found = self.usual.bounds(tensors, args, kwargs)
+        return [bound._replace(rule=bound.rule._replace(high=inf)) for bound in found]
 
 
-def _limited(usual: Finder, **limits: Number) -> Finder:
-    def bounds(*args: Any, **kwargs: Any) -> list[Bound]:
-        return [bound._replace(rule=bound.rule._replace(**limits)) for bound in usual(*args, **kwargs)]  # type: ignore[arg-type]
+class _Either(NamedTuple):
+    condition: Callable[..., bool]
+    changed: Any
+    usual: Bounded
 
-    return bounds
+    def bounds(self, tensors: Tensors, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Bound]:
+        return (self.changed if self.condition(*args, **kwargs) else self.usual).bounds(tensors, args, kwargs)
+
+
+def _with(usual: Signature, checks: Iterable[Any]) -> Signature:
+    other = copy.copy(usual)
+    other.checks = tuple(checks)
+    return other

@@ -2,7 +2,7 @@
 
 Every rule says that each element of some tensor lies in a range. A condition of another shape becomes a
 range on a derived tensor: offsets never fall if their differences are at least 0. So one mechanism checks,
-explains, defers and replays them all. A declaration, or a backend's own function, picks the tensors.
+explains, defers and replays them all. An op's description in `safeops._ops` picks the tensors.
 """
 
 from __future__ import annotations
@@ -59,6 +59,7 @@ KINDS = {
     "group_size": Kind("group size", "[)", False, 0, "is not a multiple of {text}"),
     "point": Kind("value", "[]", False, 0, "is not a number"),
     "finite_point": Kind("value", "()", False, 0, "is not finite"),
+    "window": Kind("size", "[)", False, 1, "is not 1 or more"),
     "assertion": Kind("condition", "[)", False, 1, "the condition is {value}: {text}"),
 }
 _LONGEST_TEXT = 500
@@ -75,7 +76,7 @@ class Rule(NamedTuple):
     dim: int | None = None  # the dimension that an index selects along
     column: int | None = None  # the values are `argument[..., column]`
     text: str = ""  # for the kind's `problem`
-    at_once: bool = False  # no stand-in would be sound, so no mode may wait
+    at_once: bool = False  # no replacement for a bad value would be sound, so no mode may wait
 
     def admits(self, least: Number, most: Number) -> bool:
         """Whether values with these extremes are in range. False for NaN. Takes no account of `ignore`."""
@@ -110,14 +111,14 @@ class Bound(NamedTuple):
     blames: str = ELEMENT
 
     def culprits(self, source: Any, comparable: Callable[[Any], Any]) -> Any:
-        """A mask, which broadcasts to `source`, of what a stand-in must replace."""
+        """A mask, which broadcasts to `source`, of the values to replace."""
         if self.blames == ELEMENT:
             return self.rule.offenders(comparable(source))
         bad = self.rule.offenders(self.rule.tested(comparable(self.values)))
         return bad[..., None] if self.blames == ROW else bad.any()
 
 
-def index(values: Any, argument: str, size: int, *, negative: bool, dim: int | None = None) -> Bound:
+def index(values: Any, argument: str, size: Number, *, negative: bool, dim: int | None = None) -> Bound:
     """Positions along a dimension; `negative` if the op lets them count from the end."""
     return Bound(Rule("index", argument, -size if negative else 0, size, (), dim), values, values)
 
@@ -128,10 +129,6 @@ def coordinates(values: Any, argument: str, sizes: tuple[int, ...], *, negative:
         Bound(Rule("index", argument, -size if negative else 0, size, (), k, k), values[..., k], values, ROW)
         for k, size in enumerate(sizes[: values.shape[-1]])
     ]
-
-
-def table_id(values: Any, argument: str, rows: int, ignore: tuple[Number, ...] = ()) -> Bound:
-    return Bound(Rule("id", argument, 0, rows, ignore), values, values)
 
 
 def label(
@@ -147,25 +144,16 @@ def label(
     return Bound(rule, values, values if source is None else source)
 
 
-def batch_index(values: Any, source: Any, argument: str, images: int, column: int | None = 0) -> Bound:
-    """The number of each box's image."""
-    return Bound(Rule("batch_index", argument, 0, images, column=column), values, source, ROW)
-
-
 def offsets(values: Any, argument: str, ids: int) -> list[Bound]:
     """Where each bag starts: at 0 first, never falling, and at most at the end of the ids."""
     ends = {"offset": ids + 1, "first_offset": 1, "offset_step": ids + 1}
     return [Bound(Rule(kind, argument, 0, end), values, values, WHOLE) for kind, end in ends.items()]
 
 
-def mask_count(selected: Any, mask: Any, argument: str, available: int) -> Bound:
-    return Bound(Rule("mask_count", argument, 0, available), selected, mask, WHOLE)
-
-
 def counts(values: Any, argument: str, size: int | None, *, kind: str = "count", exact: bool = True) -> list[Bound]:
     """Parts that fill `size` along their last dimension, or unless `exact` fit into it.
 
-    With no size they decide the shape of the result, which a stand-in must not make up.
+    With no size they decide the shape of the result, so no mode may replace them.
     """
     if size is None:
         return [Bound(Rule(kind, argument, 0, inf, at_once=True), values, values)]
@@ -194,11 +182,6 @@ def pointers(values: Any, steps: Any, argument: str, count: int) -> list[Bound]:
     ]
 
 
-def label_lists(values: Any, argument: str, classes: int, source: Any = None) -> Bound:
-    """Rows of labels, each of which ends at its first -1."""
-    return Bound(Rule("label", argument, -1, classes), values, values if source is None else source)
-
-
 def assertion(holds: Any, source: Any, argument: str, message: str) -> Bound:
     """`holds` is 1 or 0. The message is the program's, and ends up on terminals and in logs."""
     text = "".join(letter if letter.isprintable() else "?" for letter in " ".join(message[:_LONGEST_TEXT].split()))
@@ -209,18 +192,9 @@ def at_once(bounds: Iterable[Bound]) -> list[Bound]:
     return [bound._replace(rule=bound.rule._replace(at_once=True)) for bound in bounds]
 
 
-def magnitude(values: Any, argument: str) -> Bound:
-    """A rate or a standard deviation."""
-    return Bound(Rule("magnitude", argument, 0, inf), values, values)
-
-
-def points(values: Any, argument: str, *, finite: bool) -> Bound:
-    """Where to sample an image."""
-    return Bound(Rule("finite_point" if finite else "point", argument, -inf, inf), values, values)
-
-
-def probability(values: Any, argument: str) -> Bound:
-    return Bound(Rule("probability", argument, 0, 1), values, values)
+def derived_from(source: Any, bounds: Iterable[Bound]) -> list[Bound]:
+    """For bounds that were made on a copy of the argument `source`."""
+    return [bound if bound.source is source else bound._replace(source=source) for bound in bounds]
 
 
 def weights(values: Any, argument: str) -> list[Bound]:
@@ -229,10 +203,6 @@ def weights(values: Any, argument: str) -> list[Bound]:
         Bound(Rule("weight", argument, 0, inf), values, values),
         Bound(Rule("row_total", argument, 0, inf), values.sum(-1), values, ROW),
     ]
-
-
-def soft_target(values: Any, argument: str) -> Bound:
-    return Bound(Rule("soft_target", argument, 0, 1), values, values)
 
 
 def box(values: Any, argument: str) -> Bound:

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from safeops._core import catalog
+from safeops._core.checks.descriptions import Results
 from safeops._core.checks.guards import Guard
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_READS = frozenset({"index", "gather", "gather_nd", "index_select", "take", "embedding", "masked_select"})
-_OVERWRITES = frozenset({"index_put", "scatter", "index_copy", "put", "max_unpool"})
 _SINGLE = 2.0**-23
 # Devices may compute in less than single precision, whatever the dtype.
 _RELATIVE = 1e-3
@@ -22,9 +21,14 @@ _RELATIVE = 1e-3
 
 def is_repeatable(guard: Guard) -> bool:
     """Whether the CPU should give the same answer, and can be asked without harm to the program."""
-    if guard.backward and guard.op in ("embedding_bag", "ctc_loss"):
+    op = catalog.description(guard.op)
+    if guard.backward and op.results in (Results.BAG_SUMS, Results.PATH_SUMS):
         return False  # these take the forward kernel's notes, which each device writes in its own way
-    return guard.op not in catalog.UNREPEATABLE and "::" not in guard.op
+    return op.is_repeatable and "::" not in guard.op
+
+
+def draws_categories(guard: Guard) -> bool:
+    return catalog.description(guard.op).results is Results.CATEGORIES
 
 
 def impossible_draw(drawn: NDArray[Any], categories: int) -> str | None:
@@ -41,10 +45,9 @@ def disagreement(
     expected: Sequence[NDArray[Any]],
 ) -> str | None:
     """How the results differ, or None. `inputs` are the call's leaves, and `dtypes` its floating types by name."""
-    # Further results are notes for backward, except that Paddle's cross entropy returns its loss second.
-    pairs = list(zip(found, expected))[: 2 if guard.op == "cross_entropy" else 1]
-    for ours, theirs in pairs:
-        if guard.op.endswith("nms"):
+    op = catalog.description(guard.op)
+    for ours, theirs in list(zip(found, expected))[: op.outputs]:
+        if op.results is Results.KEPT_BOXES:
             return _nms_disagreement(inputs, ours, theirs)
         if ours.shape != theirs.shape:
             return describe(ours, theirs)
@@ -52,7 +55,7 @@ def disagreement(
             continue
         differs = ~_is_close(guard, max(map(epsilon, dtypes), default=_SINGLE), inputs, indices, ours, theirs)
         if differs.any() and not (
-            guard.op in _OVERWRITES and _is_race(inputs, indices, ours[differs], theirs[differs])
+            op.results is Results.OVERWRITES and _is_race(inputs, indices, ours[differs], theirs[differs])
         ):
             return describe(ours, theirs, differs)
     return None
@@ -99,17 +102,18 @@ def _is_close(
 ) -> NDArray[Any]:
     if found.dtype.kind != "f":
         return np.asarray(found == expected)
-    if spacing > _SINGLE and "roi" in guard.op:  # a rounded coordinate samples another pixel
+    results = catalog.description(guard.op).results
+    if spacing > _SINGLE and results is Results.PIXELS:
         return np.ones(found.shape, bool)
     noise, overflows = 0.0, False
-    if guard.backward or guard.op not in _READS:
+    if guard.backward or results is not Results.COPIES:
         # A sum is rounded at each term, in an order that the device picks.
-        if guard.op == "embedding_bag":
+        if results is Results.BAG_SUMS:
             terms = indices[0].size if indices else 1
-        elif guard.op == "ctc_loss":
+        elif results is Results.PATH_SUMS:
             terms = len(_arrays(inputs)[0])
         else:
-            terms = 1 if "loss" in guard.op or "entropy" in guard.op else _most_repeats(indices)
+            terms = 1 if results is Results.LOSSES else _most_repeats(indices)
         floats = [array for array in _arrays(inputs) if array.dtype.kind == "f"]
         scale = max([_largest(expected), *(_largest(array) * terms**0.5 for array in floats)])
         noise = _RELATIVE * _largest(expected) + spacing * (4 + terms) * scale

@@ -71,7 +71,7 @@ def watch(
         with nesting.unguarded():
             backend.synchronize(device)
             tensors = _results(backend, result, arguments)
-            wanted = reference is not None or guard.op == "multinomial"
+            wanted = reference is not None or agreement.draws_categories(guard)
             found = [backend.to_numpy(tensor) for tensor in tensors] if wanted else []
     except Exception as error:
         # A vendor's library words a wrong shape as it does a fault, so the CPU must have accepted the call.

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Sequence
 from typing import Any, Callable, NamedTuple
 
+from safeops._core import catalog
 from safeops._core.backend import Backend
-from safeops._doctor.probe.problems import FILL
+from safeops._ops.samples import FILL, OpSample, SampleDraw
 
 
 class Row(NamedTuple):
     op: str
     label: str  # the call, as a user would write it
-    problem: str  # a key of `PROBLEMS`
-    call: Callable[..., Any]
+    call: Callable[..., Any]  # of the sample's inputs and constants
+    sample: str = ""  # its name in the op's description, unless it is the first
+
+    def drawn(self, draw: SampleDraw) -> OpSample:
+        samples = catalog.OPS[self.op].samples
+        sample: OpSample = samples[self.sample or next(iter(samples))](draw)
+        return sample
 
     def suits(self, device: str) -> bool:
         """Most devices have no sparse tensors at all, which is no defect that a patch could mend."""
@@ -78,19 +85,34 @@ class Kit(abc.ABC):
         """For each input, the gradient of the sum of `function(*inputs) * weights`. `function` may work in place."""
 
 
+def with_plain_calls(rows: Sequence[Row], bound: Collection[str], modules: Sequence[Any]) -> tuple[Row, ...]:
+    """`rows`, and one for each other op that the framework binds: a call of the function of that name in `modules`."""
+    listed, added = {row.op for row in rows}, []
+    for op in catalog.OPS:
+        module = next((module for module in modules if hasattr(module, op)), None)
+        if op in bound and op not in listed and module is not None:
+            added.append(Row(op, op, functools.partial(_call_by_name, module, op)))
+    return (*rows, *added)
+
+
+def _call_by_name(module: Any, name: str, *args: Any) -> Any:
+    """Enabling safeops may replace the function, so it is looked up at each call."""
+    return getattr(module, name)(*args)
+
+
 def assign(tensor: Any, key: Any, value: Any) -> Any:
     tensor[key] = value
     return tensor
 
 
 SUBSCRIPTS = (
-    Row("index", "x[i]", "read rows", lambda x, i: x[i]),
-    Row("index", "x[i, j]", "read pairs", lambda x, i, j: x[i, j]),
-    Row("index", "x[i, :, j]", "read grid", lambda x, i, j: x[i, :, j]),
-    Row("index", "x[mask]", "read mask", lambda x, mask: x[mask]),
-    Row("index_put", "x[i] = v", "write rows", assign),
-    Row("index_put", "x[i, j] = v", "write pairs", lambda x, i, j, v: assign(x, (i, j), v)),
-    Row("index_put", "x[i, :, j] = v", "write grid", lambda x, i, j, v: assign(x, (i, slice(None), j), v)),
-    Row("index_put", "x[mask] = number", "fill mask", lambda x, mask: assign(x, mask, FILL)),
+    Row("index", "x[i]", lambda x, i: x[i]),
+    Row("index", "x[i, j]", lambda x, i, j: x[i, j], "read pairs"),
+    Row("index", "x[i, :, j]", lambda x, i, j: x[i, :, j], "read grid"),
+    Row("index", "x[mask]", lambda x, mask: x[mask], "read mask"),
+    Row("index_put", "x[i] = v", assign),
+    Row("index_put", "x[i, j] = v", lambda x, i, j, v: assign(x, (i, j), v), "write pairs"),
+    Row("index_put", "x[i, :, j] = v", lambda x, i, j, v: assign(x, (i, slice(None), j), v), "write grid"),
+    Row("index_put", "x[mask] = number", lambda x, mask: assign(x, mask, FILL), "fill mask"),
 )
 """The calls that every framework writes alike."""

@@ -24,8 +24,8 @@ from safeops._doctor.probe import cases, patch_files
 from safeops._doctor.probe.cases import Case
 from safeops._doctor.probe.inquiry import Inquiry, Remedies, Result
 from safeops._doctor.probe.kit import AbsentError, Kit
-from safeops._doctor.probe.problems import Draw
 from safeops._doctor.probe.session import KNOWN, Job
+from safeops._ops.samples import SampleDraw
 
 _ABOUT_DTYPES = re.compile(r"dtype|data ?type|\bDT_[A-Z]|not implemented for '", re.IGNORECASE)
 
@@ -115,7 +115,7 @@ class Worker:
         self._selected = device
 
     def _round_trip(self, kind: str) -> None:
-        sent = Draw("plain").values(4)
+        sent = SampleDraw().values(4)
         tensor = self.kit.tensor(sent, "float32")
         self.kit.backend.synchronize(kind)
         if (self.kit.backend.to_numpy(tensor) != sent).any():

@@ -87,7 +87,12 @@ class Device:
             return kernel(*args, **kwargs)
         if op == "index_put" and len(args) > 1:
             args = (args[0], containers.mapped(_on_cpu, args[1]), *args[2:])
-        return self._launch(op, kernel, args, kwargs)
+        result = self._launch(op, kernel, args, kwargs)
+        # Ascend's `scatter` counts from the end, but the gather in its gradient does not.
+        is_ascends_scatter = self.name == "npu" and kernel.__name__ in ("scatter", "scatter_")
+        if is_ascends_scatter and not args[2].stop_gradient and not result.stop_gradient and (args[1] < 0).any():
+            result.register_hook(lambda _: setattr(self._faulted, "value", 1))
+        return result
 
     def _subscript(self, op: str, kernel: Callable[..., Any], x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         indices = [item for _, item in containers.leaves(args[0]) if getattr(item, "shape", None)]

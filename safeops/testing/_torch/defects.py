@@ -43,6 +43,7 @@ _ATEN = {
     "normal": "normal normal_",
     "repeat_interleave": "repeat_interleave",
     "max_unpool": "max_unpool2d max_unpool3d",
+    "fractional_max_pool": "fractional_max_pool2d fractional_max_pool3d",
     "multi_margin_loss": "multi_margin_loss multi_margin_loss_backward",
     "multilabel_margin_loss": "multilabel_margin_loss_forward multilabel_margin_loss_backward",
     "segment_reduce": "segment_reduce _segment_reduce_backward",

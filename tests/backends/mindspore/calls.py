@@ -99,6 +99,7 @@ MINT = {
     "mint.scatter": ("scatter", (1, 1), lambda t, k: mint.scatter(t, 1, columns(k), block())),
     "mint.scatter(value)": ("scatter", (1, 1), lambda t, k: mint.scatter(t, 1, columns(k), 2.0)),
     "mint.index_add": ("index_add", (1,), lambda t, k: mint.index_add(weight(t), 0, rows(k), t[1:])),
+    "GatherNdExt": ("gather_nd", (1, 1), lambda t, k: ops.auto_generate.GatherNdExt()(t, points(k))),
     "mint nll_loss": ("nll_loss", (1,), lambda t, k: mint.nn.functional.nll_loss(t[1:], rows(k))),
 }
 # These have no CPU kernel: (op, position, call, the same through `ops`).
@@ -131,6 +132,12 @@ DEVICE_ONLY = {
         "cross_entropy",
         (1,),
         lambda t, k: mint.nn.functional.cross_entropy(t[1:], rows(k)),
+        "ops.cross_entropy",
+    ),
+    "CrossEntropyLoss": (
+        "cross_entropy",
+        (1,),
+        lambda t, k: ops.auto_generate.CrossEntropyLoss()(t[1:], rows(k).astype(ms.int64))[0][0],
         "ops.cross_entropy",
     ),
     "mint.nn.CrossEntropyLoss": (

@@ -17,6 +17,9 @@ from mindspore import nn, ops
 import safeops
 from safeops._backends.mindspore.adapter import BACKEND
 from safeops._core.runtime.state import state
+from safeops._doctor.probe import cases
+from safeops._doctor.probe.mindspore_kit import KIT
+from safeops._ops.samples import SampleDraw
 from tests.backends.mindspore.calls import floats, ints, mint, table, weight
 from tests.process import run_python
 
@@ -25,16 +28,7 @@ _SAFE = ("one_hot", "grid_sample")  # MindSpore gives a result for what torch wo
 _REMEDIED = ("nonzero", "masked_select")  # nothing to check, so the call must meet the guard that applies their remedy
 # Unguarded, these may never return. So a graph gets zeros, which are valid, and shows whether the call meets a guard.
 _HARMFUL = ("poisson", "max_unpool", "multi_margin_loss", "multilabel_margin_loss", "segment_reduce")
-_ABSENT = {  # what MindSpore would call the rest, without case and underscores
-    "embedding_bag": "embeddingbag",
-    "roi_pool": "roipool(ing)?",
-    "ps_roi_align": "psroialign",
-    "batched_nms": "batchednms",
-    "multiclass_nms": "multiclassnms",
-    "matrix_nms": "matrixnms",
-    "pack_padded_sequence": "packpaddedsequence",
-    "_assert_async": "assertasync",
-}
+_OTHER_NAMES = {"roi_pool": "roipool(ing)?", "fractional_max_pool": "fractionalmaxpool[23]d"}
 
 
 def _index(values, rows):
@@ -78,7 +72,6 @@ def _probes():
         "index": (_index, table(), rows),
         "index_put": (_index_put, table(), rows),
         "gather": (ops.gather, table(), rows, 0),
-        "gather_nd": (ops.gather_nd, table(), points),
         "scatter": (ops.TensorScatterUpdate(), table(), points, pair),
         "scatter_add": (ops.tensor_scatter_add, table(), points, pair),
         "scatter_reduce": (ops.tensor_scatter_max, table(), points, pair),
@@ -93,7 +86,6 @@ def _probes():
         "nms": (ops.NMSWithMask(), floats([[0, 0, 1, np.nan, 1]])),
         "schedule": (nn.SGD([weight(pair)], [0.1, 0.2]), (pair,)),
         "one_hot": (ops.one_hot, rows, 3, floats(1), floats(0)),
-        "multinomial": (ops.multinomial, floats([-1, 2]), 1),
         "masked_scatter": (ops.operations.array_ops.MaskedScatter(), table(), table() >= 0, pair),
         "roi_align": (ops.ROIAlign(1, 1, 1.0), image, floats([[1, 0, 0, 1, 1]])),
         "ps_roi_pool": (ops.operations.nn_ops.PSROIPooling(1.0, 1, 1), image, floats([[[1], [0], [0], [1], [1]]])),
@@ -117,6 +109,10 @@ def _probes():
         probes["take"] = (mint.take, table(), rows * 3)
         probes["index_copy"] = (_index_copy, table(), rows)
         probes["put"] = (_put, table(), rows)
+    for row in KIT.rows:
+        if row.op not in probes:  # the function of that name, or else the probe's call, on the bad sample
+            case = cases.usual_case(row, SampleDraw()).spoiled()
+            probes[row.op] = (getattr(ops, row.op, row.call), *case.tensors(KIT), *case.sample.constants)
     return probes
 
 
@@ -170,10 +166,11 @@ def _results(mode):
 
 def guarded(op, mode):
     """None if MindSpore has no such op."""
-    if op not in _ABSENT:
+    if op in _results(mode):
         return _results(mode)[op]
     names = [name for owner in (ops, nn, mint, mint.nn, mint.nn.functional, ms.Tensor) for name in dir(owner)]
-    return False if any(re.fullmatch(_ABSENT[op], name.lower().replace("_", "")) for name in names) else None
+    pattern = _OTHER_NAMES.get(op, op.replace("_", ""))  # without case and underscores
+    return False if any(re.fullmatch(pattern, name.lower().replace("_", "")) for name in names) else None
 
 
 if __name__ == "__main__":

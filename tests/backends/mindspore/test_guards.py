@@ -8,7 +8,7 @@ from mindspore import nn, ops
 import safeops
 from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.adapter import BACKEND
-from safeops._backends.mindspore.ops import indexing
+from safeops._backends.mindspore.bindings import indexing
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import pipeline
 from safeops._core.settings import Settings
@@ -126,6 +126,36 @@ def test_unguarded_these_give_a_wrong_answer_and_no_error(tmp_path):
     assert -3 not in results["ops.scatter"][1]  # the write was dropped
     assert results["sparse"][1] == 0
     assert results["ops.cross_entropy"] == last_class
+
+
+@pytest.mark.current
+@pytest.mark.parametrize("k", [3, -1])
+def test_gather_nd_ext_refuses_what_its_kernel_fails_on(k):
+    call = ON_CPU["GatherNdExt"][2]
+    with pytest.raises(RuntimeError, match="does not index into"):
+        call(table(), k).asnumpy()
+    with pytest.raises(safeops.BadIndexError, match=rf"{k} at indices\[1, 1\]"), safeops.guard():
+        call(table(), k)
+
+
+@pytest.mark.current
+def test_the_fused_cross_entropy_has_its_own_ignore_index_and_on_the_host_its_four_results():
+    def fused(labels):
+        return ops.auto_generate.CrossEntropyLoss()(table(), ms.Tensor(labels), None, "sum", 7)
+
+    safeops.enable(fallback="cross_entropy")
+    loss, logs, *unused = fused([0, 7, 2])
+    np.testing.assert_allclose(loss.asnumpy(), [-logs.asnumpy()[[0, 2], [0, 2]].sum()], rtol=1e-5)
+    np.testing.assert_allclose(np.exp(logs.asnumpy()).sum(1), [1, 1, 1], rtol=1e-5)
+    assert [each.shape for each in unused] == [(0,), (0,)]
+    with pytest.raises(safeops.BadIndexError, match=r"label -100 .* is not the ignored 7"):
+        fused([0, -100, 2])
+
+
+def test_arguments_that_are_passed_by_keyword_are_checked():
+    safeops.enable()
+    with pytest.raises(safeops.BadIndexError, match=r"label 3 at target\[1\]"):
+        ops.nll_loss(inputs=table()[1:], target=calls.rows(3))
 
 
 def test_masks_slices_views_and_iteration_are_unchanged():

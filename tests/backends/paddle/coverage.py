@@ -13,6 +13,9 @@ from paddle.vision import ops
 import safeops
 from safeops._core.evidence.history import History
 from safeops._core.runtime.state import state
+from safeops._doctor.probe import cases
+from safeops._doctor.probe.paddle_kit import KIT
+from safeops._ops.samples import SampleDraw
 
 MODES = ("eager", "graph")
 
@@ -71,15 +74,13 @@ _CHECKED = {
 }
 
 # Unguarded, these could go out of bounds, so in a graph they are only built, and must meet no guard there.
+# So is any op that has no call here, on its bad sample.
 _HARMFUL = {
     "index_fill": lambda x, i: paddle.index_fill(x, i[0], 1, 1.0),
-    "masked_scatter": lambda x, i: paddle.masked_scatter(x, x > 0, x[0]),
     "ctc_loss": lambda x, i: F.ctc_loss(x.unsqueeze(1), i[:, 1:].astype("int32"), i[:, 0] + 2, i[:, 0] + 1),
     "roi_align": _roi(ops.roi_align),
     "roi_pool": _roi(ops.roi_pool),
     "ps_roi_pool": _roi(ops.psroi_pool),
-    "poisson": lambda x, i: paddle.poisson(-x),
-    "repeat_interleave": lambda x, i: paddle.repeat_interleave(x, 2 - i[0], 0),
     "max_unpool": lambda x, i: F.max_unpool2d(
         x[:1, :2].reshape([1, 1, 1, 2]), i.astype("int32").reshape([1, 1, 1, 2]), 1
     ),
@@ -97,16 +98,11 @@ _SAFE = {
 }
 # These have nothing to check. So the call is valid, and must meet the guard that applies their remedy.
 _REMEDIED = {"nonzero": lambda x, i: paddle.nonzero(x), "masked_select": lambda x, i: paddle.masked_select(x, x > 0)}
-# What Paddle would call the rest.
-_ABSENT = {
-    "index_copy": "index_copy",
-    "put": "put",
-    "embedding_bag": "embedding_bag",
+_OTHER_NAMES = {
     "ps_roi_align": "ps_?roi_align",
-    "batched_nms": "batched_nms",
-    "pack_padded_sequence": "pack_padded_sequence",
     "_grouped_mm": "_?grouped_(mm|matmul)",
     "_assert_async": "_?assert_async",
+    "fractional_max_pool": "fractional_max_pool[23]d",
 }
 
 
@@ -115,8 +111,8 @@ class _Model(paddle.nn.Layer):
         super().__init__()
         self.function = function
 
-    def forward(self, x, i):
-        return self.function(x, i)
+    def forward(self, arguments):
+        return self.function(*arguments)
 
 
 def guarded(op, mode):
@@ -125,20 +121,29 @@ def guarded(op, mode):
         warnings.simplefilter("ignore")
         if op == "schedule":
             return _schedule_is_guarded()  # a scheduler runs in Python, whatever runs the model
-        if op in _ABSENT:
+        function = {**_CHECKED, **_HARMFUL, **_SAFE, **_REMEDIED}.get(op)
+        row = next((row for row in KIT.rows if row.op == op), None)
+        if function is None and row is None:
             names = [name for owner in (paddle, paddle.Tensor, F, ops, paddle.nn.utils) for name in dir(owner)]
-            return False if any(re.fullmatch(f"{_ABSENT[op]}_?", name) for name in names) else None
-        model = _Model({**_CHECKED, **_HARMFUL, **_SAFE, **_REMEDIED}[op])
-        arguments = (paddle.full([2, 3], 0.5), T([[0, 3]]))
+            return False if any(re.fullmatch(f"{_OTHER_NAMES.get(op, op)}_?", name) for name in names) else None
+        is_harmful = function is None or op in _HARMFUL
+        function, arguments = (function, (paddle.full([2, 3], 0.5), T([[0, 3]]))) if function else _on_bad_sample(row)
+        model, arguments = _Model(function), (arguments,)
         if mode == "graph":
             model = paddle.jit.to_static(model, full_graph=True)
-            if op in _HARMFUL:
+            if is_harmful:
                 return _is_intercepted(op, functools.partial(_build, model), arguments)
             model.forward.get_concrete_program(*arguments)  # so that a failure to compile is not taken for a refusal
         if op in _SAFE:
             with safeops.guard():
                 return "safe" if model(*arguments).numpy().size else False
         return _is_intercepted(op, model, arguments) if op in _REMEDIED else _is_checked(op, model, arguments)
+
+
+def _on_bad_sample(row):
+    KIT.select("cpu", None)
+    case = cases.usual_case(row, SampleDraw()).spoiled()
+    return row.call, (*case.tensors(KIT), *case.sample.constants)
 
 
 def _build(model, *arguments):

@@ -86,6 +86,36 @@ def test_on_ascend_three_ops_do_not_count_from_the_end_unless_they_run_on_the_ho
     assert [line for line in lines if line.startswith("got")] == ["got (0, 3)", "got [7.0]"] * 3
 
 
+@pytest.mark.current
+def test_on_ascend_scatter_counts_from_the_end_only_if_no_gradient_follows(tmp_path):
+    source = """
+        from safeops.testing import _paddle
+        _paddle.simulate("npu")
+        import paddle, safeops
+        paddle.set_device("npu")
+
+        def scattered(learns):
+            updates = paddle.to_tensor([9.0], stop_gradient=not learns)
+            result = paddle.scatter(paddle.zeros([3]), paddle.to_tensor([-1]), updates)
+            if not result.stop_gradient:
+                result.sum().backward()
+            return result.tolist()
+
+        def attempt(function):
+            try:
+                print("got", function())
+            except (safeops.BadIndexError, OSError) as error:
+                print("got", getattr(error, "valid", "a fault"))
+
+        attempt(safeops.guard(lambda: scattered(False)))
+        attempt(safeops.guard(paddle.no_grad()(lambda: scattered(True))))
+        attempt(safeops.guard(lambda: scattered(True)))
+        attempt(lambda: scattered(True))
+    """
+    lines = [line for line in output_of(run_script(tmp_path, source)).splitlines() if line.startswith("got")]
+    assert lines == ["got [0.0, 0.0, 9.0]", "got [0.0, 0.0, 9.0]", "got (0, 3)", "got a fault"]
+
+
 @pytest.mark.parametrize("name", [name for name, call in CALLS.items() if call.in_place])
 def test_a_refused_write_changes_nothing(name, anywhere):
     x = table()

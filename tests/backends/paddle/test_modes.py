@@ -12,7 +12,7 @@ from paddle import to_tensor as T
 
 import safeops
 from safeops._backends.paddle import adapter
-from safeops._backends.paddle.ops import negatives
+from safeops._backends.paddle.bindings import negatives
 from safeops._core.runtime import records
 from tests.backends.paddle.calls import AUTOCASTS, CALLS, table
 from tests.contract.drivers.paddle import Model

@@ -8,6 +8,7 @@ import pytest
 
 import safeops
 from safeops._core import catalog
+from safeops._core.checks.descriptions import Results
 from safeops._core.policy import patches
 from safeops._core.runtime.state import state
 from safeops._doctor.probe import cases
@@ -74,7 +75,7 @@ def test_debug_mode_passes_a_sound_kernel_and_names_a_broken_one(simulate, row):
     unguarded = [cases.run(KIT, case) for case in listed]
     safeops.enable(mode="debug")
     assert [cases.run(KIT, case) for case in listed] == unguarded
-    for defect in ("faulting",) if row.op in catalog.UNREPEATABLE - {"multinomial"} else ("faulting", "wrong"):
+    for defect in ("faulting",) if catalog.OPS[row.op].results is Results.OPEN else ("faulting", "wrong"):
         simulate(**{defect: [row.op]})
         with pytest.raises(safeops.DeviceFaultError, match="this op failed on valid input") as caught:
             cases.run(KIT, listed[0])

@@ -11,62 +11,37 @@ import safeops
 from safeops._core import catalog
 from safeops._core.evidence.history import History
 from safeops._core.runtime.state import state
+from safeops._doctor.probe import cases
+from safeops._doctor.probe.torch_kit import KIT
+from safeops._ops.samples import SampleDraw
 from tests.backends.torch.bad_calls import CASES, IMAGE
 
 MODES = ("eager", "graph")
 SPARSE = ("sparse_coo_tensor", "sparse_compressed_tensor")
-_ROWS, _PAIR = torch.ones(3), torch.ones(2)
-
-
-def _boxes(x):
-    """Two boxes, with a NaN for a bad `x`."""
-    return torch.ones(2, 4) * (1 - x).sqrt()[:, None]
 
 
 def _roi(name):
     return lambda x: getattr(ops, name)(torch.ones(4, 4, 5, 5)[:3], F.pad(x[:, None].float(), (0, 4)), 2)
 
 
-def _assign(x):
-    table = _ROWS.clone()
-    table[x] = 0.0
-    return table
-
-
-# Each takes two integers: [0, 1] is valid, and [0, 3] is refused or warned of. The roi and CTC kernels do not
-# check, so their tensors have spare memory behind them.
+# Each takes two integers: [0, 1] is valid, and [0, 3] is refused or warned of. Any other op is called on its samples.
+# The roi and CTC kernels do not check, so their tensors have spare memory behind them.
 _CHECKED = {
-    "index_put": _assign,
-    "index": lambda x: _ROWS[x],
-    "gather": lambda x: _ROWS.gather(0, x),
-    "scatter": lambda x: _ROWS.scatter(0, x, _PAIR),
-    "scatter_add": lambda x: _ROWS.scatter_add(0, x, _PAIR),
-    "index_select": lambda x: _ROWS.index_select(0, x),
-    "index_add": lambda x: _ROWS.index_add(0, x, _PAIR),
-    "index_copy": lambda x: _ROWS.index_copy(0, x, _PAIR),
-    "index_fill": lambda x: _ROWS.index_fill(0, x, 0.0),
-    "take": lambda x: _ROWS.take(x),
-    "put": lambda x: _ROWS.put(x, _PAIR),
-    "masked_scatter": lambda x: _ROWS.masked_scatter(torch.arange(3) < x[1], _PAIR),
-    "embedding": lambda x: F.embedding(x, torch.ones(3, 2)),
-    "embedding_bag": lambda x: F.embedding_bag(x, torch.ones(3, 2), torch.tensor([0])),
-    "one_hot": lambda x: F.one_hot(x, 3),
-    "nll_loss": lambda x: F.nll_loss(torch.ones(2, 3), x),
-    "cross_entropy": lambda x: F.cross_entropy(torch.ones(2, 3), x),
-    "binary_cross_entropy": lambda x: F.binary_cross_entropy(x / 2, _PAIR),
-    "binary_cross_entropy_with_logits": lambda x: F.binary_cross_entropy_with_logits(_PAIR, x.float()),
-    "multinomial": lambda x: torch.multinomial(2.0 - x, 1),
     "ctc_loss": lambda x: F.ctc_loss(torch.ones(5, 1, 3)[:4], x[None, 1:], torch.tensor([4]), torch.tensor([1])),
-    "nms": lambda x: ops.nms(_boxes(x), _PAIR, 0.5),
-    "batched_nms": lambda x: ops.batched_nms(_boxes(x), _PAIR, x, 0.5),
     **{name: _roi(name) for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")},
+    **{op: CASES[op].run for op in catalog.OPS if op in CASES},
 }
-_CHECKED.update({op: CASES[op].run for op in catalog.OPS if op in CASES})
-if hasattr(torch.Tensor, "scatter_reduce_"):
-    _CHECKED["scatter_reduce"] = lambda x: _ROWS.scatter_reduce(0, x, _PAIR, "amax")
 
 # These have nothing to check, and their one remedy leaves no trace on the CPU.
 _REMEDIED = {"nonzero": lambda x: x.nonzero(), "masked_select": lambda x: x.masked_select(x > 0)}
+
+
+def _on_samples(row, device):
+    """A function like those of `_CHECKED`. A bad constant cannot depend on its argument, so that is always bad."""
+    KIT.select(device, None)
+    case = cases.usual_case(row, SampleDraw())
+    pairs, constants = list(zip(case.spoiled().tensors(KIT), case.tensors(KIT))), case.spoiled().sample.constants
+    return lambda x: row.call(*[torch.where(x[1] == 3, bad, good) for bad, good in pairs], *constants)
 
 
 class _Model(torch.nn.Module):
@@ -86,19 +61,29 @@ def guarded(op, mode):
         warnings.simplefilter("ignore")
         if op == "schedule":
             return _schedule_is_guarded()  # a scheduler runs in Python, whatever runs the model
-        function = _CHECKED.get(op) or _REMEDIED.get(op)
-        if function is None:  # a name that torch does have needs a call here
+        row = next((row for row in KIT.rows if row.op == op), None)
+        if row is None or (op == "scatter_reduce" and not hasattr(torch.Tensor, "scatter_reduce_")):
             assert not any(hasattr(owner, op) for owner in (torch, F, ops)) or op == "scatter_reduce"
             return None
         if op in SPARSE and _is_out_of_reach(op):  # the bad call would crash
             return False
-        if mode == "graph":
-            function = torch.jit.trace(_Model(function), torch.tensor([0, 1]), check_trace=False)
-        elif mode == "compiled":
-            function = _compiled(op, function)
-        elif mode == "captured":
-            return _is_checked_in_replay(op, function)
-        return _is_checked(op, function) if op in _CHECKED else _is_intercepted(op, function)
+        if mode == "captured":
+            safeops.testing.simulate()
+        function = _CHECKED.get(op) or _REMEDIED.get(op) or _on_samples(row, "npu" if mode == "captured" else "cpu")
+        sample = row.drawn(SampleDraw())
+        is_always_bad = sample.bad is not None and sample.bad.argument >= len(sample.inputs)
+        if mode == "captured":
+            return _is_checked_in_replay(op, function, is_always_bad)
+        if is_always_bad:
+            return _is_checked(op, lambda x: _as_in(mode, op, function)(x))
+        function = _as_in(mode, op, function)
+        return _is_intercepted(op, function) if op in _REMEDIED else _is_checked(op, function)
+
+
+def _as_in(mode, op, function):
+    if mode == "graph":
+        return torch.jit.trace(_Model(function), torch.tensor([0, 1]), check_trace=False)
+    return _compiled(op, function) if mode == "compiled" else function
 
 
 def _is_out_of_reach(op):
@@ -142,19 +127,18 @@ def _compiled(op, function):
     return compiled
 
 
-def _is_checked_in_replay(op, function):
+def _is_checked_in_replay(op, function, is_always_bad):
     """On the simulated device, which like CUDA cannot capture an op that reads it."""
     from tests.backends.torch.graphs import capture
 
-    safeops.testing.simulate()
-    state.history, x, host = History(), torch.tensor([0, 1], device="npu"), (_ROWS, _PAIR)
+    state.history, x = History(), torch.tensor([0, 1], device="npu")
     try:
-        globals().update(_ROWS=_ROWS.to("npu"), _PAIR=_PAIR.to("npu"))
         with torch.device("npu"), safeops.guard(disable="ascend-index-put"):
             try:
                 graph, _ = capture(lambda: safeops.safe_loss(lambda x: _whole(op, function(x)))(x))
             except RuntimeError as error:
-                if "capturing" in str(error):
+                is_refused_by_torch = is_always_bad and not isinstance(error, safeops.BadInputError)
+                if "capturing" in str(error) or is_refused_by_torch:
                     return None
                 raise
             x[1] = 3
@@ -162,7 +146,6 @@ def _is_checked_in_replay(op, function):
     except (safeops.BadInputError, NotImplementedError):  # the device lacks sparse kernels
         pass
     finally:
-        globals().update(zip(("_ROWS", "_PAIR"), host))
         safeops.testing.simulate()
     return any(event.kind in ("fault", "suspect") and event.op == op for event in safeops.events())
 

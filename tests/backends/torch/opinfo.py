@@ -82,7 +82,7 @@ def compare(op, function, sample, device, in_place):
         counts["calls that torch refuses"] += isinstance(stock, type)
         settings = {mode: {"mode": mode, "disable": "ascend-index-put"} for mode in ("raise", "defer")}
         # The host draws from its own random stream, and the simulated device has no sparse tensors.
-        if place != "cpu" and op.name not in catalog.UNREPEATABLE and not sample.kwargs.get("sparse"):
+        if place != "cpu" and catalog.description(op.name).is_repeatable and not sample.kwargs.get("sparse"):
             settings.update({"rewrite": {}, "fallback": {"fallback": EVERY_OP}})
         elif place != "cpu" and sample.kwargs.get("sparse"):
             continue

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import safeops
-from safeops._core.checks import rules
+from safeops._ops import indexing
 from tests.backends.torch.calls import CALLS
 from tests.process import ROOT
 
@@ -67,7 +67,7 @@ def test_an_ended_scope_adds_no_launch_to_a_later_backward_pass(simulate, betwee
 
 
 def test_a_bug_in_one_of_our_rules_is_said_once(monkeypatch, caplog):
-    monkeypatch.setattr(rules, "mask_count", lambda *_: 1 / 0)
+    monkeypatch.setattr(indexing, "Rule", lambda *_: 1 / 0)
     safeops.enable()
     for _ in range(2):
         written = torch.zeros(3).masked_scatter(torch.tensor([True, False, False]), torch.ones(2))

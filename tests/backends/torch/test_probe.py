@@ -223,7 +223,7 @@ def test_no_patch_is_written_if_no_remedy_works(probe, tmp_path):
     ],
 )
 def test_what_the_cpu_fails_too_is_not_blamed_on_a_device(probe, monkeypatch, device, is_hit, status, line):
-    row = Row("take", "take", "read flat", lambda x, i: x.take(i) + is_hit(x))
+    row = Row("take", "take", lambda x, i: x.take(i) + is_hit(x))
     monkeypatch.setattr(KIT, "rows", [row])
     done = probe("--device", device)
     assert done.returncode == status

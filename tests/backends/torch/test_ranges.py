@@ -5,7 +5,7 @@ import torch
 
 import safeops
 from safeops._backends.torch.adapter import BACKEND
-from safeops._backends.torch.ops import embedding
+from safeops._backends.torch.bindings import embedding
 from safeops._core.checks.declarations import Checks
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import pipeline

@@ -155,6 +155,30 @@ def test_edge_cases_that_torch_accepts_stay_valid(place, mode):
     assert safeops.events() == []
 
 
+@pytest.mark.skipif(not hasattr(torch, "miopen_ctc_loss"), reason="no such op")
+@pytest.mark.parametrize("form", [list, torch.tensor], ids=["lists", "tensors"])
+def test_rocms_ctc_kernel_is_never_given_a_bad_label(form):
+    given = []
+
+    def kernel(log_probs, targets, *_):  # in place of the GPU's, which trusts its labels
+        given.append(targets.tolist())
+        return log_probs[0, :, 0].clone(), log_probs.clone()
+
+    def loss(label):
+        labels = torch.tensor([1, label], dtype=torch.int32)
+        return torch.miopen_ctc_loss(torch.zeros(4, 1, 3), labels, form([4]), form([2]), 0, True, False)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for overload in ("miopen_ctc_loss", "miopen_ctc_loss.Tensor"):
+            library.impl(overload, kernel, "CPU")
+        loss(3)
+        with safeops.guard():
+            loss(2)
+            with refused("ctc_loss: label 3 at targets[1] is outside [0, 3)"):
+                loss(3)
+    assert given == [[1, 3], [1, 2]]
+
+
 def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host_under_a_fallback(simulate):
     safeops.enable(fallback="pack_padded_sequence")
     packed = torch.nn.utils.rnn.pack_padded_sequence(torch.ones(3, 2, device="npu"), [3, 1])
@@ -188,7 +212,7 @@ class TestGroups:
         ],
     )
     def test_the_rule_for_hopper_wants_aligned_groups_where_the_layout_packs_them(self, dtype, by_rows, ends, odd):
-        from safeops._backends.torch.ops.segments import GUARDS
+        from safeops._backends.torch.bindings.segments import GUARDS
 
         guard, matrix = GUARDS["_grouped_mm"], torch.ones(16, 16, dtype=dtype)
         bounds = guard.ranges[0].change(guard.checks)(matrix if by_rows else matrix.T, matrix, torch.tensor(ends).int())
@@ -267,7 +291,7 @@ class TestSparse:
     [
         ("masked_scatter masked_scatter_", lambda x, i: (x, x > 0, x[0])),
         ("multinomial", lambda x, i: (x, 1)),
-        ("_ctc_loss _cudnn_ctc_loss", lambda x, i: (x[None], i[:, None], i, i)),
+        ("_ctc_loss _cudnn_ctc_loss miopen_ctc_loss", lambda x, i: (x[None], i[:, None], i, i)),
         ("max_unpool2d max_unpool3d", lambda x, i: (x, i, x.shape)),
         ("multilabel_margin_loss_forward", lambda x, i: (x, i)),
         ("repeat_interleave.self_Tensor", lambda x, i: (x, i, 0)),
@@ -279,9 +303,9 @@ def test_a_rule_asks_nothing_of_symbolic_sizes(kernel, arguments):
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    from safeops._backends.torch.ops import indexing, losses, sampling, segments
+    from safeops._backends.torch.bindings import GUARDS
 
-    guard = {**indexing.GUARDS, **losses.GUARDS, **sampling.GUARDS, **segments.GUARDS}[kernel]
+    guard = GUARDS[kernel]
     mode = FakeTensorMode(shape_env=(shapes := ShapeEnv()))
     tensors = [mode.from_tensor(real, static_shapes=False) for real in (torch.ones(5, 7), torch.ones(5).long())]
     with mode:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Mapping
 from typing import Any, Callable
 
-from mindspore import ops
+from mindspore import Tensor, ops
 
 from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.adapter import BACKEND, device_types
@@ -80,7 +81,7 @@ def primitives() -> dict[str, list[type]]:
 
 
 def guard_primitives(table: Mapping[str, Guard]) -> None:
-    """Guard those of the named primitives that this release has. Their guards take the primitive first.
+    """Guard those of the named primitives that this release has. Their bindings list the primitive first.
 
     Functions, `mint` and most tensor methods end in a primitive's `__call__`, so early imports of them count too.
     """
@@ -88,3 +89,24 @@ def guard_primitives(table: Mapping[str, Guard]) -> None:
         for primitive in (found for name in names.split() for found in primitives().get(name, ())):
             with attempt("mindspore", [guard.op]):
                 patch(primitive, "__call__", _guarding_primitive(guard))
+
+
+def guard_methods(table: Mapping[str, Guard], applies: Callable[..., bool] | None = None) -> None:
+    """Guard those of the named tensor methods that this release writes in C++, where no Python primitive is called."""
+    for names, guard in table.items():
+        for name in names.split():
+            if hasattr(Tensor.__base__, name):
+                with attempt("mindspore", [guard.op]):
+                    patch(Tensor, name, guarding(guard, applies))
+
+
+def guard_functions(table: Mapping[str, Guard], applies: Callable[..., bool] | None = None) -> None:
+    """Guard those that this release has, named `module:function` or `module:Class.method` under `mindspore`."""
+    for paths, guard in table.items():
+        for module, _, path in (each.partition(":") for each in paths.split()):
+            holder, _, name = path.rpartition(".")
+            owner = sys.modules.get(f"mindspore.{module}")
+            owner = getattr(owner, holder, None) if holder else owner
+            if owner is not None and hasattr(owner, name):
+                with attempt("mindspore", [guard.op]):
+                    patch(owner, name, guarding(guard, applies))

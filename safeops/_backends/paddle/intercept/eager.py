@@ -21,6 +21,7 @@ from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.intercept import kernels
 from safeops._core.checks.guards import Guard
+from safeops._core.checks.ranges import DeviceRange, Finder, Rules
 from safeops._core.checks.rules import Bound
 from safeops._core.runtime import pipeline
 from safeops._core.runtime.installation import attempt
@@ -48,7 +49,7 @@ class _Wrapper(wrapt.FunctionWrapper):
 def install(table: Mapping[str, Guard], *, legacy: bool = True) -> None:
     """Each key lists an op's kernels, under the names of any release. One that this release lacks is passed over.
 
-    Unless `legacy`, the rules do not know the kernels of that name which take their attributes in pairs.
+    With `legacy=False`, a legacy kernel of the same name is left alone, because its parameters differ.
     """
     for op in dict.fromkeys(guard.op for guard in table.values()):
         rows = [(name, guard) for names, guard in table.items() if guard.op == op for name in names.split()]
@@ -113,8 +114,16 @@ def _with_attribute_pairs(guard: Guard) -> Guard:
     if guard.checks is None:
         return guard
 
-    def bounds(*args: Any) -> Sequence[Bound]:
-        inputs, attributes = kernels.split_legacy(args)
-        return guard.bounds(BACKEND, tuple(inputs), attributes)
+    def paired(checks: Rules | None) -> Finder:
+        plain = dataclasses.replace(guard, checks=checks)
 
-    return dataclasses.replace(guard, checks=bounds)
+        def bounds(*args: Any) -> Sequence[Bound]:
+            inputs, attributes = kernels.split_legacy(args)
+            return plain.bounds(BACKEND, tuple(inputs), attributes)
+
+        return bounds
+
+    def on_device(exception: DeviceRange) -> DeviceRange:
+        return exception._replace(change=lambda _: paired(exception.change(guard.checks)))
+
+    return dataclasses.replace(guard, checks=paired(guard.checks), ranges=tuple(map(on_device, guard.ranges)))

@@ -72,7 +72,12 @@ def _watched(*args: Any) -> None:
 def version() -> str:
     """It changes with the code that decides which checks a graph gets, and what their text means."""
     root = Path(points.__file__).parents[2]
-    folders = (root / "_core" / "checks", root / "_backends" / "torch" / "ops", Path(__file__).parent)
+    folders = (
+        root / "_core" / "checks",
+        root / "_ops",
+        root / "_backends" / "torch" / "bindings",
+        Path(__file__).parent,
+    )
     sources = (path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
     return hashlib.sha256(b"".join(sources)).hexdigest()
 

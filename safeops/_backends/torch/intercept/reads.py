@@ -9,8 +9,8 @@ from typing import Any, Callable
 import torch
 
 from safeops._backends.torch import internals
+from safeops._backends.torch.bindings.indexing import ON_DEMAND
 from safeops._backends.torch.intercept import dispatcher, mechanism
-from safeops._backends.torch.ops.indexing import ON_DEMAND
 from safeops._core import catalog, patching
 from safeops._core.checks.guards import Guard
 from safeops._core.runtime import checkpoints

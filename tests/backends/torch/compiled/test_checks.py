@@ -56,6 +56,16 @@ def test_one_graph_serves_every_mode_and_length_and_names_what_is_bad():
     assert graphs_and_breaks() == (1, 0)
 
 
+def test_a_fractional_pool_with_a_negative_window_is_refused_before_the_kernel_that_it_compiles_to():
+    pooled = torch.compile(lambda images: F.fractional_max_pool2d(images, -1, 2), fullgraph=True)
+    images = torch.ones(1, 1, 4, 4)
+    with pytest.raises(safeops.BadValueError, match=r"size -1 at kernel_size\[0\] is not 1 or more") as caught:
+        safeops.guard(mode="defer")(lambda: pooled(images))()
+    assert "test_checks.py:" in caught.value.where
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        pooled(images)
+
+
 def test_skip_ends_as_if_the_bad_steps_were_not_there():
     def train(batches):
         model = Tagger()

@@ -1,1 +1,0 @@
-"""The guards of MindSpore's ops, by family."""

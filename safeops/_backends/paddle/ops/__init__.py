@@ -1,1 +1,0 @@
-"""The guards of Paddle's ops, by family."""

@@ -1,1 +1,0 @@
-"""The guards of torch's ops, by family."""
