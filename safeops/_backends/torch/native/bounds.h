@@ -17,7 +17,7 @@ struct View {
 
 enum Part { WHOLE, FIRST_OFFSET, OFFSET_STEPS };
 
-// A rule's range. An integer's is half-open. A float's starts at 0 or at minus infinity, and never holds NaN.
+// A rule's range, which never holds NaN.
 struct Range {
   double low, high, stand_in;
   i64 low_is_open, high_is_closed, ignores, ignore, part, first_column, from_zero;
@@ -39,33 +39,38 @@ inline Format format_of(i64 type) {
   }
 }
 
-// The bits of the least float that is above `limit`, or not below it. The limit is 0, or at least a half.
-inline i64 bits_from(Format format, double limit, bool above) {
-  const i64 infinity = i64(2 * format.bias + 1) << format.fraction_bits;
-  if (limit == 0) return above;
-  if (std::isinf(limit)) return infinity + above;
-  const int exponent = std::ilogb(limit);
-  const double fraction = std::ldexp(std::ldexp(limit, -exponent) - 1, format.fraction_bits);
-  const i64 steps = above ? i64(std::floor(fraction)) + 1 : i64(std::ceil(fraction));
-  return std::min((i64(exponent + format.bias) << format.fraction_bits) + steps, infinity);
+enum Rounding { DOWN, UP, NEAREST };
+
+// The rank of a number, once it is rounded to the format.
+inline i64 rank_in(Format format, double number, Rounding rounding) {
+  const auto rounded = [&](double exact) {
+    return rounding == DOWN ? std::floor(exact) : rounding == UP ? std::ceil(exact) : std::nearbyint(exact);
+  };
+  if (!format.fraction_bits) return number >= 0x1p63 ? INT64_MAX : number <= -0x1p63 ? INT64_MIN : i64(rounded(number));
+  const i64 infinity = i64(2 * format.bias + 1) << format.fraction_bits, sign = number < 0 ? -1 : 1;
+  if (number == 0) return 0;
+  const int exponent = std::max(std::ilogb(number), 1 - format.bias);
+  if (exponent > format.bias) return sign * infinity;
+  const i64 binade = i64(exponent + format.bias - 1) << format.fraction_bits;
+  return sign * binade + i64(rounded(std::ldexp(number, format.fraction_bits - exponent)));
 }
+
+inline i64 bits_of(i64 rank, i64 magnitude) { return magnitude && rank < 0 ? -rank | ~magnitude : rank; }
 
 inline void set_range(Bound& bound, const Range& range) {
   const Format format = format_of(bound.type);
-  bound.keep = -1;
-  if (!format.fraction_bits) {
-    bound.low = i64(range.low) + range.low_is_open;
-    bound.high = range.high >= 0x1p63 ? INT64_MAX : i64(range.high) + range.high_is_closed;
-    bound.ignore = range.ignores ? range.ignore : bound.low;
-    bound.stand_in = i64(range.stand_in);
-    return;
-  }
-  const i64 minus_zero = INT64_MIN >> (64 - 8 * format.width);
-  if (range.low < 0) bound.keep = ~minus_zero;
-  bound.low = range.low == 0 && range.low_is_open;
-  bound.high = bits_from(format, range.high, range.high_is_closed);
-  bound.ignore = bound.low ? bound.low : minus_zero;
-  bound.stand_in = bits_from(format, range.stand_in, false);
+  // A closed end is compared as NumPy compares it: in the values' own type, which for bfloat16 is float32.
+  const auto closed_end = [&](double end, Rounding inwards) {
+    if (bound.type == 'g') return rank_in(format, float(end), inwards);
+    return rank_in(format, end, format.fraction_bits ? NEAREST : inwards);
+  };
+  const auto next = [](i64 rank) { return rank + (rank < INT64_MAX); };
+  bound.low = range.low_is_open ? next(rank_in(format, range.low, DOWN)) : closed_end(range.low, UP);
+  bound.high = range.high_is_closed ? next(closed_end(range.high, DOWN)) : rank_in(format, range.high, UP);
+  bound.magnitude = format.fraction_bits ? INT64_MAX >> (64 - 8 * format.width) : 0;
+  bound.ignore = range.ignores ? range.ignore : bits_of(bound.low, bound.magnitude);
+  const i64 stand_in = std::max(bound.low, std::min(rank_in(format, range.stand_in, NEAREST), bound.high - 1));
+  bound.stand_in = bits_of(stand_in, bound.magnitude);
 }
 
 // Values that an expanded view only repeats are tested once.
@@ -75,7 +80,7 @@ inline Bound make_bound(const View& view, const Range& range) {
   bound.type = view.type;
   bound.width = format_of(view.type).width;
   bound.dims = bound.facts.dims = view.dims;
-  bound.dense = true;
+  bound.dense = bound.stand_ins_dense = true;
   bound.count = 1;
   for (int dim = view.dims - 1; dim >= 0; dim--) {
     const i64 size = range.part == FIRST_OFFSET ? 1 : view.size[dim];
@@ -108,12 +113,12 @@ bool all_fit(const Bound& bound, const Value* values, int dim) {
   const i64 count = bound.period > 1 ? 1 : bound.dense ? bound.count : bound.size[dim];
   const i64 stride = bound.dense ? 1 : bound.stride[dim];
   const uint64_t low = bound.low, span = uint64_t(bound.high) - low;
-  const i64 keep = bound.keep, ignore = bound.ignore;
+  const i64 magnitude = bound.magnitude, ignore = bound.ignore;
   bool bad = bound.from_zero && values[0] != 0;
   // With no branch, these loops run at the speed of memory.
   for (i64 at = 0; at < count; at++) {
     const i64 value = values[at * stride];
-    bad |= (uint64_t(value & keep) - low >= span) & (value != ignore);
+    bad |= (uint64_t(rank_of(value, magnitude)) - low >= span) & (value != ignore);
   }
   for (i64 at = 1; bound.rising && at < count; at++) bad |= values[at * stride] < values[(at - 1) * stride];
   return !bad;

@@ -1,7 +1,7 @@
 // The CUDA kernel. One launch tests a call's bounds, writes their stand-ins, and leaves the first fault in host memory.
 //
-// Every rule is a range of signed integers. Floats are tested by their bits: those that are not negative are in the
-// order of their values, with NaN above infinity. The host includes this file too, for the structures.
+// Every rule is a range of ranks. An integer is its own rank. A float's rank is the bits of its magnitude, with its
+// sign, so ranks are in the order of the values and NaN lies beyond the infinities. The host includes this file too.
 #pragma once
 
 typedef long long i64;
@@ -14,16 +14,17 @@ struct Facts {
 
 struct Bound {
   const void* values;
-  void* stand_ins;  // dense and row-major, or null if none are wanted
+  void* stand_ins;  // where the replaced values go, or null if none are wanted
   i64 count;
-  i64 low, high, ignore;  // a value fits if its bits under `keep` are in [low, high), or if it is `ignore`
-  i64 keep, stand_in;
+  i64 low, high, ignore;  // a value fits if its rank is in [low, high), or if it is `ignore`
+  i64 magnitude;  // the bits of a float but for its sign; 0 for integers
+  i64 stand_in;
   int width, type;  // an element's size in bytes, and a letter that tells the host how to read it
-  int dims, dense;
+  int dims, dense, stand_ins_dense;  // dense memory is row-major and has no gaps
   int rising;  // the values are offsets, which never fall; one bad value replaces them all
   int from_zero;  // and the first of them is 0
   int period;  // above 1, only the first of each row of this many values is tested
-  i64 size[DIMS], stride[DIMS];
+  i64 size[DIMS], stride[DIMS], stand_in_stride[DIMS];
   Facts facts;
 };
 
@@ -33,45 +34,57 @@ struct Fault {
 };
 
 struct Launch {
-  int* claimed;           // on the device; the host zeroes it once it has read the fault
+  int* claimed;           // on the device; it is zeroed before the record is used again
   volatile Fault* fault;  // null for a gradient, which needs only the stand-ins
   i64 bounds;
   Bound bound[BOUNDS];
 };
 
 #if defined(__CUDACC__) || defined(__CUDACC_RTC__)
+#define ON_DEVICE
+#define SHARED __device__ __forceinline__
+#else
+#define SHARED inline
+#endif
 
-__device__ __forceinline__ i64 load(const Bound& bound, i64 position) {
-  i64 at = position;
-  if (!bound.dense) {
-    at = 0;
-    for (int dim = bound.dims - 1; dim > 0; dim--) {
-      at += position % bound.size[dim] * bound.stride[dim];
-      position /= bound.size[dim];
-    }
-    at += position * bound.stride[0];
+SHARED i64 rank_of(i64 bits, i64 magnitude) { return magnitude && bits < 0 ? -(bits & magnitude) : bits; }
+
+#ifdef ON_DEVICE
+
+// From a position in row-major order to an offset in memory.
+SHARED i64 offset_of(const Bound& bound, const i64* stride, i64 position) {
+  i64 at = 0;
+  for (int dim = bound.dims - 1; dim > 0; dim--) {
+    at += position % bound.size[dim] * stride[dim];
+    position /= bound.size[dim];
   }
+  return at + position * stride[0];
+}
+
+SHARED i64 load(const Bound& bound, i64 position) {
+  const i64 at = bound.dense ? position : offset_of(bound, bound.stride, position);
   if (bound.width == 8) return ((const i64*)bound.values)[at];
   if (bound.width == 4) return ((const int*)bound.values)[at];
   if (bound.width == 2) return ((const short*)bound.values)[at];
   return ((const unsigned char*)bound.values)[at];
 }
 
-__device__ __forceinline__ void store(const Bound& bound, i64 position, i64 value) {
-  if (bound.width == 8) ((i64*)bound.stand_ins)[position] = value;
-  else if (bound.width == 4) ((int*)bound.stand_ins)[position] = value;
-  else if (bound.width == 2) ((short*)bound.stand_ins)[position] = value;
-  else ((unsigned char*)bound.stand_ins)[position] = value;
+SHARED void store(const Bound& bound, i64 position, i64 value) {
+  const i64 at = bound.stand_ins_dense ? position : offset_of(bound, bound.stand_in_stride, position);
+  if (bound.width == 8) ((i64*)bound.stand_ins)[at] = value;
+  else if (bound.width == 4) ((int*)bound.stand_ins)[at] = value;
+  else if (bound.width == 2) ((short*)bound.stand_ins)[at] = value;
+  else ((unsigned char*)bound.stand_ins)[at] = value;
 }
 
-__device__ __forceinline__ bool fits(const Bound& bound, i64 position, i64 value) {
+SHARED bool fits(const Bound& bound, i64 position, i64 value) {
   if (bound.period > 1 && position % bound.period) return true;
   if (bound.rising && (position ? value < load(bound, position - 1) : bound.from_zero && value != 0)) return false;
-  const i64 kept = value & bound.keep;
-  return (kept >= bound.low && kept < bound.high) || value == bound.ignore;
+  const i64 rank = rank_of(value, bound.magnitude);
+  return (rank >= bound.low && rank < bound.high) || value == bound.ignore;
 }
 
-__device__ __forceinline__ void write_fault(volatile Fault* fault, const Bound& bound, i64 count, i64 first, i64 largest) {
+SHARED void write_fault(volatile Fault* fault, const Bound& bound, i64 count, i64 first, i64 largest) {
   const i64 value = load(bound, first);
   const bool has_next = first + 1 < bound.count;
   const bool is_step = bound.rising && first;  // the host counts the steps between offsets

@@ -18,15 +18,17 @@ ENTRY_POINTS = (
     "cuStreamIsCapturing",
     "cuCtxGetCurrent",
     "cuCtxSetCurrent",
-    "cuCtxSynchronize",
+    "cuThreadExchangeStreamCaptureMode",
     "cuEventCreate",
     "cuEventRecord",
     "cuEventQuery",
     "cuEventSynchronize",
+    "cuStreamWaitEvent",
     "cuMemAlloc_v2",
     "cuMemHostAlloc",
-    "cuMemsetD32_v2",
+    "cuMemsetD32Async",
 )
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _CAPABILITY = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
 
@@ -96,10 +98,12 @@ def _load_kernel(driver: ctypes.CDLL, index: int) -> tuple[c_void_p, c_void_p]:
     _call(driver, "cuCtxGetCurrent", byref(before))
     _call(driver, "cuDevicePrimaryCtxRetain", byref(context), device)
     _call(driver, "cuCtxSetCurrent", context)
+    mode = c_int(_RELAXED)  # another thread may be capturing
+    _call(driver, "cuThreadExchangeStreamCaptureMode", byref(mode))
     try:
         _call(driver, "cuModuleLoadData", byref(module), image)
         _call(driver, "cuModuleGetFunction", byref(kernel), module, b"check")
     finally:
-        if before:  # the current context is also torch's current device
-            driver.cuCtxSetCurrent(before)
+        driver.cuThreadExchangeStreamCaptureMode(byref(mode))
+        driver.cuCtxSetCurrent(before)  # the current context, or the lack of one, is also torch's current device
     return context, kernel

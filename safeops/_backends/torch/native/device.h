@@ -1,6 +1,7 @@
 // One GPU: launching the kernel, and the fault records that it writes to. Nothing here knows torch or Python.
 //
 // CUDA refuses waits, queries and allocations while a stream is captured, so callers ask `Stream::capturing` first.
+// Nothing here waits for the whole context, which would spoil another thread's capture and drain unrelated streams.
 #pragma once
 
 #include <atomic>
@@ -8,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "bounds.h"
@@ -21,14 +23,15 @@ struct Driver {
   int (*is_capturing)(void*, int*);
   int (*get_context)(void**);
   int (*set_context)(void*);
-  int (*wait_for_context)();
+  int (*exchange_capture_mode)(int*);
   int (*new_event)(void**, unsigned);
   int (*record_event)(void*, void*);
   int (*query_event)(void*);
   int (*wait_for_event)(void*);
+  int (*order_after_event)(void*, void*, unsigned);
   int (*allocate)(void**, size_t);
   int (*allocate_on_host)(void**, size_t, unsigned);
-  int (*fill)(void*, unsigned, size_t);
+  int (*fill)(void*, unsigned, size_t, void*);
   int (*current_stream)(int, void**);
 };
 
@@ -40,6 +43,19 @@ inline void ok(int code) {
   if (code) throw DriverError{code};
 }
 
+// By default, a capture on any thread forbids waits, queries and allocations on all the others. This lifts the ban for
+// the calling thread, whose own stream is not being captured.
+class BesideCaptures {
+ public:
+  explicit BesideCaptures(const Driver& driver) : driver_(driver) { ok(driver_.exchange_capture_mode(&mode_)); }
+  ~BesideCaptures() { driver_.exchange_capture_mode(&mode_); }
+  BesideCaptures(const BesideCaptures&) = delete;
+
+ private:
+  const Driver& driver_;
+  int mode_ = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED
+};
+
 // The first fault and the first suspect of one owner. It lives in the driver's memory, since a tensor made during
 // a capture's warm-up could land in the graph's own pool.
 struct Record {
@@ -50,7 +66,10 @@ struct Record {
   };
   std::vector<Mark> marks;  // an event behind the last check on each stream
   size_t marked = 0;        // how many of those are in use
-  bool settled = true;      // they have all been seen to pass
+  bool finished = true;     // they have all been seen to pass
+  bool needs_fill = true;   // `claimed` must be zeroed before the next launch
+  bool filling = false;     // that fill is queued ahead of the first mark, and other streams must not overtake it
+  bool read[2] = {};        // which faults the host has copied out
 
   bool has_fault(bool suspect) const { return static_cast<volatile Fault*>(faults)[suspect].ready; }
 };
@@ -64,13 +83,13 @@ class Device {
   class Stream {
    public:
     explicit Stream(Device& device) : driver_(device.driver) {
-      ok(driver_.get_context(&before_));  // autograd's thread may have none yet, and then keeps ours
-      if (before_ == device.context_) before_ = nullptr;
-      else ok(driver_.set_context(device.context_));
+      ok(driver_.get_context(&before_));
+      switched_ = before_ != device.context_;
+      if (switched_) ok(driver_.set_context(device.context_));
       capturing = driver_.current_stream(device.index_, &handle) || driver_.is_capturing(handle, &status_) || status_;
     }
     ~Stream() {
-      if (before_) driver_.set_context(before_);
+      if (switched_) driver_.set_context(before_);  // even a null one, or "cuda" would now mean this GPU on a new thread
     }
     Stream(const Stream&) = delete;
 
@@ -80,6 +99,7 @@ class Device {
    private:
     const Driver& driver_;
     void* before_ = nullptr;
+    bool switched_;
     int status_ = 0;
   };
 
@@ -91,10 +111,12 @@ class Device {
     std::unique_lock<std::mutex> lock(mutex_);
     Record* record = spare_record();
     lock.unlock();
+    fill_if_needed(stream, *record);
     launch(stream, bounds, count, record, false);
-    ok(driver.wait_for_stream(stream.handle));
+    wait_for(stream);
     fault = record->faults[0];
-    recycle(record);
+    record->read[0] = fault.ready;
+    recycle(stream, record);
   }
 
   // Leave the answer in the owner's record. True if that record is new.
@@ -103,15 +125,18 @@ class Device {
     const bool is_new = !open_.count(owner);
     if (is_new) open_.emplace(owner, spare_record());
     Record& record = *open_[owner];
+    if (record.filling && record.marked && record.marks[0].stream != stream.handle)
+      ok(driver.order_after_event(stream.handle, record.marks[0].event, 0));
+    fill_if_needed(stream, record);
     launch(stream, bounds, count, &record, suspect);
     mark(stream, record);
     return is_new;
   }
 
   // Call it before a capture begins, with 1, and after its end, with -1.
-  void count_capture(int change) {
+  void count_capture(const Stream& stream, int change) {
     std::lock_guard<std::mutex> lock(mutex_);
-    if (!replays_) replays_ = spare_record();
+    if (!replays_) fill_now(stream, *(replays_ = spare_record()));
     captures += change;
   }
 
@@ -131,23 +156,32 @@ class Device {
     return open_.count(owner);
   }
 
-  // A checkpoint: wait for the owner's checks, and not for the work queued since. Returns its record, or null.
-  // The record counts as unfinished until it is given to `recycle`.
-  Record* collect(i64 owner) {
+  // A checkpoint: wait for the owner's checks, and not for the work queued since. Copies out its first fault and first
+  // suspect, and returns its record, or null. The record counts as unfinished until it is given to `recycle`.
+  Record* collect(i64 owner, Fault* faults) {
     std::unique_lock<std::mutex> lock(mutex_);
     auto found = open_.extract(owner);
     if (!found) return nullptr;
     Record* record = found.mapped();
     collected_.push_back(record);
     lock.unlock();
+    const BesideCaptures allowed(driver);
     for (size_t at = 0; at < record->marked; at++) ok(driver.wait_for_event(record->marks[at].event));
+    for (bool suspect : {false, true})
+      if ((record->read[suspect] = record->has_fault(suspect))) faults[suspect] = record->faults[suspect];
     return record;
   }
 
-  void recycle(Record* record) {
-    if (record->has_fault(false) || record->has_fault(true)) zero(record->claimed, record->faults, 2);
+  void recycle(const Stream& stream, Record* record) {
+    for (bool suspect : {false, true}) {
+      if (!std::exchange(record->read[suspect], false)) continue;
+      record->faults[suspect] = {};
+      record->needs_fill = true;
+    }
+    if (record == replays_ && record->needs_fill) fill_now(stream, *record);
     record->marked = 0;
-    record->settled = true;
+    record->finished = true;
+    record->filling = false;
     std::lock_guard<std::mutex> lock(mutex_);
     collected_.erase(std::remove(collected_.begin(), collected_.end(), record), collected_.end());
     if (record != replays_) spare_.push_back(record);
@@ -155,11 +189,12 @@ class Device {
 
   // Whether every check that waits has finished and found nothing. This never waits.
   bool is_clean() {
+    const BesideCaptures allowed(driver);
     std::lock_guard<std::mutex> lock(mutex_);
     for (auto& [owner, record] : open_) {
-      for (size_t at = 0; !record->settled && at < record->marked; at++)
+      for (size_t at = 0; !record->finished && at < record->marked; at++)
         if (driver.query_event(record->marks[at].event)) return false;
-      record->settled = true;
+      record->finished = true;
       if (record->has_fault(false)) return false;
     }
     return collected_.empty();
@@ -167,6 +202,7 @@ class Device {
 
   // Portable and mapped: one address serves the host and every device.
   void* host_memory(size_t bytes) {
+    const BesideCaptures allowed(driver);
     void* memory;
     ok(driver.allocate_on_host(&memory, bytes, 3));
     return memory;
@@ -208,23 +244,36 @@ class Device {
     }
     record.marked = std::max(record.marked, at + 1);
     record.marks[at].stream = stream.handle;
-    record.settled = false;
+    record.finished = false;
     ok(driver.record_event(record.marks[at].event, stream.handle));
   }
 
-  void zero(int* claimed, Fault* faults, size_t count) {
-    std::memset(faults, 0, count * sizeof(Fault));
-    ok(driver.fill(claimed, 0, count));
-    ok(driver.wait_for_context());
+  void wait_for(const Stream& stream) {
+    const BesideCaptures allowed(driver);
+    ok(driver.wait_for_stream(stream.handle));
+  }
+
+  void fill_if_needed(const Stream& stream, Record& record) {
+    if (!record.needs_fill) return;
+    ok(driver.fill(record.claimed, 0, 2, stream.handle));
+    record.needs_fill = false;
+    record.filling = true;
+  }
+
+  // For the graphs' record. A graph may be launched on any stream, with no call of ours before it.
+  void fill_now(const Stream& stream, Record& record) {
+    fill_if_needed(stream, record);
+    wait_for(stream);
   }
 
   Record* spare_record() {
     if (spare_.empty()) {
       const size_t count = 2 * RECORDS_AT_A_TIME;
+      const BesideCaptures allowed(driver);
       void* claimed;
       ok(driver.allocate(&claimed, count * sizeof(int)));
       Fault* faults = static_cast<Fault*>(host_memory(count * sizeof(Fault)));
-      zero(static_cast<int*>(claimed), faults, count);
+      std::memset(faults, 0, count * sizeof(Fault));
       for (size_t at = 0; at < count; at += 2) spare_.push_back(new Record{static_cast<int*>(claimed) + at, faults + at});
     }
     Record* record = spare_.back();

@@ -2,11 +2,15 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 
 #include <optional>
 
 #include "context.h"
+
+namespace at {
+TORCH_API std::vector<int64_t> infer_dense_strides(IntArrayRef sizes, IntArrayRef strides);  // its header is slow to compile
+}
 
 namespace safeops {
 
@@ -110,11 +114,16 @@ inline void substitute(AppliedCheck& applied, c10::IValue* arguments) {
   const Check& check = *applied.check;
   Bound& bound = applied.bound;
   if (!check.replaces || (check.offsets && !bound.rising)) return;
+  // An op's result follows its inputs' strides, so the stand-in keeps their order, as `torch.empty_like` does.
   const at::Tensor& given = applied.tensor;
   const bool repeats = bound.facts.repeats;
-  const c10::IntArrayRef stored(reinterpret_cast<const int64_t*>(bound.size), bound.dims);
-  at::Tensor stand_in = at::empty(repeats ? stored : given.sizes(), given.options());
+  const auto sizes = repeats ? c10::IntArrayRef(reinterpret_cast<const int64_t*>(bound.size), bound.dims) : given.sizes();
+  at::Tensor stand_in = given.is_non_overlapping_and_dense()
+                            ? at::empty_strided(sizes, given.strides(), given.options())
+                            : at::empty_strided(sizes, at::infer_dense_strides(sizes, given.strides()), given.options());
   bound.stand_ins = stand_in.mutable_data_ptr();
+  bound.stand_ins_dense = stand_in.is_contiguous();
+  std::copy(stand_in.strides().begin(), stand_in.strides().end(), bound.stand_in_stride);
   if (repeats) stand_in = stand_in.expand(given.sizes());
   c10::IValue& argument = arguments[check.argument];
   if (applied.slot == NONE) {

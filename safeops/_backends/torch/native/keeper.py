@@ -165,7 +165,7 @@ def _fits_the_kernel(check: Waiting, tensor: Any) -> bool:
     rule = check.rule
     if tensor.dtype not in LETTERS or tensor.dim() > MOST_DIMS or tensor.is_neg() or KINDS[rule.kind].whole:
         return False
-    return not rule.ignore or (len(rule.ignore) == 1 and isinstance(rule.ignore[0], int))
+    return not rule.ignore or (list(map(type, rule.ignore)) == [int] and not tensor.is_floating_point())
 
 
 def _view(tensor: Any) -> CView:

@@ -115,7 +115,7 @@ ENTRY int safeops_check_later(Device* device, i64 owner, bool suspect, i64 count
 ENTRY int safeops_count_capture(Device* device, int change) {
   return status_of([&] {
     const Device::Stream stream(*device);
-    device->count_capture(change);
+    device->count_capture(stream, change);
   });
 }
 
@@ -129,13 +129,13 @@ ENTRY bool safeops_has_record(Device* device, i64 owner) { return device->has_re
 ENTRY int safeops_collect(Device* device, i64 owner, Record** record, Fault* faults) {
   return status_of([&] {
     const Device::Stream stream(*device);
-    if ((*record = device->collect(owner))) std::copy_n((*record)->faults, 2, faults);
+    *record = device->collect(owner, faults);
   });
 }
 
 ENTRY int safeops_recycle(Device* device, Record* record) {
   return status_of([&] {
     const Device::Stream stream(*device);
-    device->recycle(record);
+    device->recycle(stream, record);
   });
 }

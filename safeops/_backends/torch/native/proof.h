@@ -45,6 +45,9 @@ inline const char* prove(Device& device) {
   std::copy_n(std::initializer_list<int>{MINUS_ZERO, ONE, NOT_A_NUMBER, ONE + 1}.begin(), 4, table);
   const Range probabilities{0, 1, 0.5, false, true};
   if (ask(table, {nullptr, 'f', 1, {4}, {1}}, probabilities)[3] != HALF || !found(2, 2, NOT_A_NUMBER)) return "floats";
+  std::copy_n(std::initializer_list<int>{MINUS_ZERO | HALF, MINUS_ZERO | (ONE + 1)}.begin(), 2, table);
+  ask(table, {nullptr, 'f', 1, {2}, {1}}, {-1, 5, 0, false, true});
+  if (!found(1, 1, MINUS_ZERO | (ONE + 1))) return "floats below zero";
   return nullptr;
 }
 

@@ -1,7 +1,11 @@
 // A stand-in for libcuda with two devices, declared by NVIDIA's own header and following its documented rules.
 //
-// The simulated device runs each op at once, so a launch does too, to keep its place in the stream. What the host can
-// see of it is queued: its writes to host memory, and the events behind it, arrive only once the host has waited.
+// Each stream is a queue, and nothing in it happens until the host waits for it: no fill, no claim of a record, no write
+// to host memory and no event. The simulated device runs its own ops at once, so a kernel reads its values and writes
+// its stand-ins as it is launched, which is where stream order puts them among those ops.
+//
+// The rules for captures are those under cuThreadExchangeStreamCaptureMode in cuda.h, and under "Prohibited and
+// Unhandled Operations" in the CUDA programming guide.
 #include <cuda.h>
 
 #include <cstring>
@@ -9,17 +13,25 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <thread>
+#include <utility>
 
 #include "blocks.h"
 
+struct Capture {
+  CUstreamCaptureMode mode;
+  std::thread::id thread;
+};
 struct CUstream_st {
   CUcontext context;
   std::deque<std::function<void()>> queue;
-  bool capturing = false;
+  std::optional<Capture> capture;
 
   void run_one() {
-    queue.front()();
+    const auto work = std::move(queue.front());
     queue.pop_front();
+    work();
   }
 };
 struct CUfunc_st {
@@ -34,6 +46,7 @@ struct CUevent_st {
   CUcontext context;
   CUstream stream = nullptr;
   long recorded = 0, passed = 0;
+  bool captured = false;  // it was last recorded during a capture
 };
 
 // For the tests to read and set.
@@ -46,7 +59,7 @@ struct Panel {
 
 static std::recursive_mutex mutex;
 static CUctx_st contexts[2];
-static int captures;
+static thread_local CUstreamCaptureMode own_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 static thread_local CUcontext current;
 static thread_local CUstream current_streams[2];
 
@@ -56,7 +69,17 @@ static thread_local CUstream current_streams[2];
 #define IN_CONTEXT \
   LOCK;            \
   REQUIRE(current, CUDA_ERROR_INVALID_CONTEXT)
-#define OUTSIDE_CAPTURE REQUIRE(!captures, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+#define POTENTIALLY_UNSAFE REQUIRE(!forbids_unsafe_calls(), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+
+static bool forbids_unsafe_calls() {
+  for (const CUctx_st& context : contexts)
+    for (CUstream stream : context.streams) {
+      if (!stream->capture || stream->capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED) continue;
+      if (own_mode != CU_STREAM_CAPTURE_MODE_RELAXED && stream->capture->thread == std::this_thread::get_id()) return true;
+      if (own_mode == CU_STREAM_CAPTURE_MODE_GLOBAL && stream->capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL) return true;
+    }
+  return false;
+}
 
 static CUstream resolved(CUstream stream) { return stream ? stream : &current->legacy; }
 
@@ -69,8 +92,8 @@ template <typename Work>
 static CUresult wait(const Work& work) {
   {
     IN_CONTEXT;
-    OUTSIDE_CAPTURE;
-    work();
+    POTENTIALLY_UNSAFE;
+    if (const CUresult error = work()) return error;
   }
   return panel.on_wait && panel.on_wait() ? CUDA_ERROR_ASSERT : CUDA_SUCCESS;
 }
@@ -90,9 +113,11 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return 
 CUresult cuCtxGetCurrent(CUcontext* context) { return *context = current, CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) { return current = context, CUDA_SUCCESS; }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return std::swap(*mode, own_mode), CUDA_SUCCESS; }
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   IN_CONTEXT;
-  OUTSIDE_CAPTURE;
+  POTENTIALLY_UNSAFE;
   REQUIRE(!std::memcmp(image, "\177ELF", 4), CUDA_ERROR_INVALID_IMAGE);
   return *module = reinterpret_cast<CUmodule>(current), CUDA_SUCCESS;
 }
@@ -104,16 +129,17 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 
 CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned) {
   IN_CONTEXT;
-  OUTSIDE_CAPTURE;
+  POTENTIALLY_UNSAFE;
   return *memory = std::memset(std::malloc(bytes), 0x5a, bytes), CUDA_SUCCESS;
 }
 
 CUresult cuMemAlloc(CUdeviceptr* memory, size_t bytes) { return cuMemHostAlloc(reinterpret_cast<void**>(memory), bytes, 0); }
 
-CUresult cuMemsetD32(CUdeviceptr memory, unsigned value, size_t count) {
+CUresult cuMemsetD32Async(CUdeviceptr memory, unsigned value, size_t count, CUstream stream) {
   IN_CONTEXT;
-  OUTSIDE_CAPTURE;
-  return std::fill_n(reinterpret_cast<unsigned*>(memory), count, value), CUDA_SUCCESS;
+  REQUIRE(!resolved(stream)->capture, CUDA_ERROR_NOT_SUPPORTED);  // CUDA would capture it, which is not modelled
+  resolved(stream)->queue.push_back([=] { std::fill_n(reinterpret_cast<unsigned*>(memory), count, value); });
+  return CUDA_SUCCESS;
 }
 
 struct Node {
@@ -122,12 +148,16 @@ struct Node {
 };
 static std::vector<Node> captured;
 
+// The kernel runs on a record of its own. What it did there happens to the real one when the stream gets that far.
 static bool run(Node node, CUstream stream) {
   Fault written{};
-  Fault* host = const_cast<Fault*>(node.launch.fault);
-  node.launch.fault = host ? &written : nullptr;
+  int won = 0;
+  Fault* host = const_cast<Fault*>(std::exchange(node.launch.fault, node.launch.fault ? &written : nullptr));
+  int* claimed = std::exchange(node.launch.claimed, &won);
   if (!blocks::run(node.launch, node.columns, node.rows)) return false;
-  if (written.ready) stream->queue.push_back([=] { *host = written; });
+  stream->queue.push_back([=] {
+    if (won && atomicCAS(claimed, 0, 1) == 0) *host = written;
+  });
   return true;
 }
 
@@ -141,7 +171,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned columns, unsigned rows, un
   panel.launches++;
   if (panel.spoil) return CUDA_SUCCESS;
   Node node{*static_cast<Launch*>(parameters[0]), columns, rows};
-  if (stream->capturing) {
+  if (stream->capture) {
     captured.push_back(node);
     panel.on_capture(captured.size() - 1);
     node.launch.fault = nullptr;  // the simulated ops behind it run even now, and need its stand-ins
@@ -152,11 +182,22 @@ CUresult cuLaunchKernel(CUfunction function, unsigned columns, unsigned rows, un
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   IN_CONTEXT;
-  return *status = resolved(stream)->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+  return *status = resolved(stream)->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
 }
 
-CUresult cuStreamSynchronize(CUstream stream) { return wait([&] { drain(resolved(stream)); }); }
-CUresult cuCtxSynchronize() { return wait([] { std::for_each(current->streams.begin(), current->streams.end(), drain); }); }
+CUresult cuStreamSynchronize(CUstream stream) {
+  return wait([&] {
+    REQUIRE(!resolved(stream)->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    return drain(resolved(stream)), CUDA_SUCCESS;
+  });
+}
+
+CUresult cuCtxSynchronize() {
+  return wait([] {
+    for (CUstream stream : current->streams) REQUIRE(!stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    return std::for_each(current->streams.begin(), current->streams.end(), drain), CUDA_SUCCESS;
+  });
+}
 
 CUresult cuEventCreate(CUevent* event, unsigned) {
   IN_CONTEXT;
@@ -167,21 +208,33 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   IN_CONTEXT;
   stream = resolved(stream);
   REQUIRE(event->context == stream->context, CUDA_ERROR_INVALID_HANDLE);
-  REQUIRE(!stream->capturing, CUDA_ERROR_CAPTURED_EVENT);  // CUDA would refuse every later wait for this event
+  if ((event->captured = stream->capture.has_value())) return CUDA_SUCCESS;
   event->stream = stream;
   stream->queue.push_back([event, number = ++event->recorded] { event->passed = std::max(event->passed, number); });
   return CUDA_SUCCESS;
 }
 
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  IN_CONTEXT;
+  REQUIRE(!resolved(stream)->capture && !event->captured, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+  resolved(stream)->queue.push_back([event, then = *event] {
+    while (event->passed < then.recorded) then.stream->run_one();
+  });
+  return CUDA_SUCCESS;
+}
+
 CUresult cuEventQuery(CUevent event) {
   LOCK;
-  OUTSIDE_CAPTURE;
+  POTENTIALLY_UNSAFE;
+  REQUIRE(!event->captured, CUDA_ERROR_CAPTURED_EVENT);
   return event->passed < event->recorded ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
 CUresult cuEventSynchronize(CUevent event) {
   return wait([&] {
+    REQUIRE(!event->captured, CUDA_ERROR_CAPTURED_EVENT);
     while (event->passed < event->recorded) event->stream->run_one();
+    return CUDA_SUCCESS;
   });
 }
 
@@ -201,10 +254,14 @@ void use_default_stream(int device) { current_streams[device] = nullptr; }
 
 static CUstream own_stream() { return current_streams[0] ? current_streams[0] : &contexts[0].legacy; }
 
-void set_capturing(bool on) {
+void begin_capture(CUstreamCaptureMode mode) {
   LOCK;
-  captures += on - own_stream()->capturing;
-  own_stream()->capturing = on;
+  own_stream()->capture = Capture{mode, std::this_thread::get_id()};
+}
+
+void end_capture() {
+  LOCK;
+  own_stream()->capture.reset();
 }
 
 bool run_captured(long number) {

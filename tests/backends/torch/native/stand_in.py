@@ -16,6 +16,7 @@ from safeops._backends.torch.native.keeper import KEEPER
 from tests.backends.torch import graphs
 
 HERE = Path(__file__).parent
+GLOBAL, THREAD_LOCAL, RELAXED = range(3)  # CUDA's modes of capture
 _WAIT = ctypes.CFUNCTYPE(ctypes.c_int)
 _CAPTURE = ctypes.CFUNCTYPE(None, ctypes.c_long)
 
@@ -51,6 +52,13 @@ def build():
     return str(library)
 
 
+def bind_context(driver):
+    """As torch does on a thread that uses the first GPU."""
+    context = ctypes.c_void_p()
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    driver.cuCtxSetCurrent(context)
+
+
 @functools.cache
 def attach():
     """Make the simulated device a GPU for the native checks. Returns the driver, with its `panel`."""
@@ -58,6 +66,7 @@ def attach():
     driver = ctypes.CDLL(path)
     driver.has_work.restype = ctypes.c_bool
     driver.panel = Panel.in_dll(driver, "panel")
+    bind_context(driver)
     sync, capturing = simulator._sync, simulator._capturing
 
     def on_wait():
@@ -74,11 +83,11 @@ def attach():
     @contextlib.contextmanager
     def capturing_both():
         with capturing():
-            driver.set_capturing(True)
+            driver.begin_capture(GLOBAL)
             try:
                 yield
             finally:
-                driver.set_capturing(False)
+                driver.end_capture()
 
     driver.panel.on_wait = _WAIT(on_wait)
     driver.panel.on_capture = _CAPTURE(lambda number: graphs.add_node(functools.partial(driver.run_captured, number)))
