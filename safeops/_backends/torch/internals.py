@@ -386,15 +386,21 @@ def takes_numbers(op: Any) -> bool:
     return bool(_C._should_allow_numbers_as_tensors(op.name().partition("::")[2].partition(".")[0]))
 
 
-def hermetic_switch() -> Callable[[bool], None]:
+def hermetic_switch() -> Callable[[bool], None] | None:
     """Sets this thread's hermetic mode. From 1.13 to 2.2 torch turns that on around each Python kernel."""
     import ctypes
 
-    switch = getattr(ctypes.PyDLL(_C.__file__), "_ZN3c104impl19HermeticPyObjectTLS9set_stateEb", None)
-    if switch is None:
-        return lambda _: None
-    switch.argtypes, switch.restype = [ctypes.c_bool], None
-    return switch  # type: ignore[no-any-return]
+    library, symbol = _C.__file__, "_ZN3c104impl19HermeticPyObjectTLS9set_stateEb"
+    if sys.platform == "win32":  # names are mangled otherwise, and a library does not show those of its dependencies
+        library, symbol = f"{torch.__path__[0]}/lib/c10.dll", "?set_state@HermeticPyObjectTLS@impl@c10@@SAX_N@Z"
+    switch = getattr(ctypes.PyDLL(library), symbol, None)
+    if switch is not None:
+        switch.argtypes, switch.restype = [ctypes.c_bool], None
+    return switch
+
+
+def runs_kernels_hermetically() -> bool:
+    return tuple(map(int, torch.__version__.split(".")[:2])) < (2, 3)  # nothing else shows it
 
 
 def keys_after(key: Any) -> Any:

@@ -1,13 +1,19 @@
 """A torch that lacks a private hook gets the next mechanism, or loses one patch with a reason."""
 
+import ctypes
 import json
+import os
+import sys
+import types
 import warnings
 
 import pytest
 import torch
 
 import safeops
+from safeops._backends.torch import internals
 from safeops._backends.torch.intercept import mechanism
+from safeops._backends.torch.intercept.legacy import keyless
 from tests.backends.torch.reach import WRAPS
 from tests.process import output_of, run_python
 
@@ -72,6 +78,25 @@ def test_the_older_mechanisms_check_and_remedy_on_a_device():
         {"mechanism": "KeylessKernels", "unguarded": [], "at once": []},
         {"mechanism": "Wrappers", "unguarded": ["index"], "at once": ["defer", "skip"]},
     ]
+
+
+def test_on_windows_the_hermetic_switch_is_looked_for_in_c10_under_its_name_there(monkeypatch):
+    """Windows itself is not run: a table stands for what its loader finds."""
+    switch = types.SimpleNamespace()
+    exports = {"c10.dll": {"?set_state@HermeticPyObjectTLS@impl@c10@@SAX_N@Z": switch}}
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        patch.setattr(ctypes, "PyDLL", lambda path: types.SimpleNamespace(**exports.get(os.path.basename(path), {})))
+        found = internals.hermetic_switch()
+    assert found is switch
+
+
+@pytest.mark.skipif(WRAPS, reason="this torch has no Python kernels")
+def test_python_kernels_are_not_used_if_they_would_run_hermetically(monkeypatch):
+    monkeypatch.setattr(internals, "hermetic_switch", lambda: None)
+    monkeypatch.setattr(torch, "__version__", "2.1.0")
+    with pytest.raises(LookupError, match="hermetic"):
+        keyless.KeylessKernels()
 
 
 def test_a_factory_falls_back_by_name_or_is_skipped_with_a_reason():

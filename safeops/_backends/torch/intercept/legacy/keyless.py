@@ -25,8 +25,11 @@ from safeops._core.runtime import pipeline
 class KeylessKernels(dispatcher.Kernels):
     def __init__(self) -> None:
         super().__init__()
-        switch = self._set_hermetic = internals.hermetic_switch()
-        gc.callbacks.append(lambda *_: switch(False))
+        switch = internals.hermetic_switch()
+        if switch is None and internals.runs_kernels_hermetically():
+            raise LookupError("hermetic mode cannot be switched off")  # so the next mechanism is used
+        self._set_hermetic = switch or (lambda _: None)
+        gc.callbacks.append(lambda *_: self._set_hermetic(False))
 
     def _probe(self, op: Any, keys: Any) -> None:
         internals.require_resolving(op)
