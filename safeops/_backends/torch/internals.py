@@ -6,7 +6,6 @@ and then costs one mechanism or one patch.
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import operator
@@ -520,6 +519,3 @@ def hook_states(module: Module) -> list[Any]:
 
 def storage_address(tensor: Tensor) -> int:
     return int(tensor.data_ptr() - tensor.storage_offset() * tensor.element_size())
-
-
-running_loop = asyncio._get_running_loop  # the standard library's, in every release; it raises nothing outside a loop

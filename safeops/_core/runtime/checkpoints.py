@@ -28,10 +28,16 @@ def settle(ledger: Ledger) -> None:
         ledger.clear()
         state.busy.discard(ledger)
         state.stand_ins.clear()
-        faults = [fault for record in records.values() for fault in record.faults()]
-        for keeper in state.keepers.values():
-            faults += [fault for device in keeper.devices(ledger) for fault in keeper.faults(ledger, device)]
-        state.tainted |= any(KINDS[fault.violation.rule.kind].harmless is not None for fault in faults)
+        try:
+            faults = [fault for record in records.values() for fault in record.faults()]
+            for keeper in state.keepers.values():
+                faults += [fault for device in keeper.devices(ledger) for fault in keeper.faults(ledger, device)]
+        except BaseException:
+            if any(_devices(ledger)):  # the gate announces a native record only once, when it opens it
+                state.busy.add(ledger)
+            raise
+        if any(KINDS[fault.violation.rule.kind].harmless is not None for fault in faults):
+            state.tainted = True
         state.unread.discard(ledger)
         if held:
             hold(ledger, *held)

@@ -24,7 +24,7 @@ class Ledger:
     def __init__(self, book: Book, owner: Callable[[], Any]) -> None:
         self.book, self.owner = book, owner  # the owner is held weakly
         self.number = next(_numbers)
-        """By which the native gate knows it."""
+        """The number that identifies this ledger in C++."""
         self.lock = threading.RLock()
         self.feeds_gradients = False
         """One of its calls was differentiable, so a step on another thread may depend on it."""

@@ -23,7 +23,6 @@ thread = _Thread()
 
 
 def running() -> Any:
-    """`Context::owner` in torch's native/context.h does the same."""
     asyncio = sys.modules.get("asyncio.tasks")
     loop = asyncio and sys.modules["asyncio.events"]._get_running_loop()
     return (asyncio and loop and asyncio.current_task(loop)) or thread.owner

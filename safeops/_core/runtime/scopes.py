@@ -7,12 +7,14 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import Token
 from typing import Any
 
 from safeops._core import settings
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import checkpoints, nesting, owners
 from safeops._core.runtime.ledger import Book, Ledger
+from safeops._core.runtime.signals import ACTIVE, signals
 from safeops._core.runtime.state import Scope, innermost, state
 
 _lending = threading.Lock()
@@ -49,6 +51,8 @@ def expect_late_faults() -> None:
         for listener in state.on_new_policy:
             listener(Policy(settings.Settings(mode="async")))
         state.late = state.waits = True
+        state.note_change()
+    signals[ACTIVE] = True
 
 
 def enable(options: Mapping[str, Any]) -> None:
@@ -56,7 +60,9 @@ def enable(options: Mapping[str, Any]) -> None:
     state.process = state.outside = Scope(policy, state.books[policy.mode])
     state.lingering = [policy for policy in state.lingering if policy.outlasts_scope]
     state.policies.clear()
-    state.kept, state.plans = [], {}
+    state.kept = []
+    state.drop_plans()
+    signals[ACTIVE] = True
     _changed()
 
 
@@ -94,14 +100,29 @@ def _linger(policy: Policy) -> None:
         if id(policy) in state.reporting:
             return
         state.reporting[id(policy)] = policy
-        state.plans = {}
+        state.drop_plans()
         if any(known.settings == policy.lasting_settings for known in state.lingering):
             return
         policy = policy.lasting()
     state.lingering = [policy, *state.lingering]
-    state.plans = {}
     if state.process is None:
         state.outside = Scope(policy, state.books[policy.mode], checks=False)
+    state.drop_plans()
+
+
+def _open(scope: Scope) -> Token[Scope | None]:
+    state.open_scopes += 1
+    signals[ACTIVE] = True
+    token = innermost.set(scope)
+    state.note_new_caller()
+    return token
+
+
+def _close(scope: Scope, token: Token[Scope | None]) -> None:
+    state.open_scopes -= 1
+    innermost.reset(token)
+    state.note_new_caller()
+    _keep_for_faults(scope)
 
 
 @contextmanager
@@ -114,7 +135,7 @@ def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> It
     if outer is not None:
         loss, training = loss or outer.in_loss, training or outer.training
     scope = Scope(policy, book, True, loss, training)
-    token = innermost.set(scope)
+    token = _open(scope)
     if policy.traces:
         _follow_tracing(+1)
     try:
@@ -124,8 +145,7 @@ def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> It
             checkpoints.refuse(checkpoints.first_fault(_finished(book)), error)
         raise
     finally:  # after any other way out, such as Ctrl-C, a fault stays with its owner for a later checkpoint
-        innermost.reset(token)
-        _keep_for_faults(scope)
+        _close(scope, token)
         if policy.traces:
             _follow_tracing(-1)
     if mode.guards and (is_outermost or mode.votes):
@@ -139,12 +159,11 @@ def borrowed(policy: Policy) -> Iterator[None]:
     outer = innermost.get() or state.process
     book = outer.book if outer is not None and outer.policy.mode is policy.mode else state.books[policy.mode]
     scope = Scope(policy, book, True, False, outer is not None and outer.training)
-    token = innermost.set(scope)
+    token = _open(scope)
     try:
         yield
     finally:
-        innermost.reset(token)
-        _keep_for_faults(scope)
+        _close(scope, token)
 
 
 def _keep_for_faults(scope: Scope) -> None:

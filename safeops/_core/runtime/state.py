@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Callable, NamedTuple, Protocol
 
@@ -20,6 +20,7 @@ from safeops._core.runtime.ledger import Book, Ledger
 from safeops._core.runtime.location import Line
 from safeops._core.runtime.modes import MODES, Mode
 from safeops._core.runtime.records import Waiting
+from safeops._core.runtime.signals import ACTIVE, GENERATION, NEWS, TAINTED, Unread, signals
 from safeops._core.runtime.sites import Fault, Sites
 from safeops._core.samples.batches import Recent
 
@@ -33,6 +34,7 @@ class Scope(NamedTuple):
 
 
 innermost: ContextVar[Scope | None] = ContextVar("safeops_scope", default=None)
+"""Whoever sets or resets it must then call `state.note_new_caller`."""
 
 
 class Training(Protocol):
@@ -116,8 +118,14 @@ class State:
         """Called with the order and the bound of each check that Python leaves on a device, if its policy traces."""
         self.recent: Recent
         self.sites = Sites()
-        self.clock = itertools.count()
+        self.clock: Iterator[int] = itertools.count()
         """Numbers the checks that wait, so that the first fault wins."""
+        # Native code replaces these two when it is loaded.
+        self.note_new_caller: Callable[[], None] = lambda: None
+        """Call it when this thread has entered or left a scope, or has begun to work for another owner."""
+        self.deliver_news: Callable[[set[Ledger]], None] = lambda busy: None
+        self.plans: dict[Any, Any] = {}
+        self.open_scopes = 0  # on all threads
 
         self.reset()
 
@@ -129,21 +137,47 @@ class State:
         self.rank: int | None = None  # if a backend knows better than the launcher's variables
         self.books = {mode: Book(mode) for mode in MODES.values()}
         """The process's. Scopes use that of `skip` too, since its faults wait past their end."""
-        self.busy: set[Ledger] = set()
-        """The ledgers that hold anything."""
-        self.unread: set[Ledger] = set()
-        """Those of them with a portable record, which the native gate cannot look into."""
+        self._busy: set[Ledger] = set()
+        self.deliver_news(set())
+        self.unread: set[Ledger] = Unread()
+        """The ledgers with a portable record, which the native gate cannot look into."""
         self.stand_ins: dict[int, Any] = {}
         """Those of the forward pass, for its gradient to use again."""
         self.late = False
         """Compiled code or a captured graph runs on a GPU, so a fault may wait even in `raise`."""
         self.switch_off()
 
+    @property
+    def busy(self) -> set[Ledger]:
+        """The ledgers that hold anything."""
+        if signals[NEWS]:
+            self.deliver_news(self._busy)
+        return self._busy
+
+    @property
+    def tainted(self) -> bool:
+        """An argument has been bad, and autograd may still hold it."""
+        return bool(signals[TAINTED])
+
+    @tainted.setter
+    def tainted(self, value: bool) -> None:
+        signals[TAINTED] = value
+
+    def note_change(self) -> None:
+        """Have native code drop the answers that it has kept. Call it after the change."""
+        signals[GENERATION] += 1
+
+    def drop_plans(self) -> None:
+        """Call it after a change in what is in force."""
+        _alive_until_then, self.plans = self.plans, {}  # native code knows a policy by its address
+        self.note_change()
+
     def disown(self) -> None:
         """A forked child answers only for its own faults and events."""
         for book in {*self.books.values(), *(ledger.book for ledger in self.busy)}:
             book.ledgers.clear()
-        self.history, self.busy, self.unread = History(), set(), set()
+        self.history, self._busy, self.unread = History(), set(), Unread()
+        self.note_change()
         self.recent = Recent()
 
     def switch_off(self) -> None:
@@ -161,12 +195,13 @@ class State:
         """The passing ones that have been entered, by their `id`."""
         self.latest: weakref.WeakKeyDictionary[Any, Policy] = weakref.WeakKeyDictionary()
         """Each owner's latest passing policy, whose backward pass and step may still be to come."""
-        self.plans: dict[Any, Any] = {}
         self.waits = False  # a fault may be pending at an optimizer step
         self.last_sound: dict[str, tuple[str, Line]] = {}
         """For debug mode: by device type, the latest op around which a wait succeeded."""
-        self.tainted = False  # an argument has been bad, and autograd may still hold it
+        self.tainted = False
         self.recent = Recent()
+        self.drop_plans()
+        signals[ACTIVE] = len(self.busy) + self.open_scopes  # a waiting fault still raises at the host's next read
 
     def scope_policies(self) -> list[Policy]:
         return _alive(self.policies)

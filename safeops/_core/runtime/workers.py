@@ -27,6 +27,7 @@ def on_behalf() -> Iterator[None]:
 
 def _job(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     outer, owners.thread.owner = owners.thread.owner, owners.Owner()
+    state.note_new_caller()
     try:
         result = function(*args, **kwargs)
     except Exception as error:
@@ -37,6 +38,7 @@ def _job(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return result
     finally:
         owners.thread.owner = outer
+        state.note_new_caller()
 
 
 def _submit(submit: Callable[..., Any], pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

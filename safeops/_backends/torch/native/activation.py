@@ -10,7 +10,7 @@ import sysconfig
 import torch
 
 from safeops._backends.torch.intercept import mechanism
-from safeops._backends.torch.native import building, gates
+from safeops._backends.torch.native import building, gates, interpreter
 from safeops._backends.torch.native.cache import Cache
 from safeops._backends.torch.native.keeper import KEEPER
 from safeops._backends.torch.native.library import NativeError
@@ -66,4 +66,6 @@ def _why_unfit() -> str | None:
         return "the native checks need a Python with a GIL"
     if not mechanism.replaces_kernels():
         return f"the native checks need torch 2.9 or later, not {torch.__version__}"
+    if interpreter.LAYOUT is None:
+        return f"the native checks need CPython 3.10 to 3.14, not {sys.implementation.cache_tag}"
     return None

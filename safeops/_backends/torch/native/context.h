@@ -1,11 +1,14 @@
-// What is in force for a call. The gate reads it from safeops's own objects, under the GIL, and runs none of its code
-// unless it meets a setting or a line for the first time. routes.py answers those questions.
+// What is in force for a call. Python works that out, in answers.py. Each thread keeps the answers, which never
+// change, and drops them all when the settings do. So a call that the thread has made before needs no GIL.
 #pragma once
 
 #include <torch/csrc/autograd/function.h>
 
+#include <array>
+#include <unordered_map>
+
 #include "declarations.h"
-#include "device.h"
+#include "gpu.h"
 #include "interpreter.h"
 
 namespace torch::autograd {
@@ -18,20 +21,22 @@ enum Level { OUTSIDE, CHECKED, REWRITING, UNGUARDED };
 enum Action { TO_PYTHON, PASS, TRY, CHECK, DEFER, VOTE, DISARM };
 enum Sign { NO_SIGN, MIXED_DEVICES, STRIDED_INT32, HALF_PRECISION };
 
+// Once the library is loaded, `nesting.thread` keeps these two here.
+inline thread_local i64 level = OUTSIDE;
+inline thread_local bool learning = false;
+// Python adds one whenever this thread enters or leaves a scope, or starts to work for another owner.
+inline thread_local i64 caller_changes = 0;
+
+inline std::atomic<i64> next_order;  // `state.clock`
+inline auto& stricter_gradient = *new std::string;  // `STRICTER_GRADIENT` in adapter.py
+
 // What to do with the calls of one op, on one device, under one policy.
 struct Route {
-  i64 action, guarded, hides_inner_ops, sign, warns, writes;
-  Device* device;  // null for the CPU
-  i64 count;       // NONE if the op's checks are a Python function
+  i64 action, provisional, guarded, hides_inner_ops, sign, warns, writes;
+  Gpu* device;  // null for the CPU
+  i64 count;    // NONE if the op's checks are a Python function
   Check checks[2];
 };
-
-// The fields of `LINKS` in routes.py.
-struct Links {
-  Object state, thread, innermost, route, site, files, file_kind, owners, running_loop, current_task, ledger_in, optimizers;
-  std::string stricter_gradient;
-};
-inline Links* links;  // never freed, since Python may be gone by then
 
 // Where a call's tensors are.
 struct Placement {
@@ -39,131 +44,190 @@ struct Placement {
   bool on_host = false, on_several = false;
 };
 
-// The bits of a file's kind: its rank as `location.locate` orders them, then three flags.
+// Where the faults of one owner wait. It stands for a `Ledger` of ledger.py.
+struct Ledger {
+  explicit Ledger(const Answer& answer) : number(answer.integer("number")), python(answer.object) {}
+
+  const i64 number;
+  const Reference python;
+  bool feeds_gradients = false;  // Python has been told so
+};
+
+// What `answers.code` says of a function: its rank as `location.origin` gives it, then three flags.
 enum { USER = 0, FRAMEWORK = 2, HIDDEN = 3, RANK = 3, OURS = 4, ENGINE = 8, COMPILED = 16 };
 
-inline i64 kind_of(const Object& frame, Object& file) {
-  file = Object::own(PyFrame_GetCode(frame.get()))[NAME(co_filename)];
-  _object* known = PyDict_GetItem(links->files.get(), file.get());
-  return known ? PyLong_AsLongLong(known) : links->file_kind(Object::own(Py_BuildValue("(O)", frame.get()))).integer();
-}
-
-inline bool is_built_in_gradient() {
-  Object file;
-  for (auto frame = Object::share(PyEval_GetFrame()); !frame.is_none(); frame = Object::maybe(PyFrame_GetBack(frame.get()))) {
-    const i64 kind = kind_of(frame, file);
-    if (kind & OURS) continue;
-    if (kind & ENGINE) break;
-    return false;
+struct Hash {
+  template <size_t N>
+  size_t operator()(const std::array<i64, N>& key) const noexcept {
+    size_t mixed = 0;
+    for (i64 word : key) mixed = (mixed ^ word) * 0x9e3779b97f4a7c15;
+    return mixed;
   }
-  const auto node = torch::autograd::get_current_node();
-  return !node || node->name() != links->stricter_gradient;
-}
+};
+template <size_t N, typename Value>
+using Table = std::unordered_map<std::array<i64, N>, Value, Hash>;
 
-// As `location.in_compiled_code`.
-inline bool in_compiled_code() {
-  Object file;
-  for (auto frame = Object::share(PyEval_GetFrame()); !frame.is_none(); frame = Object::maybe(PyFrame_GetBack(frame.get()))) {
-    const i64 kind = kind_of(frame, file);
-    if (kind & COMPILED) return true;
-    if ((kind & RANK) < FRAMEWORK) break;
-  }
-  return false;
-}
+// All that Python has told one thread since the settings last changed.
+struct Plan {
+  struct Caller {
+    std::array<i64, 4> stamp{-1};  // the rest holds for as long as this does
+    i64 scope;
+    std::shared_ptr<Ledger> ledger;  // null until a check has to wait
+  };
+  struct Code {
+    i64 traits;
+    std::optional<Reference> reference;  // so that no other code can get its address
+  };
 
-// The user's line, and the library's that made the call.
-struct Lines {
-  Object user, library;
-  int user_number = 0, library_number = 0;
+  i64 generation;
+  Caller callers[2];  // for ordinary calls, and for the hooks of a backward pass
+  Table<3, Route> routes;
+  Table<13, i64> sites;
+  std::unordered_map<i64, Code> codes;
+  std::unordered_map<std::string, _object*> guards;  // of the checks in compiled graphs, by their text
+  std::optional<std::vector<i64>> weights;           // the addresses of the optimizers' memory, in order
 
-  Lines() {
-    i64 best = HIDDEN;
-    Object file;
-    for (auto frame = Object::share(PyEval_GetFrame()); !frame.is_none() && best != USER;
-         frame = Object::maybe(PyFrame_GetBack(frame.get()))) {
-      const i64 rank = kind_of(frame, file) & RANK;
-      if (rank >= best) continue;
-      best = rank;
-      (rank == USER ? user_number : library_number) = PyFrame_GetLineNumber(frame.get());
-      (rank == USER ? user : library) = std::move(file);
-    }
+  // An answer may run guarded ops of its own and so replace the plan, which is why a call shares its ownership.
+  static std::shared_ptr<Plan> current() {
+    static thread_local std::shared_ptr<Plan> plan;
+    const i64 generation = signal(GENERATION);
+    if (!plan || plan->generation != generation) (plan = std::make_shared<Plan>())->generation = generation;
+    return plan;
   }
 };
 
+// One call's view of the plan.
 class Context {
  public:
-  Context(_object* guard, const Placement& placement, bool inside) : guard_(guard) {
-    const i64 level = std::max<i64>(links->thread[NAME(level)].integer(), inside);
-    Object own = links->innermost();
-    const bool in_scope = !own.is_none();
-    scope_ = in_scope ? std::move(own) : links->state[NAME(outside)];
-    if (scope_.is_none() || level == UNGUARDED) return;
-    in_backward_ = !level && torch::autograd::get_current_graph_task_id() != -1;
-    const bool gradient = in_backward_ && is_built_in_gradient();
-    if (in_backward_ && !gradient && !in_scope)
-      if (Object lent = links->state[NAME(backward)]; !lent.is_none()) scope_ = std::move(lent);
-    policy_ = scope_[NAME(policy)];
-    const bool late = !placement.device.is_cpu() && links->state[NAME(late)].is_true() && in_compiled_code();
-    const bool flags[] = {level > 0, gradient, scope_[NAME(checks)].is_true(), scope_[NAME(in_loss)].is_true(), placement.on_host, late};
-    i64 call = i64(placement.device.type()) << 8 | uint8_t(placement.device.index());
-    for (bool flag : flags) call = call << 1 | flag;
-    call_ = Object::own(PyLong_FromLongLong(call));
-    const Object key = Object::own(Py_BuildValue("(OOO)", policy_.get(), guard, call_.get()));
-    route = reinterpret_cast<const Route*>(remembered(links->state[NAME(plans)], key, links->route).integer());
+  // The guard of a check in a compiled graph, or null if only Python can make that check.
+  _object* guard_of(const std::string& text) {
+    if (const auto known = plan_->guards.find(text); known != plan_->guards.end()) return known->second;
+    const Answer answer("guard", "(s)", text.c_str());
+    return answer.is_none() ? nullptr : plan_->guards[text] = answer.object;  // Python keeps it for good
   }
 
-  const Route* route = nullptr;  // null if nothing is in force
+  // Null if nothing is in force.
+  const Route* route(_object* guard, const Placement& placement) {
+    if (level == UNGUARDED) return nullptr;
+    const int pass = level ? -1 : torch::autograd::get_current_graph_task_id();
+    const bool gradient = pass != -1 && is_built_in_gradient();
+    hook_of_ = gradient ? -1 : pass;
+    guard_ = guard;
+    scope_ = caller().scope;
+    if (!scope_) return nullptr;
+    const bool late = !placement.device.is_cpu() && scope_ & EXPECTS_LATE_FAULTS && in_compiled_code();
+    kind_ = i64(placement.device.type()) << 8 | uint8_t(placement.device.index());
+    for (bool flag : {level > 0, gradient, hook_of_ != -1, placement.on_host, late}) kind_ = kind_ << 1 | flag;
 
-  // Whether autograd may hold a bad argument that only Python knows of.
-  bool is_in_doubt() const { return links->state[NAME(tainted)].is_true() || links->state[NAME(unread)].is_true(); }
-  bool anything_waits() const { return links->state[NAME(busy)].is_true(); }
-  bool step_surely_follows() const { return at::GradMode::is_enabled() && links->thread[NAME(learning)].is_true(); }
-
-  // Whether a tensor may share the memory of an optimizer's weight.
-  bool may_be_weight(const at::Tensor& tensor) const {
-    const Object addresses = links->optimizers[NAME(addresses)];
-    if (addresses.is_none()) return true;
-    const Object address = Object::own(PyLong_FromLongLong(reinterpret_cast<i64>(tensor.storage().data())));
-    return PySet_Contains(addresses.get(), address.get()) != 0;
+    const std::array key{scope_, i64(guard), kind_};
+    if (const auto known = plan_->routes.find(key); known != plan_->routes.end()) return &known->second;
+    std::memcpy(&fresh_, Answer("route", "(OL)", guard, kind_).bytes().data(), sizeof fresh_);
+    return fresh_.provisional ? &fresh_ : &plan_->routes.emplace(key, fresh_).first->second;
   }
 
-  // The ledger of whoever the call belongs to, or None.
-  Object ledger() const {
-    const Object whose = owner();
-    if (whose.is_none()) return {};
-    const Object book = scope_[NAME(book)], id = Object::own(PyLong_FromLongLong(reinterpret_cast<i64>(whose.get())));
-    _object* known = PyDict_GetItem(book[NAME(ledgers)].get(), id.get());
-    return known ? Object::share(known) : links->ledger_in(Object::own(Py_BuildValue("(OO)", book.get(), whose.get())));
+  // Whether a tensor shares the memory of an optimizer's weight.
+  bool is_weight(const at::Tensor& tensor) {
+    plan_->weights.reset();
+    if (!plan_->weights) {
+      const Answer answer("weights", "()");
+      std::vector<i64> addresses(answer.bytes().size() / sizeof(i64));
+      std::memcpy(addresses.data(), answer.bytes().data(), answer.bytes().size());
+      plan_->weights = std::move(addresses);
+    }
+    return std::binary_search(plan_->weights->begin(), plan_->weights->end(), i64(tensor.storage().data()));
+  }
+
+  // That of whoever the call belongs to, or null if that cannot be told.
+  std::shared_ptr<Ledger> ledger() {
+    if (auto known = caller().ledger) return known;
+    std::shared_ptr<Ledger> found;
+    if (const Answer answer("ledger", "(i)", int(hook_of_ != -1)); !answer.is_none()) found = std::make_shared<Ledger>(answer);
+    return caller().ledger = found;
   }
 
   // Give each bound what the host will need to word its fault.
-  void describe(AppliedChecks& applied) const {
-    const Lines lines;
+  void describe(const Route& route, AppliedChecks& applied) {
+    const auto [user, library] = lines();
     for (AppliedCheck& each : applied) {
       const Range& range = each.range;
-      const bool sized = each.check->measure != FIXED && std::isfinite(range.high);
-      const Object key = Object::own(Py_BuildValue(
-          "(OOOLLLLLiOiOi)", policy_.get(), guard_, call_.get(), i64(each.check - route->checks), range.part, each.slot,
-          each.dim, range.ignore, int(sized), lines.user.get(), lines.user_number, lines.library.get(), lines.library_number));
+      const i64 position = each.check - route.checks, sized = each.check->measure != FIXED && std::isfinite(range.high);
+      const std::array key{scope_, i64(guard_), kind_, position, range.part, each.slot, each.dim, range.ignore, sized,
+                           user.code, user.instruction, library.code, library.instruction};
+      auto site = plan_->sites.find(key);
+      if (site == plan_->sites.end()) {
+        const Answer answer("site", "(OLLLLLLL)", guard_, kind_, sized, position, range.part, each.slot, each.dim, range.ignore);
+        site = plan_->sites.emplace(key, answer.integer()).first;
+      }
       Facts& facts = each.bound.facts;
-      facts.site = remembered(links->state[NAME(plans)], key, links->site).integer();
-      facts.order = Object::own(PyIter_Next(links->state[NAME(clock)].get())).integer();
+      facts.site = site->second;
+      facts.order = next_order++;
       facts.low = sized ? i64(range.low) : 0;
       facts.high = sized ? i64(range.high) : 0;
     }
   }
 
  private:
-  // As `State.owner`.
-  Object owner() const {
-    if (in_backward_) return links->state[NAME(backward_owner)];
-    Object task = links->running_loop().is_none() ? Object() : links->current_task();
-    return task.is_none() ? links->owners[NAME(owner)] : std::move(task);
+  static constexpr i64 EXPECTS_LATE_FAULTS = 1;  // a bit of what `answers.scope` gives
+  struct Line {
+    i64 code, instruction;
+  };
+
+  Plan::Caller& caller() {
+    const auto [switches, thread] = context_stamp();
+    const std::array<i64, 4> stamp{caller_changes, switches, thread, hook_of_};
+    Plan::Caller& known = plan_->callers[hook_of_ != -1];
+    if (known.stamp != stamp) known = {stamp, Answer("scope", "(i)", int(hook_of_ != -1)).integer()};
+    return known;
   }
 
+  i64 traits_of(Frame frame) {
+    if (const auto known = plan_->codes.find(frame.code()); known != plan_->codes.end()) return known->second.traits;
+    const Answer answer("code", "(L)", frame.code());
+    Plan::Code& code = plan_->codes[frame.code()];
+    if (answer.is_none()) return code.traits = HIDDEN | OURS;  // a frame of the interpreter's own, where C calls Python
+    code.reference.emplace(reinterpret_cast<_object*>(frame.code()));
+    return code.traits = answer.integer();
+  }
+
+  // As `TorchBackend.backward_origin`: autograd itself makes the call, and not a hook or a custom function.
+  bool is_built_in_gradient() {
+    for (Frame frame = Frame::innermost(); frame; frame = frame.caller()) {
+      const i64 traits = traits_of(frame);
+      if (traits & OURS) continue;
+      if (traits & ENGINE) break;
+      return false;
+    }
+    const auto node = torch::autograd::get_current_node();
+    return !node || node->name() != stricter_gradient;
+  }
+
+  // As `location.in_compiled_code`.
+  bool in_compiled_code() {
+    for (Frame frame = Frame::innermost(); frame; frame = frame.caller()) {
+      const i64 traits = traits_of(frame);
+      if (traits & COMPILED) return true;
+      if ((traits & RANK) < FRAMEWORK) break;
+    }
+    return false;
+  }
+
+  // The two that `location.locate` would name: the user's, and the library's that made the call.
+  std::pair<Line, Line> lines() {
+    Line user{}, library{};
+    i64 best = HIDDEN;
+    for (Frame frame = Frame::innermost(); frame && best != USER; frame = frame.caller()) {
+      const i64 rank = traits_of(frame) & RANK;
+      if (rank >= best) continue;
+      best = rank;
+      (rank == USER ? user : library) = {frame.code(), frame.instruction()};
+    }
+    return {user, library};
+  }
+
+  const std::shared_ptr<Plan> plan_ = Plan::current();
   _object* guard_;
-  Object scope_, policy_, call_;
-  bool in_backward_ = false;
+  i64 scope_, kind_, hook_of_;  // the last is the number of the backward pass whose hook makes the call, or -1
+  Route fresh_;
 };
 
 }  // namespace safeops

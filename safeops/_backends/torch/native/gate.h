@@ -14,56 +14,14 @@ TORCH_API std::vector<int64_t> infer_dense_strides(IntArrayRef sizes, IntArrayRe
 
 namespace safeops {
 
-// This thread is in an op that the gate has dealt with. It is `nesting.CHECKED`, kept where no GIL is needed.
-inline thread_local bool inside = false;
-
-class Inside {
+// As `nesting.at_level`.
+class AtLevel {
  public:
-  explicit Inside(bool hides) : before_(std::exchange(inside, inside || hides)) {}
-  ~Inside() { inside = before_; }
+  explicit AtLevel(Level least) : before_(std::exchange(level, std::max<i64>(level, least))) {}
+  ~AtLevel() { level = before_; }
 
  private:
-  bool before_;
-};
-
-// Lets Python know that the thread is inside an op.
-class PythonLevel {
- public:
-  PythonLevel() {
-    if (!inside) return;
-    Gil gil;
-    raised_ = links->thread[NAME(level)].integer() == OUTSIDE;
-    if (raised_) set(CHECKED);
-  }
-  ~PythonLevel() {
-    if (!raised_) return;
-    Gil gil;
-    set(OUTSIDE);
-  }
-
- private:
-  static void set(Level level) {
-    PyObject_SetAttr(links->thread.get(), NAME(level), Object::own(PyLong_FromLongLong(level)).get());
-  }
-  bool raised_ = false;
-};
-
-// A ledger, kept alive while the gate works without the GIL.
-class HeldLedger {
- public:
-  explicit HeldLedger(Object ledger) : number(ledger[NAME(number)].integer()), ledger_(std::move(ledger)) { note(); }
-  ~HeldLedger() {
-    Gil gil;
-    if (is_new) note();  // a checkpoint on another thread may have emptied it before the launch
-    ledger_ = {};
-  }
-
-  const i64 number;
-  bool is_new = false;
-
- private:
-  void note() { PySet_Add(links->state[NAME(busy)].get(), ledger_.get()); }
-  Object ledger_;
+  const i64 before_;
 };
 
 // Whether the tensors are dense and hold values, as `is_plain` in dispatcher.py has it.
@@ -137,20 +95,19 @@ inline void substitute(AppliedCheck& applied, c10::IValue* arguments) {
 
 class Gate : public c10::OperatorKernel {
  public:
-  // For the check that compiled graphs call, `guard` is a table of guards, by the text that is its last argument.
-  Gate(_object* guard, c10::SafeKernelFunction python, c10::DispatchKey key, bool is_point)
-      : guard_(guard), python_(std::move(python)), above_autograd_(key != c10::DispatchKey::BackendSelect), is_point_(is_point) {}
+  // The check that compiled graphs call has no guard of its own. Its last argument is a text that names one.
+  Gate(_object* guard, c10::SafeKernelFunction python, c10::DispatchKey key, size_t arguments)
+      : guard_(guard), python_(std::move(python)), above_autograd_(key != c10::DispatchKey::BackendSelect), arguments_(arguments) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    if (!Py_IsInitialized()) return launch(op, keys, stack);
+    if ((guard_ && !signal(ACTIVE)) || !Py_IsInitialized()) return launch(op, keys, stack);
     if (is_plain(keys)) {
-      const size_t start = stack->size() - op.schema().arguments().size();
+      const size_t start = stack->size() - arguments_;
       const c10::SmallVector<c10::IValue, 8> given(stack->begin() + start, stack->end());
       if (settle(op, keys, stack, stack->data() + start, given)) return;
       stack->resize(start);
       stack->insert(stack->end(), given.begin(), given.end());
     }
-    PythonLevel level;
     python_.callBoxed(op, keys, stack);
   }
 
@@ -158,21 +115,27 @@ class Gate : public c10::OperatorKernel {
   // False if the call is Python's. Nothing has then been written.
   bool settle(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack, c10::IValue* arguments,
               c10::ArrayRef<c10::IValue> given) {
-    const Route* route = nullptr;
+    const Placement placement = placement_of(given);
+    if (placement.on_several) return false;
+    Context context;
+    const Route* route;
     try {
-      if (!screen(route, arguments, given)) return false;
+      _object* guard = guard_ ? guard_ : context.guard_of(given.back().toStringRef());
+      if (!guard) return false;
+      route = signal(ACTIVE) ? context.route(guard, placement) : nullptr;
+      if (route && !screen(context, *route, placement, arguments, given)) return false;
     } catch (const PythonError&) {
       return false;
     } catch (const DriverError&) {  // the device has failed, and torch has the words for that
       return false;
     }
-    if (is_point_) {
+    if (!guard_) {
       const at::Tensor passed = arguments[0].toTensor();
       stack->resize(arguments - stack->data());
       stack->push_back(passed.is_same(given[0].toTensor()) ? passed.clone(at::MemoryFormat::Contiguous) : passed.contiguous());
       return true;
     }
-    Inside level(route && route->hides_inner_ops);
+    const AtLevel inside(route && route->hides_inner_ops ? CHECKED : OUTSIDE);
     try {
       launch(op, keys, stack);
     } catch (const std::exception& error) {
@@ -183,68 +146,59 @@ class Gate : public c10::OperatorKernel {
   }
 
   // True if the op may now be launched, perhaps on stand-ins.
-  bool screen(const Route*& route, c10::IValue* arguments, c10::ArrayRef<c10::IValue> given) {
-    const Placement placement = placement_of(given);
-    if (placement.on_several) return false;
-    AppliedChecks applied;
-    std::optional<HeldLedger> owner;
-    bool in_doubt = false, in_graph = false;
-    {
-      Gil gil;
-      _object* guard = guard_;
-      if (is_point_) guard = PyDict_GetItem(guard_, Object::own(PyUnicode_FromString(given.back().toStringRef().c_str())).get());
-      if (!guard) return false;
-      const Context context(guard, placement, inside);
-      route = context.route;
-      if (!route) return true;
-      if (route->action == TO_PYTHON || shows(route->sign, given, placement)) return false;
-      if (route->writes && context.may_be_weight(given[0].toTensor())) return false;
-      if (route->action == PASS || route->action == TRY) return true;
-      in_graph = route->device && route->device->captures && Device::Stream(*route->device).capturing;
-      if (route->action == DISARM) {
-        in_doubt = in_graph || context.is_in_doubt();
-        if (!in_doubt && !(route->device && context.anything_waits())) return true;
-      }
-      if (route->count == NONE) return false;
-      for (i64 number = 0; number < route->count; number++)
-        if (!declare(applied, route->checks[number], arguments)) return false;
-      if (in_graph) {
-        if (route->action != DISARM) context.describe(applied);
-      } else if (route->device && (route->action == DEFER || route->action == VOTE) && !applied.empty()) {
-        if (route->action == VOTE && !context.step_surely_follows()) return false;
-        Object ledger = context.ledger();
-        if (ledger.is_none()) return false;
-        if (is_differentiable(given)) PyObject_SetAttr(ledger.get(), NAME(feeds_gradients), &_Py_TrueStruct);
-        context.describe(applied);
-        owner.emplace(std::move(ledger));
-      }
-    }
-    bool on_device = false;
-    for (const AppliedCheck& each : applied) {
-      if (!each.tensor.is_cpu()) on_device = true;
-      else if (!holds_on_host(each.bound)) return false;
-    }
-    if (!on_device) return true;
+  static bool screen(Context& context, const Route& route, const Placement& placement, c10::IValue* arguments,
+                     c10::ArrayRef<c10::IValue> given) {
+    if (route.action == TO_PYTHON || shows(route.sign, given, placement)) return false;
+    if (route.writes && context.is_weight(given[0].toTensor())) return false;
+    if (route.action == PASS || route.action == TRY) return true;
+    const bool in_graph = route.device && route.device->captures && Gpu::Stream(*route.device).capturing;
+    // A checkpoint marks a fault before it gives the record back, so the two are read in the opposite order.
+    const bool waits = route.device && route.device->waiting;
+    if (route.action == DISARM && !waits && !in_graph && !may_hold_bad_input()) return true;
 
-    Device& device = *route->device;
-    const Device::Stream stream(device);
+    if (route.count == NONE) return false;
+    AppliedChecks applied;
+    for (i64 number = 0; number < route.count; number++)
+      if (!declare(applied, route.checks[number], arguments)) return false;
+    for (const AppliedCheck& each : applied)
+      if (each.tensor.is_cpu() && !holds_on_host(each.bound)) return false;
+    applied.erase(std::remove_if(applied.begin(), applied.end(), [](auto& each) { return each.tensor.is_cpu(); }), applied.end());
+    if (applied.empty()) return true;
+
+    std::shared_ptr<Ledger> ledger;
+    if (!in_graph && (route.action == DEFER || route.action == VOTE)) {
+      const bool step_surely_follows = at::GradMode::is_enabled() && learning;
+      if ((route.action == VOTE && !step_surely_follows) || !(ledger = context.ledger())) return false;
+      if (!ledger->feeds_gradients && (ledger->feeds_gradients = is_differentiable(given)))
+        News::post(News::FEEDS_GRADIENTS, ledger->python.object);
+    }
+    if (ledger || (in_graph && route.action != DISARM)) context.describe(route, applied);
+    return with_kernel(*route.device, route, applied, arguments, ledger.get(), in_graph);
+  }
+
+  // Whether autograd may hold a bad argument that only Python knows of.
+  static bool may_hold_bad_input() { return signal(UNREAD) || signal(TAINTED); }
+
+  static bool with_kernel(Gpu& gpu, const Route& route, AppliedChecks& applied, c10::IValue* arguments, Ledger* ledger,
+                          bool in_graph) {
+    const Gpu::Stream stream(gpu);
     if (stream.capturing && !in_graph) return false;
-    if (route->action == DISARM && !in_doubt && device.is_clean()) return true;
+    if (route.action == DISARM && !in_graph && !may_hold_bad_input() && gpu.is_clean() && !may_hold_bad_input()) return true;
     c10::SmallVector<Bound, BOUNDS> bounds;
     for (AppliedCheck& each : applied) {
-      if (each.tensor.is_cpu()) continue;
-      if (in_graph || route->action != CHECK) substitute(each, arguments);
+      if (in_graph || route.action != CHECK) substitute(each, arguments);
       bounds.push_back(each.bound);
     }
-    if (owner) {
-      owner->is_new = device.check_later(stream, bounds.data(), bounds.size(), owner->number, route->warns);
-    } else if (route->action == DISARM) {
-      device.disarm(stream, bounds.data(), bounds.size());
+    if (ledger) {
+      if (gpu.check_later(stream, bounds.data(), bounds.size(), ledger->number, route.warns))
+        News::post(News::HAS_CHECKS, ledger->python.object);
+    } else if (route.action == DISARM) {
+      gpu.disarm(stream, bounds.data(), bounds.size());
     } else if (in_graph) {
-      device.check_in_graph(stream, bounds.data(), bounds.size(), route->warns);
+      gpu.check_in_graph(stream, bounds.data(), bounds.size(), route.warns);
     } else {
       Fault fault;
-      device.check_now(stream, bounds.data(), bounds.size(), fault);
+      gpu.check_now(stream, bounds.data(), bounds.size(), fault);
       return !fault.ready;
     }
     return true;
@@ -268,7 +222,8 @@ class Gate : public c10::OperatorKernel {
 
   _object* const guard_;
   const c10::SafeKernelFunction python_;
-  const bool above_autograd_, is_point_;
+  const bool above_autograd_;
+  const size_t arguments_;
 };
 
 // `async` watches the ops that can read a device. Most of their calls cannot, and are far too many to send to Python.
@@ -279,10 +234,8 @@ class ReadGate : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
     const bool on_device = !placement_of(arguments).device.is_cpu();
-    if (on_device && (!is_copy_ || arguments[0].toTensor().is_cpu()) && Py_IsInitialized()) {
-      PythonLevel level;
-      return python_.callBoxed(op, keys, stack);
-    }
+    const bool reads = on_device && (!is_copy_ || (arguments[0].toTensor().is_cpu() && level < REWRITING));
+    if (reads && signal(ACTIVE) && Py_IsInitialized()) return python_.callBoxed(op, keys, stack);
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), stack);
   }
 

@@ -40,17 +40,35 @@ void ask_each(i64 count, c10::TensorImpl* const* tensors, Answer* answers, const
 
 }  // namespace
 
-// The next five need the GIL.
+// These are called with the GIL.
 
-ENTRY void safeops_link(_object* given, const char* stricter_gradient) {
-  const Object all = Object::share(given);
-  links = new Links{all[NAME(state)], all[NAME(thread)], all[NAME(innermost)], all[NAME(route)], all[NAME(site)],
-                    all[NAME(files)], all[NAME(file_kind)], all[NAME(owners)], all[NAME(running_loop)],
-                    all[NAME(current_task)], all[NAME(ledger_in)], all[NAME(optimizers)], stricter_gradient};
+ENTRY void safeops_link(_object* module, i64* shared, const Layout* offsets, i64 order, const char* gradient) {
+  Py_IncRef(answers = module);
+  signals = shared;
+  layout = *offsets;
+  next_order = order;
+  stricter_gradient = gradient;
 }
 
-// Put a gate in front of the Python kernel that the op has for a key. With None for a guard, the op only reads.
-// Returns what went wrong, or null.
+ENTRY i64 safeops_next_order() { return next_order++; }
+ENTRY void safeops_deliver_news(_object* busy) { News::deliver(busy); }
+ENTRY void safeops_note_new_caller() { caller_changes++; }
+
+// The getters and setters of two properties.
+ENTRY i64 safeops_level(_object*) { return level; }
+ENTRY void safeops_set_level(_object*, i64 value) { level = value; }
+ENTRY bool safeops_learning(_object*) { return learning; }
+ENTRY void safeops_set_learning(_object*, bool value) { learning = value; }
+
+// For the build's trial: the stamp of this thread's context, then the code and the instruction of two frames.
+ENTRY void safeops_read_thread(i64* found) {
+  std::tie(found[0], found[1]) = context_stamp();
+  const Frame inner = Frame::innermost(), outer = inner.caller();
+  std::copy_n(std::array{inner.code(), inner.instruction(), outer.code(), outer.instruction()}.begin(), 4, found + 2);
+}
+
+// Put a gate in front of the Python kernel that the op has for a key. With None for a guard, the op only reads,
+// unless it is our own check for compiled graphs. Returns what went wrong, or null.
 ENTRY const char* safeops_add_gate(const char* name, const char* overload, const char* key_name, _object* guard) {
   static std::string problem;
   try {
@@ -58,9 +76,12 @@ ENTRY const char* safeops_add_gate(const char* name, const char* overload, const
     const c10::DispatchKey key = c10::parseDispatchKey(key_name);
     auto python = op.getComputedKernelForDispatchKey(key);
     const std::string space(*op.operator_name().getNamespace());
-    auto gate = guard == &_Py_NoneStruct
+    const bool is_ours = space == "safeops";
+    Py_IncRef(guard);
+    auto gate = guard == &_Py_NoneStruct && !is_ours
                     ? torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ReadGate>(python, op.operator_name().name == "aten::copy_"))
-                    : torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Gate>(Object::share(guard).release(), python, key, space == "safeops"));
+                    : torch::CppFunction::makeFromBoxedFunctor(
+                          std::make_unique<Gate>(is_ours ? nullptr : guard, python, key, op.schema().arguments().size()));
     auto* library = new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);  // its kernels last as it does
     Silence silence;
     c10::WarningUtils::WarningHandlerGuard quiet(&silence);
@@ -87,18 +108,18 @@ ENTRY _object* safeops_copy(i64 count, c10::TensorImpl* const* tensors, Copied* 
   return PyByteArray_FromStringAndSize(copies.data(), copies.size());
 }
 
-// The rest are called without it, since they may wait.
+// The rest are called without the GIL, since they may wait.
 
-ENTRY Device* safeops_new_device(const Driver* driver, int index, void* context, void* kernel) {
-  return new Device(*driver, index, context, kernel);
+ENTRY Gpu* safeops_new_device(const Driver* driver, int index, void* context, void* kernel) {
+  return new Gpu(*driver, index, context, kernel);
 }
 
-ENTRY int safeops_prove(Device* device, const char** wrong) {
+ENTRY int safeops_prove(Gpu* device, const char** wrong) {
   return status_of([&] { *wrong = prove(*device); });
 }
 
 // For bounds that Python has worked out. During a capture they become the graph's, and the owner does not matter.
-ENTRY int safeops_check_later(Device* device, i64 owner, bool suspect, i64 count, const View* views, const Range* ranges,
+ENTRY int safeops_check_later(Gpu* device, i64 owner, bool suspect, i64 count, const View* views, const Range* ranges,
                               const Facts* facts) {
   std::vector<Bound> bounds;
   for (i64 number = 0; number < count; number++) {
@@ -106,36 +127,36 @@ ENTRY int safeops_check_later(Device* device, i64 owner, bool suspect, i64 count
     bounds.back().facts = facts[number];
   }
   return status_of([&] {
-    const Device::Stream stream(*device);
+    const Gpu::Stream stream(*device);
     if (stream.capturing) device->check_in_graph(stream, bounds.data(), count, suspect);
     else device->check_later(stream, bounds.data(), count, owner, suspect);
   });
 }
 
-ENTRY int safeops_count_capture(Device* device, int change) {
+ENTRY int safeops_count_capture(Gpu* device, int change) {
   return status_of([&] {
-    const Device::Stream stream(*device);
+    const Gpu::Stream stream(*device);
     device->count_capture(stream, change);
   });
 }
 
-ENTRY int safeops_note_replay(Device* device) {
-  return status_of([&] { device->note_replay(Device::Stream(*device)); });
+ENTRY int safeops_note_replay(Gpu* device) {
+  return status_of([&] { device->note_replay(Gpu::Stream(*device)); });
 }
 
-ENTRY bool safeops_has_record(Device* device, i64 owner) { return device->has_record(owner); }
+ENTRY bool safeops_has_record(Gpu* device, i64 owner) { return device->has_record(owner); }
 
 // Copies out the owner's first fault and first suspect. `record` must then go to `safeops_recycle`, unless it is null.
-ENTRY int safeops_collect(Device* device, i64 owner, Record** record, Fault* faults) {
+ENTRY int safeops_collect(Gpu* device, i64 owner, Record** record, Fault* faults) {
   return status_of([&] {
-    const Device::Stream stream(*device);
+    const Gpu::Stream stream(*device);
     *record = device->collect(owner, faults);
   });
 }
 
-ENTRY int safeops_recycle(Device* device, Record* record) {
+ENTRY int safeops_recycle(Gpu* device, Record* record) {
   return status_of([&] {
-    const Device::Stream stream(*device);
+    const Gpu::Stream stream(*device);
     device->recycle(stream, record);
   });
 }

@@ -66,7 +66,7 @@ class CCheck(ctypes.Structure):
 
 class CRoute(ctypes.Structure):
     _fields_ = (
-        *_fields(c_longlong, "action guarded hides_inner_ops sign warns writes"),
+        *_fields(c_longlong, "action provisional guarded hides_inner_ops sign warns writes"),
         ("device", c_void_p),
         ("count", c_longlong),
         ("checks", CCheck * MOST_CHECKS),
@@ -78,7 +78,15 @@ class CFault(ctypes.Structure):
 
 
 _WITH_GIL: dict[str, tuple[Any, ...]] = {
-    "link": (None, py_object, c_char_p),
+    "link": (None, py_object, c_void_p, POINTER(c_longlong), c_longlong, c_char_p),
+    "next_order": (c_longlong,),
+    "deliver_news": (None, py_object),
+    "note_new_caller": (None,),
+    "level": (c_longlong, py_object),
+    "set_level": (None, py_object, c_longlong),
+    "learning": (c_bool, py_object),
+    "set_learning": (None, py_object, c_bool),
+    "read_thread": (None, POINTER(c_longlong)),
     "add_gate": (c_char_p, c_char_p, c_char_p, c_char_p, py_object),
     "device_type": (c_char_p, c_int),
     "clear_gradients": (None, c_longlong, c_void_p, c_void_p),

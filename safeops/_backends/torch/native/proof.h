@@ -1,14 +1,14 @@
 // Known answers, which the kernel must give on each device before it is trusted there.
 #pragma once
 
-#include "device.h"
+#include "gpu.h"
 
 namespace safeops {
 
 // Returns the first question that the kernel got wrong, or null.
-inline const char* prove(Device& device) {
+inline const char* prove(Gpu& device) {
   constexpr i64 COUNT = 3 * THREADS, LAST = COUNT - 1;
-  Device::Stream stream(device);
+  Gpu::Stream stream(device);
   auto* memory = static_cast<i64*>(device.host_memory(2 * COUNT * sizeof(i64)));
   Fault fault;
   auto ask = [&](auto* values, View view, Range range) {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+import ctypes
 import sys
 from pathlib import Path
 from types import FrameType
@@ -11,6 +13,7 @@ import torch
 from torch.nn import functional
 
 from safeops._backends.torch.native import gates, small
+from safeops._backends.torch.native.keeper import KEEPER
 from safeops._core.errors import BadInputError
 from safeops._core.runtime import checkpoints, pipeline, scopes
 
@@ -38,6 +41,23 @@ def _answers(last: int) -> list[Any]:
     return found
 
 
+def _read_thread() -> list[int]:
+    assert KEEPER.library is not None
+    found = (ctypes.c_longlong * 6)()
+    KEEPER.library.read_thread(found)
+    return list(found)
+
+
+def _prove_layout() -> None:
+    """The gate must see two lines of one function as two, and notice a change of context."""
+    first = _read_thread()
+    second = _read_thread()
+    switches, *_ = contextvars.Context().run(_read_thread)
+    codes = [id(_read_thread.__code__), id(_prove_layout.__code__)]
+    if first[2::2] != codes or first[:5] != second[:5] or first[5] == second[5] or switches != first[0] + 1:
+        raise RuntimeError("the gate cannot read this Python's frames")
+
+
 def run(path: str) -> None:
     """Raises, or crashes, unless the library gives the portable answers and keeps clean calls out of Python."""
     entered: list[FrameType] = []
@@ -46,11 +66,11 @@ def run(path: str) -> None:
         scopes.enable({"mode": mode, "native": "off"})
         expected[mode] = (_answers(2), _answers(3))
     gates.load(Path(path))
+    _prove_layout()
     gates.cover()
     for mode in ("defer", "raise"):
         scopes.disable()
         scopes.enable({"mode": mode, "native": "on"})
-        _answers(2)  # the gate asks Python once where the weights are
         sys.setprofile(lambda frame, *_: entered.append(frame) if frame.f_code is pipeline.run.__code__ else None)
         valid = _answers(2)
         sys.setprofile(None)

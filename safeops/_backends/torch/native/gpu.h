@@ -74,15 +74,15 @@ struct Record {
   bool has_fault(bool suspect) const { return static_cast<volatile Fault*>(faults)[suspect].ready; }
 };
 
-class Device {
+class Gpu {
  public:
-  Device(const Driver& driver, int index, void* context, void* kernel)
+  Gpu(const Driver& driver, int index, void* context, void* kernel)
       : driver(driver), index_(index), context_(context), kernel_(kernel) {}
 
   // Makes the device's context current for as long as it lives, and knows the stream that torch is using.
   class Stream {
    public:
-    explicit Stream(Device& device) : driver_(device.driver) {
+    explicit Stream(Gpu& device) : driver_(device.driver) {
       ok(driver_.get_context(&before_));
       switched_ = before_ != device.context_;
       if (switched_) ok(driver_.set_context(device.context_));
@@ -123,7 +123,7 @@ class Device {
   bool check_later(const Stream& stream, const Bound* bounds, size_t count, i64 owner, bool suspect) {
     std::lock_guard<std::mutex> lock(mutex_);  // so that no checkpoint comes between a launch and its event
     const bool is_new = !open_.count(owner);
-    if (is_new) open_.emplace(owner, spare_record());
+    if (is_new) open_.emplace(owner, spare_record()), waiting++;
     Record& record = *open_[owner];
     if (record.filling && record.marked && record.marks[0].stream != stream.handle)
       ok(driver.order_after_event(stream.handle, record.marks[0].event, 0));
@@ -148,7 +148,8 @@ class Device {
   // A graph has just been launched on the stream. Its record now belongs to the owner REPLAYS.
   void note_replay(const Stream& stream) {
     std::lock_guard<std::mutex> lock(mutex_);
-    mark(stream, *(open_[REPLAYS] = replays_));
+    waiting += open_.emplace(REPLAYS, replays_).second;
+    mark(stream, *replays_);
   }
 
   bool has_record(i64 owner) {
@@ -183,7 +184,8 @@ class Device {
     record->finished = true;
     record->filling = false;
     std::lock_guard<std::mutex> lock(mutex_);
-    collected_.erase(std::remove(collected_.begin(), collected_.end(), record), collected_.end());
+    if (const auto found = std::find(collected_.begin(), collected_.end(), record); found != collected_.end())
+      collected_.erase(found), waiting--;
     if (record != replays_) spare_.push_back(record);
   }
 
@@ -209,6 +211,7 @@ class Device {
   }
 
   const Driver driver;
+  std::atomic<int> waiting{0};   // records whose faults Python has not yet been given
   std::atomic<int> captures{0};  // those under way whose replays Python will report
 
  private:

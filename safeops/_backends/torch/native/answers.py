@@ -1,12 +1,17 @@
-"""What the gate asks the first time that it meets a kind of call, a line or a file. It then finds the answer itself."""
+"""The gate's questions. Each public function is one, which a thread asks once and again only after a change.
+
+The function runs on the thread that makes the call, in the middle of that call. context.h keeps the answers.
+"""
 
 from __future__ import annotations
 
-import asyncio
-import ctypes
+import array
 import math
-from types import FrameType, SimpleNamespace
+import sys
+from types import FrameType
 from typing import Any, NamedTuple
+
+import torch
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND, ENGINE_MODULES
@@ -19,32 +24,29 @@ from safeops._core.checks.guards import Guard
 from safeops._core.checks.messages import Site
 from safeops._core.checks.rules import KINDS, Rule
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, location, nesting, owners, pipeline, screening
-from safeops._core.runtime.location import Line
+from safeops._core.runtime import checkpoints, location, nesting, pipeline, screening
+from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.sites import SiteRow
-from safeops._core.runtime.state import innermost, state
+from safeops._core.runtime.state import Scope, innermost, state
 
 _OURS, _ENGINE, _COMPILED = 4, 8, 16
-_routes: dict[bytes, CRoute] = {}  # the gate holds their addresses, so they are kept, each once
-_files: dict[str, int] = {}
 
 
 class _Kind(NamedTuple):
-    """A kind of call, which `Context` in context.h packs into a number."""
+    """A kind of call, which `Context::route` packs into a number."""
 
     device: str
-    inner: bool
+    inner: bool  # another op makes it
     gradient: bool
-    checks: bool
-    in_loss: bool
-    on_host: bool
+    hook: bool  # a backward pass makes it, and it is no built-in gradient
+    on_host: bool  # some of its tensors are
     late: bool  # compiled code on a GPU makes it
 
     @classmethod
     def of(cls, number: int) -> _Kind:
         assert KEEPER.library is not None
-        kind, index = KEEPER.library.device_type(number >> 14).decode(), number >> 6 & 0xFF
-        return cls(kind if kind == "cpu" else f"{kind}:{index}", *(bool(number >> bit & 1) for bit in range(5, -1, -1)))
+        kind, index = KEEPER.library.device_type(number >> 13).decode(), number >> 5 & 0xFF
+        return cls(kind if kind == "cpu" else f"{kind}:{index}", *(bool(number >> bit & 1) for bit in range(4, -1, -1)))
 
     def waits(self, policy: Policy) -> bool:
         return policy.mode.waits or (self.late and screening.is_late(policy))
@@ -55,18 +57,57 @@ class _Kind(NamedTuple):
         return pipeline.plan_for(policy, BACKEND, guard, devices, origin if self.gradient else None)
 
 
+def _scope(hook: bool) -> Scope | None:
+    return innermost.get() or (state.outside and ((hook and state.backward) or state.outside))
+
+
 @internals.hidden_from_compiler
-def _route(policy: Policy, guard: Guard, number: int) -> int:
-    plans, kind = state.plans, _Kind.of(number)
+def scope(hook: bool) -> int:
+    """A number that is the same for scopes that treat calls alike, or 0 if there is none."""
+    found = _scope(hook)
+    # An address leaves three bits free. The plans keep a policy alive, so no other gets its address meanwhile.
+    return 0 if found is None else id(found.policy) | found.checks << 2 | found.in_loss << 1 | state.late
+
+
+@internals.hidden_from_compiler
+def ledger(hook: bool) -> Ledger | None:
+    found, owner = _scope(hook), state.owner()
+    return None if found is None or owner is None else checkpoints.ledger_in(found.book, owner)
+
+
+@internals.hidden_from_compiler
+def guard(text: str) -> Guard | None:
+    return checked.plain_guards.get(text)
+
+
+@internals.hidden_from_compiler
+def weights() -> bytes:
+    """The addresses of the optimizers' memory, in order."""
     with nesting.unguarded():
-        route = _plan_route(policy, guard, kind)
-    address = ctypes.addressof(_routes.setdefault(bytes(route), route))
-    if KEEPER.is_settled(kind.device):
-        plans[policy, guard, number] = address
-    return address
+        STEPS.optimizers.have_weight_in(torch.empty(0, device="cpu"))
+    return array.array("q", sorted(STEPS.optimizers.addresses or ())).tobytes()
 
 
-def _plan_route(policy: Policy, guard: Guard, kind: _Kind) -> CRoute:
+@internals.hidden_from_compiler
+def route(guard: Guard, number: int) -> bytes:
+    plans, kind = state.plans, _Kind.of(number)
+    found = _scope(kind.hook)
+    if found is None:  # another thread has just called `disable`
+        return bytes(CRoute(Action.TO_PYTHON, provisional=True))
+    key = (found.policy, guard, number, found.checks, found.in_loss)
+    if key not in plans:
+        with nesting.unguarded():
+            planned = _plan_route(found, guard, kind)
+        planned.provisional = not KEEPER.is_settled(kind.device)
+        if planned.provisional:
+            return bytes(planned)
+        plans[key] = bytes(planned)
+    answer: bytes = plans[key]
+    return answer
+
+
+def _plan_route(scope: Scope, guard: Guard, kind: _Kind) -> CRoute:
+    policy = scope.policy
     plan = kind.plan(policy, guard)
     if policy.settings.native == "off" or plan.remedy is not None or guard.stricter:
         return CRoute(Action.TO_PYTHON)
@@ -83,10 +124,10 @@ def _plan_route(policy: Policy, guard: Guard, kind: _Kind) -> CRoute:
         return CRoute(Action.TO_PYTHON)
     guard = plan.guard
     sign = guard.adapt.sign if guard.adapt else 0
-    writes = guard.writes and kind.waits(policy) and kind.checks and not kind.gradient
+    writes = guard.writes and kind.waits(policy) and scope.checks and not kind.gradient
     if writes and guard.op == "embedding":  # it always writes to a weight
         return CRoute(Action.TO_PYTHON)
-    route = CRoute(_action(policy, guard, kind), True, kind.checks, sign, False, writes, device, NONE)
+    route = CRoute(_action(scope, guard, kind), False, True, scope.checks, sign, False, writes, device, NONE)
     if guard.point is not None:
         route.count, route.checks[0] = 1, _at_point(guard.point.rule)
     checks = guard.checks.checks if isinstance(guard.checks, Checks) else ()
@@ -97,12 +138,13 @@ def _plan_route(policy: Policy, guard: Guard, kind: _Kind) -> CRoute:
     return route
 
 
-def _action(policy: Policy, guard: Guard, kind: _Kind) -> Action:
-    if guard.only_in_loss and not kind.in_loss:
+def _action(scope: Scope, guard: Guard, kind: _Kind) -> Action:
+    policy = scope.policy
+    if guard.only_in_loss and not scope.in_loss:
         return Action.PASS
     if kind.gradient or guard.backward:
         return Action.DISARM
-    if not kind.checks:
+    if not scope.checks:
         return Action.PASS
     if kind.device == "cpu":
         return Action.TRY if guard.cpu_checks else Action.CHECK
@@ -132,17 +174,18 @@ def _at_point(rule: Rule) -> CCheck:
 
 
 @internals.hidden_from_compiler
-def _site(*key: Any) -> int:
+def site(guard: Guard, number: int, sized: bool, *bound: int) -> int:
     """The row in the table of sites for one bound of a call."""
-    policy, guard, number, *bound, sized, user_file, user_line, library_file, library_line = key
-    kind = _Kind.of(number)
-    where = location.joined(user_file and Line(user_file, user_line), library_file and Line(library_file, library_line))
+    kind, where = _Kind.of(number), location.locate()
+    found = _scope(kind.hook)
+    if found is None:
+        raise LookupError("another thread has just called `disable`")  # so the gate leaves the call to Python
     if guard.point is None:
-        site, rule = Site(guard.op, kind.device, where), _rule(kind.plan(policy, guard).guard.checks, sized, *bound)
+        checks = kind.plan(found.policy, guard).guard.checks
+        place, rule = Site(guard.op, kind.device, where), _rule(checks, sized, *bound)
     else:
-        site, rule = guard.point.site(kind.device, where), guard.point.rule._replace(low=0)
-    row = state.plans[key] = state.sites.number(SiteRow(site, policy.settings, rule, bool(sized)))
-    return row
+        place, rule = guard.point.site(kind.device, where), guard.point.rule._replace(low=0)
+    return state.sites.number(SiteRow(place, found.policy.settings, rule, bool(sized)))
 
 
 def _rule(checks: Any, sized: bool, *bound: int) -> Rule:
@@ -159,24 +202,13 @@ def _rule(checks: Any, sized: bool, *bound: int) -> Rule:
 
 
 @internals.hidden_from_compiler
-def _file_kind(frame: FrameType) -> int:
+def code(address: int) -> int | None:
+    """The traits of the code at this address, which is on the stack. None if Python shows no such frame."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and id(frame.f_code) != address:
+        frame = frame.f_back
+    if frame is None:
+        return None
     file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
     flags = _OURS * module.startswith("safeops.") | _ENGINE * (module in ENGINE_MODULES)
-    _files[file] = location.origin(file) | flags | _COMPILED * location.is_compiled(file)
-    return _files[file]
-
-
-LINKS = SimpleNamespace(
-    state=state,
-    thread=nesting.thread,
-    innermost=innermost.get,
-    route=_route,
-    site=_site,
-    files=_files,
-    file_kind=_file_kind,
-    owners=owners.thread,
-    running_loop=internals.running_loop,
-    current_task=asyncio.current_task,
-    ledger_in=checkpoints.ledger_in,
-    optimizers=STEPS.optimizers,
-)
+    return location.origin(file) | flags | _COMPILED * location.is_compiled(file)
