@@ -34,7 +34,9 @@ SUITES := $(addprefix test-,mindspore paddle $(OTHERS))
 .PHONY: $(TORCH_PARTS) $(NATIVE_PARTS) $(THOROUGH_PARTS) $(SUITES)
 .PRECIOUS: .venvs/%/ready
 
+# Where the native checks cannot be built, the demo uses the portable ones.
 demo: .venvs/torch/demo-ready
+	@$(TORCH)/python -m safeops build || true
 	@$(TORCH)/python -m safeops demo
 
 # make starts them in this order, so the long ones belong first.

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Callable
 from safeops._core.checks import violations
 from safeops._core.checks.guards import Guard, Launch
 from safeops._core.checks.messages import Layer
-from safeops._core.checks.rules import Bound, Number
+from safeops._core.checks.rules import ELEMENT, Bound, Number
 from safeops._core.checks.tensors import Tensors
-from safeops._core.runtime import location
+from safeops._core.runtime import location, replacing
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.records import DeviceOps
 
@@ -55,13 +55,19 @@ class Backend(Tensors):
         return [bound for bound in bounds if violations.examine(bound.rule, self.to_numpy(bound.values))]
 
     def harmless(self, bound: Bound, source: Any, value: Number) -> Any:
-        """A stand-in for `source`, in which what breaks the bound is replaced by `value`, or by any that keeps it."""
+        """A stand-in for `source`, in which what breaks the bound is replaced as `replacing` says."""
         import numpy as np
 
-        array = self.to_numpy(source)
-        with np.errstate(invalid="ignore"):
+        array, rule = self.to_numpy(source), bound.rule
+        if rule.kind in ("offset", "first_offset", "offset_step"):
+            return self.stand_in(replacing.offsets(rule, array), source)
+        with np.errstate(invalid="ignore", over="ignore"):
             culprits = bound.culprits(source, lambda tensor: violations.comparable(self.to_numpy(tensor)))
-        return self.stand_in(np.where(culprits, value, array).astype(array.dtype), source)
+            is_number = bound.blames == ELEMENT and array.dtype.kind != "b"
+            takes_nearest = is_number and replacing.takes_nearest(rule, array.dtype.kind == "f")
+            replaced = np.array(array)  # it keeps the order of the strides
+            np.copyto(replaced, replacing.nearest(rule, array, value) if takes_nearest else value, "unsafe", culprits)
+        return self.stand_in(replaced, source)
 
     def stand_in(self, array: NDArray[Any], like: Any) -> Any:
         """`array` as a tensor that can be passed in place of `like`."""

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from safeops._core.checks import violations
 from safeops._core.checks.rules import KINDS, Bound, Rule
+from safeops._core.runtime import replacing
 from safeops._core.runtime.records import SMALL, DeviceOps, Tally
 from safeops._core.runtime.sites import Facts
 
@@ -119,15 +120,20 @@ def _witnesses(rule: Rule, values: Tensor) -> Tensor:
 
 
 def _offenders(rule: Rule, values: Tensor) -> Tensor:
-    if values.is_floating_point() or rule.ignore or KINDS[rule.kind].brackets != "[)":
+    if rule.ignore or not replacing.takes_nearest(rule, values.is_floating_point()):
         return rule.offenders(values)
     return clamped(rule, values) != values
 
 
-def clamped(rule: Rule, integers: Tensor) -> Tensor:
-    """For a half-open range."""
-    limits = torch.iinfo(integers.dtype)
-    return integers.clamp(max(rule.low, limits.min), min(rule.high - 1, limits.max))
+def clamped(rule: Rule, values: Tensor) -> Tensor:
+    """For integers, or for floats in a closed range. NaN stays."""
+    if not values.is_floating_point():
+        kind = torch.iinfo(values.dtype)
+        return values.clamp(*replacing.whole_limits(rule, kind.min, kind.max))
+    if values.dtype is torch.bfloat16:
+        return values.clamp(*replacing.bfloat16_limits(rule))
+    with np.errstate(over="ignore"):  # torch refuses a limit that the type cannot hold
+        return values.clamp(*np.array([rule.low, rule.high], _NUMPY_TYPES.get(values.dtype, np.float32)).tolist())
 
 
 class TorchOps(DeviceOps):

@@ -1,4 +1,7 @@
-"""Make an argument harmless without knowing whether it is bad, in as few launches as can be."""
+"""Make an argument harmless without knowing whether it is bad, in as few launches as can be.
+
+_core/runtime/replacing.py says what replaces a bad value.
+"""
 
 from __future__ import annotations
 
@@ -28,17 +31,25 @@ def harmless(bound: Bound, source: Tensor, value: Number) -> Tensor:
         rows = bad[..., None] if rule.kind == "total" else bad.any(-1, keepdim=True)
         return torch.where(rows, (first * (rule.high - 1)).to(source.dtype), source)
     if bound.blames != rules.ELEMENT and rule.kind != "offset":
-        return source.masked_fill(bound.culprits(source, functools.partial(reading.comparable, rule)), value)
+        return _filled(source, bound.culprits(source, functools.partial(reading.comparable, rule)), value)
     stored = reading.stored(source)
     replaced = _in_range(rule, stored, value)
     return replaced if stored is source else replaced.expand(source.shape)
 
 
 def _in_range(rule: Rule, values: Tensor, value: Number) -> Tensor:
-    if not values.is_floating_point() and len(rule.ignore) < 2:
-        wide = reading.comparable(rule, values)
-        kept = reading.clamped(rule, wide)
-        return (torch.where(wide == rule.ignore[0], wide, kept) if rule.ignore else kept).to(values.dtype)
+    if not values.is_floating_point():
+        if values.dtype is torch.bool:
+            return _in_range(rule, values.long(), value).bool()
+        kept, kind = reading.clamped(rule, values), torch.iinfo(values.dtype)
+        for ignored in rule.ignore:
+            kept = torch.where(values == ignored, values, kept) if kind.min <= ignored <= kind.max else kept
+        return kept
     if KINDS[rule.kind].brackets == "[]":
-        return values.nan_to_num(value, inf, -inf).clamp(rule.low, rule.high)
-    return values.masked_fill(rule.offenders(reading.comparable(rule, values)), value)
+        return reading.clamped(rule, values.nan_to_num(value, inf, -inf))
+    return _filled(values, rule.offenders(reading.comparable(rule, values)), value)
+
+
+def _filled(values: Tensor, bad: Tensor, value: Number) -> Tensor:
+    """`masked_fill` would lose the order of the strides, which an op's result follows."""
+    return values.masked_fill(bad, value) if values.is_contiguous() else values.clone().masked_fill_(bad, value)

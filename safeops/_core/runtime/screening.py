@@ -92,7 +92,7 @@ def is_carried(backend: Backend, scope: Scope, device: str) -> bool:
         return False
     if keeper is not None and keeper.captures(device):
         return True
-    _say_unchecked(device, "only the native checks can be captured, by torch's own graphs (`safeops list` says more)")
+    _say_unchecked(device, "only the native checks on CUDA can be captured, by torch's own graphs")
     return False
 
 

@@ -1,4 +1,7 @@
-"""CUDA graphs. The native checks are captured with the work, and each replay leaves its faults for a checkpoint."""
+"""Captured graphs. Our CUDA kernel is captured with the work, and each replay leaves its faults for a checkpoint.
+
+Another device's graphs carry no checks. They are watched so that nothing waits during a capture, and the log says so.
+"""
 
 from __future__ import annotations
 
@@ -8,35 +11,36 @@ from typing import Any, Callable
 
 import torch
 
+from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.native.keeper import KEEPER
 from safeops._backends.torch.training.steps import STEPS
 from safeops._core import catalog, patching
 from safeops._core.evidence import console
 from safeops._core.runtime import checkpoints, scopes
+from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.modes import MODES
+from safeops._core.runtime.signals import CAPTURES, signals
 from safeops._core.runtime.state import innermost, state
 
 _Original = Callable[..., Any]
 _devices: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
 """For each graph that safeops saw captured: its device, if it carries checks."""
 _policies: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()  # they keep its sites
-_open: weakref.WeakSet[Any] = weakref.WeakSet()
+_open: weakref.WeakSet[Any] = weakref.WeakSet()  # those that are being captured
 
 
 def _begin(kind: str, original: _Original, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
     scope, device = state.current(), f"{kind}:{getattr(torch, kind).current_device()}"
     _devices.pop(graph, None)
-    if scope is None or not scope.policy.mode.guards:
-        return original(graph, *args, **kwargs)
-    _devices[graph] = None
-    wanted = scope.policy.settings.native != "off" and not scope.policy.disables([catalog.COMPILED])
-    if not (wanted and KEEPER.begin_capture(device)):
-        return original(graph, *args, **kwargs)
-    _devices[graph] = device
+    if scope is not None and scope.policy.mode.guards:
+        wanted = scope.policy.settings.native != "off" and not scope.policy.disables([catalog.COMPILED])
+        _devices[graph] = device if wanted and KEEPER.begin_capture(device) else None
+        if _devices[graph]:
+            scopes.expect_late_faults()
+    signals[CAPTURES] += graph not in _open
     _open.add(graph)
-    scopes.expect_late_faults()
     try:
         return original(graph, *args, **kwargs)
     except BaseException:
@@ -47,8 +51,10 @@ def _begin(kind: str, original: _Original, graph: Any, /, *args: Any, **kwargs: 
 def _close(graph: Any) -> None:
     if graph in _open:
         _open.discard(graph)
-        _policies[graph] = state.scope_policies()
-        KEEPER.end_capture(str(_devices[graph]))
+        signals[CAPTURES] -= 1
+        if device := _devices.get(graph):
+            _policies[graph] = state.scope_policies()
+            KEEPER.end_capture(device)
 
 
 def _end(original: _Original, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,5 +103,14 @@ def watch(module: Any, kind: str) -> None:
         patching.wrap(graph, "replay", _replay)
 
 
+def _new_device(register: _Original, kind: str, module: Any) -> None:
+    register(kind, module)
+    with attempt("torch", [catalog.COMPILED]):
+        watch(module, kind)
+
+
 def install() -> None:
-    watch(torch.cuda, "cuda")
+    for kind in ("cuda", "xpu", internals.added_device_type()):
+        watch(vars(torch).get(kind), kind)
+    if hasattr(torch, internals.ON_NEW_DEVICE):
+        patching.wrap(torch, internals.ON_NEW_DEVICE, _new_device)

@@ -1,8 +1,9 @@
-"""Decide whether to use the native checks. Nothing here starts CUDA, so an import does not spoil a later fork."""
+"""Decide whether to use the native checks. Nothing here starts a device, so an import does not spoil a later fork."""
 
 from __future__ import annotations
 
 import glob
+import importlib.util
 import os
 import sys
 import sysconfig
@@ -38,30 +39,32 @@ def prepare(setting: str) -> None:
 
 def _start(setting: str) -> str | None:
     """Returns why they are not wanted, or None once they are loaded."""
-    wanted, unfit = setting == "on" or _has_gpu(), _why_unfit()
+    wanted, unfit = setting == "on" or _has_accelerator(), _why_unfit()
     if unfit is not None:
         if wanted:
             raise NativeError(unfit)
         return unfit
     cache = Cache()
     if not wanted and not cache.libraries():
-        return "they are not built, and there is no CUDA GPU; `safeops build` builds them"
+        return "they are not built, and there is no accelerator; `safeops build` builds them"
     gates.load(cache.sound_library() or building.build(cache, retry=setting == "on"))
     return None
 
 
-def _has_gpu() -> bool:
-    """Told from the drivers' device files: NVIDIA's, WSL's and ROCm's."""
-    if not (torch.version.cuda or torch.version.hip) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
-    return any(map(glob.glob, ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd")))
+def _has_accelerator() -> bool:
+    """Whether this torch can drive a device whose file is there. WSL shows every GPU as /dev/dxg."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    files = {
+        "/dev/nvidia[0-9]* /dev/kfd /dev/dxg": bool(torch.version.cuda or torch.version.hip) and not is_hidden,
+        "/dev/dri/renderD* /dev/dxg": bool(getattr(torch.version, "xpu", None)),
+        "/dev/davinci[0-9]*": "torch_npu" in sys.modules or importlib.util.find_spec("torch_npu") is not None,
+    }
+    return any(glob.glob(pattern) for patterns, usable in files.items() if usable for pattern in patterns.split())
 
 
 def _why_unfit() -> str | None:
     if sys.platform != "linux":
         return "the native checks are for Linux only"
-    if torch.version.hip:
-        return "the native checks do not support ROCm"
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         return "the native checks need a Python with a GIL"
     if not mechanism.replaces_kernels():

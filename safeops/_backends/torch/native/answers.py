@@ -15,7 +15,7 @@ import torch
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND, ENGINE_MODULES
-from safeops._backends.torch.intercept import checked
+from safeops._backends.torch.intercept import checked, dispatcher
 from safeops._backends.torch.native.keeper import KEEPER
 from safeops._backends.torch.native.library import MOST_CHECKS, NONE, PARTS, Action, CCheck, CRange, CRoute
 from safeops._backends.torch.training.steps import STEPS
@@ -119,23 +119,31 @@ def _plan_route(scope: Scope, guard: Guard, kind: _Kind) -> CRoute:
         return CRoute(Action.TO_PYTHON)
     if not plan.guarded:
         return CRoute(Action.PASS, hides_inner_ops=plan.disabled)
-    device = None if kind.device == "cpu" else KEEPER.address(kind.device)
-    if kind.device != "cpu" and device is None:
+    gpu = KEEPER.gpu(kind.device)
+    other = None if gpu or kind.device == "cpu" else KEEPER.address(kind.device)
+    if kind.device != "cpu" and not (gpu or other):
+        return CRoute(Action.TO_PYTHON)
+    if other and guard.point and guard.point.pooled:  # its copy would wait in the memory of a captured graph
         return CRoute(Action.TO_PYTHON)
     guard = plan.guard
     sign = guard.adapt.sign if guard.adapt else 0
     writes = guard.writes and kind.waits(policy) and scope.checks and not kind.gradient
     if writes and guard.op == "embedding":  # it always writes to a weight
         return CRoute(Action.TO_PYTHON)
-    route = CRoute(_action(scope, guard, kind), False, True, scope.checks, sign, False, writes, device, NONE)
+    route = CRoute(_action(scope, guard, kind), False, True, scope.checks, sign, writes=writes, count=NONE)
+    # CUDA's kernels read through `nonzero` or a copy, which `async` sees. Another vendor's need not.
+    route.gpu, route.other, route.reads = gpu, other, bool(other) and guard.kernel in dispatcher.READS
     if guard.point is not None:
         route.count, route.checks[0] = 1, _at_point(guard.point.rule)
     checks = guard.checks.checks if isinstance(guard.checks, Checks) else ()
-    is_data = len(checks) <= MOST_CHECKS and not any(callable(check.negative) for check in checks)
-    if isinstance(guard.checks, Checks) and is_data:
+    if isinstance(guard.checks, Checks) and len(checks) <= MOST_CHECKS and all(map(_is_known_to_the_gate, checks)):
         route.warns, route.count = all(KINDS[check.kind].warns for check in checks), len(checks)
         route.checks[: len(checks)] = [_declared(guard.checks, check) for check in checks]
     return route
+
+
+def _is_known_to_the_gate(check: Check) -> bool:
+    return not callable(check.negative) and (check.size is None or check.size.measure <= Measure.SUBSCRIPT)
 
 
 def _action(scope: Scope, guard: Guard, kind: _Kind) -> Action:

@@ -55,6 +55,13 @@ inline i64 rank_in(Format format, double number, Rounding rounding) {
   return sign * binade + i64(rounded(std::ldexp(number, format.fraction_bits - exponent)));
 }
 
+inline double number_of(Format format, i64 rank) {
+  const i64 one = i64(1) << format.fraction_bits, exponent = std::abs(rank) / one, fraction = std::abs(rank) % one;
+  if (exponent > 2 * format.bias) return std::copysign(INFINITY, rank);
+  const int scale = std::max<int>(exponent, 1) - format.bias - format.fraction_bits;
+  return std::copysign(std::ldexp(exponent ? one + fraction : fraction, scale), rank);
+}
+
 inline i64 bits_of(i64 rank, i64 magnitude) { return magnitude && rank < 0 ? -rank | ~magnitude : rank; }
 
 inline void set_range(Bound& bound, const Range& range) {
@@ -71,6 +78,10 @@ inline void set_range(Bound& bound, const Range& range) {
   bound.ignore = range.ignores ? range.ignore : bits_of(bound.low, bound.magnitude);
   const i64 stand_in = std::max(bound.low, std::min(rank_in(format, range.stand_in, NEAREST), bound.high - 1));
   bound.stand_in = bits_of(stand_in, bound.magnitude);
+  bound.infinity = format.fraction_bits ? i64(2 * format.bias + 1) << format.fraction_bits : 0;
+  const bool takes_nearest = !format.fraction_bits || (!range.low_is_open && range.high_is_closed);
+  bound.below = takes_nearest ? bits_of(bound.low, bound.magnitude) : bound.stand_in;
+  bound.above = takes_nearest ? bits_of(bound.high - 1, bound.magnitude) : bound.stand_in;
 }
 
 // Values that an expanded view only repeats are tested once.
@@ -102,6 +113,13 @@ inline Bound make_bound(const View& view, const Range& range) {
   return bound;
 }
 
+// Point the bound at a dense copy of its values.
+inline void move_bound(Bound& bound, const void* copy) {
+  bound.values = copy;
+  bound.dense = true;
+  for (i64 dim = bound.dims - 1, stride = 1; dim >= 0; stride *= bound.size[dim--]) bound.stride[dim] = stride;
+}
+
 template <typename Value>
 bool all_fit(const Bound& bound, const Value* values, int dim) {
   const bool last = (bound.dense && bound.period < 2) || dim >= bound.dims - 1;
@@ -129,6 +147,19 @@ inline bool holds_on_host(const Bound& bound) {
   if (bound.width == 4) return all_fit(bound, static_cast<const int32_t*>(bound.values), 0);
   if (bound.width == 2) return all_fit(bound, static_cast<const int16_t*>(bound.values), 0);
   return all_fit(bound, static_cast<const uint8_t*>(bound.values), 0);
+}
+
+// The fault that the kernel would write for a bound that does not hold.
+inline void find_on_host(const Bound& bound, Fault& fault) {
+  i64 count = 0, first = 0, largest = INT64_MIN;
+  for (i64 position = 0; position < bound.count; position++) {
+    const i64 value = load(bound, position);
+    if (fits(bound, position, value)) continue;
+    if (!count++) first = position;
+    largest = std::max(largest, value);
+  }
+  write_fault(&fault, bound, count, first, largest);
+  fault.ready = true;
 }
 
 }  // namespace safeops

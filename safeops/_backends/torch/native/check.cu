@@ -18,12 +18,13 @@ struct Bound {
   i64 count;
   i64 low, high, ignore;  // a value fits if its rank is in [low, high), or if it is `ignore`
   i64 magnitude;  // the bits of a float but for its sign; 0 for integers
-  i64 stand_in;
+  i64 infinity;   // its rank, beyond which lies NaN
+  i64 below, above, stand_in;  // what replaces a value that is too small, too large, or NaN
   int width, type;  // an element's size in bytes, and a letter that tells the host how to read it
   int dims, dense, stand_ins_dense;  // dense memory is row-major and has no gaps
-  int rising;  // the values are offsets, which never fall; one bad value replaces them all
+  int rising;  // the values are offsets, which never fall
   int from_zero;  // and the first of them is 0
-  int period;  // above 1, only the first of each row of this many values is tested
+  int period;  // above 1, the first of each row of this many values is tested, and stands for the row
   i64 size[DIMS], stride[DIMS], stand_in_stride[DIMS];
   Facts facts;
 };
@@ -48,8 +49,6 @@ struct Launch {
 #endif
 
 SHARED i64 rank_of(i64 bits, i64 magnitude) { return magnitude && bits < 0 ? -(bits & magnitude) : bits; }
-
-#ifdef ON_DEVICE
 
 // From a position in row-major order to an offset in memory.
 SHARED i64 offset_of(const Bound& bound, const i64* stride, i64 position) {
@@ -96,8 +95,19 @@ SHARED void write_fault(volatile Fault* fault, const Bound& bound, i64 count, i6
   fault->type = bound.type;
   for (unsigned word = 0; word < sizeof(Facts) / sizeof(i64); word++)
     ((volatile i64*)&fault->facts)[word] = ((const i64*)&bound.facts)[word];
-  __threadfence_system();
-  fault->ready = 1;
+}
+
+#ifdef ON_DEVICE
+
+// As _core/runtime/replacing.py says.
+SHARED i64 replacement(const Bound& bound, i64 value) {
+  if ((value & bound.magnitude) > bound.infinity) return bound.stand_in;
+  return rank_of(value, bound.magnitude) < bound.low ? bound.below : bound.above;
+}
+
+SHARED i64 offset_in_range(const Bound& bound, i64 position) {
+  const i64 value = load(bound, position);
+  return value < bound.low ? bound.low : value < bound.high ? value : bound.high - 1;
 }
 
 // The grid has a row of blocks for each bound.
@@ -109,15 +119,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) check(const Launch launch)
   bool bad = false;
   for (i64 position = start; position < own.count; position += step) {
     i64 value = load(own, position);
-    if (!fits(own, position, value)) {
+    const i64 tested = own.period > 1 ? position - position % own.period : position;
+    if (!fits(own, tested, tested == position ? value : load(own, tested))) {
       bad = true;
-      value = own.stand_in;
+      value = replacement(own, value);
     }
     if (own.stand_ins) store(own, position, value);
   }
   if (!__syncthreads_or(bad)) return;
-  if (own.rising && own.stand_ins)
-    for (i64 position = start; position < own.count; position += step) store(own, position, own.stand_in);
+  if (own.rising && own.stand_ins) {
+    bool falls = false;
+    for (i64 position = start; position < own.count; position += step)
+      falls |= position && offset_in_range(own, position) < offset_in_range(own, position - 1);
+    falls = __syncthreads_or(falls);
+    const i64 shift = own.from_zero ? offset_in_range(own, 0) : 0;
+    for (i64 position = start; position < own.count; position += step)
+      store(own, position, falls ? 0 : offset_in_range(own, position) - shift);
+  }
   if (!launch.fault) return;
 
   // Only after a fault. One block wins the record and looks at everything again, so that the answer does not depend
@@ -150,7 +168,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) check(const Launch launch)
       atomicMax(&largest, most);
     }
     if (!__syncthreads_or(found != 0)) continue;
-    if (threadIdx.x == 0) write_fault(launch.fault, bound, count, first, largest);
+    if (threadIdx.x) return;
+    write_fault(launch.fault, bound, count, first, largest);
+    __threadfence_system();
+    launch.fault->ready = 1;
     return;
   }
 }

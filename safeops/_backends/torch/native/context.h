@@ -7,7 +7,7 @@
 #include <array>
 #include <unordered_map>
 
-#include "declarations.h"
+#include "aten.h"
 #include "gpu.h"
 #include "interpreter.h"
 
@@ -32,10 +32,13 @@ inline auto& stricter_gradient = *new std::string;  // `STRICTER_GRADIENT` in ad
 
 // What to do with the calls of one op, on one device, under one policy.
 struct Route {
-  i64 action, provisional, guarded, hides_inner_ops, sign, warns, writes;
-  Gpu* device;  // null for the CPU
-  i64 count;    // NONE if the op's checks are a Python function
+  i64 action, provisional, guarded, hides_inner_ops, sign, warns, writes, reads;
+  Gpu* gpu;  // one of these two is set, unless the call is on the CPU
+  AtenDevice* other;
+  i64 count;  // NONE if the op's checks are a Python function
   Check checks[2];
+
+  Device* device() const { return gpu ? static_cast<Device*>(gpu) : other; }
 };
 
 // Where a call's tensors are.

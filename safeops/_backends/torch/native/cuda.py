@@ -71,7 +71,7 @@ def machine_code(major: int, minor: int) -> bytes:
 
 
 def load(library: GateLibrary, vendor: Vendor, index: int) -> int:
-    """The address of the library's `Device` for a GPU that torch has started, once its kernel has proved itself."""
+    """The address of the library's `Gpu` for a GPU that torch has started, once its kernel has proved itself."""
     try:
         driver, streams = ctypes.CDLL(vendor.driver), ctypes.CDLL(vendor.streams)
         entries = [*(driver[name] for name in ENTRY_POINTS), streams.aoti_torch_get_current_cuda_stream]
@@ -79,13 +79,7 @@ def load(library: GateLibrary, vendor: Vendor, index: int) -> int:
     except (OSError, AttributeError) as error:
         raise NativeError(f"a CUDA library does not load ({error})") from None
     table = (c_void_p * len(entries))(*(ctypes.cast(entry, c_void_p) for entry in entries))
-    device, wrong = int(library.new_device(table, index, context, kernel)), ctypes.c_char_p()
-    code = library.prove(device, byref(wrong))
-    if code:
-        raise NativeError(f"the kernel's first launch failed with CUDA error {code}")
-    if wrong.value:
-        raise NativeError(f"the kernel gave a wrong answer for {wrong.value.decode()}")
-    return device
+    return library.tried(library.new_gpu, "the kernel", table, index, context, kernel)
 
 
 def _load_kernel(driver: ctypes.CDLL, index: int) -> tuple[c_void_p, c_void_p]:

@@ -28,6 +28,12 @@ struct AppliedCheck {
 };
 using AppliedChecks = c10::SmallVector<AppliedCheck, 4>;
 
+// The sizes of its tensor, with 1 for each dimension that only repeats.
+inline c10::IntArrayRef stored_sizes(const AppliedCheck& applied) {
+  const Bound& bound = applied.bound;
+  return bound.facts.repeats ? c10::IntArrayRef(reinterpret_cast<const int64_t*>(bound.size), bound.dims) : applied.tensor.sizes();
+}
+
 inline char letter_of(const at::Tensor& tensor) {
   switch (tensor.scalar_type()) {
     case at::kLong: return 'q';
@@ -43,11 +49,14 @@ inline char letter_of(const at::Tensor& tensor) {
 
 inline bool is_integer(const at::Tensor& tensor) { return letter_of(tensor) && !tensor.is_floating_point(); }
 
+inline bool is_mask(const at::Tensor& tensor) { return tensor.scalar_type() == at::kBool || tensor.scalar_type() == at::kByte; }
+
 inline bool add(AppliedChecks& found, const Check& check, const at::Tensor& tensor, const Range& range, i64 slot, i64 dim,
                 const at::TensorBase* seen_as = nullptr) {
   if (!tensor.numel()) return true;
   const at::TensorBase& shown = seen_as ? *seen_as : tensor;
-  if (shown.dim() > DIMS || !letter_of(tensor) || range.high <= 0) return false;
+  const bool is_empty_range = check.measure != FIXED && range.high <= 0;
+  if (shown.dim() > DIMS || !letter_of(tensor) || is_empty_range) return false;
   View view{shown.const_data_ptr(), letter_of(tensor), shown.dim()};
   std::copy(shown.sizes().begin(), shown.sizes().end(), view.size);
   std::copy(shown.strides().begin(), shown.strides().end(), view.stride);
@@ -61,8 +70,8 @@ inline bool add_subscript(AppliedChecks& found, const Check& check, const at::Te
   i64 slot = 0, dim = 0;
   for (const c10::IValue& item : list.toListRef()) {
     const at::Tensor* index = item.isTensor() && item.toTensor().defined() ? &item.toTensor() : nullptr;
-    const bool is_mask = index && (index->scalar_type() == at::kBool || index->scalar_type() == at::kByte);
-    if (index && !is_mask && is_integer(*index)) {
+    const bool masks = index && is_mask(*index);
+    if (index && !masks && is_integer(*index)) {
       if (!index->numel()) {  // it broadcasts the others away
         found.erase(found.begin() + before, found.end());
         return true;
@@ -71,7 +80,7 @@ inline bool add_subscript(AppliedChecks& found, const Check& check, const at::Te
       const double size = indexed.size(dim);
       if (!add(found, check, *index, {-size, size}, slot, dim)) return false;
     }
-    dim += is_mask ? index->dim() : 1;
+    dim += masks ? index->dim() : 1;
     slot++;
   }
   return true;
@@ -100,6 +109,7 @@ inline const at::TensorBase* unflattened(const at::Tensor& flat, i64 rows) {
 inline bool declare(AppliedChecks& found, const Check& check, const c10::IValue* arguments) {
   const c10::IValue &given = arguments[check.argument], &other = arguments[std::max<i64>(check.of, 0)];
   if (check.measure == SUBSCRIPT) return given.isList() && add_subscript(found, check, other.toTensor(), given);
+  if (!given.isTensor()) return false;
   const at::Tensor& values = given.toTensor();
   Range range = check.range;
   if (check.measure == FIXED) return values.is_floating_point() && add(found, check, values, range, NONE, NONE);

@@ -67,23 +67,28 @@ inline bool shows(i64 sign, c10::ArrayRef<c10::IValue> arguments, const Placemen
   return shown;
 }
 
-// Make room for a check's stand-in, and put it in the place of its argument.
-inline void substitute(AppliedCheck& applied, c10::IValue* arguments) {
-  const Check& check = *applied.check;
-  Bound& bound = applied.bound;
-  if (!check.replaces || (check.offsets && !bound.rising)) return;
-  // An op's result follows its inputs' strides, so the stand-in keeps their order, as `torch.empty_like` does.
+// Offsets have three bounds, and the last replaces them.
+inline bool needs_stand_in(const AppliedCheck& applied) {
+  return applied.check->replaces && (!applied.check->offsets || applied.bound.rising);
+}
+
+// Memory for the kernel to write a stand-in to. An op's result follows its inputs' strides, so their order is kept.
+inline at::Tensor make_room(AppliedCheck& applied) {
   const at::Tensor& given = applied.tensor;
-  const bool repeats = bound.facts.repeats;
-  const auto sizes = repeats ? c10::IntArrayRef(reinterpret_cast<const int64_t*>(bound.size), bound.dims) : given.sizes();
-  at::Tensor stand_in = given.is_non_overlapping_and_dense()
-                            ? at::empty_strided(sizes, given.strides(), given.options())
-                            : at::empty_strided(sizes, at::infer_dense_strides(sizes, given.strides()), given.options());
-  bound.stand_ins = stand_in.mutable_data_ptr();
-  bound.stand_ins_dense = stand_in.is_contiguous();
-  std::copy(stand_in.strides().begin(), stand_in.strides().end(), bound.stand_in_stride);
-  if (repeats) stand_in = stand_in.expand(given.sizes());
-  c10::IValue& argument = arguments[check.argument];
+  const auto sizes = stored_sizes(applied);
+  at::Tensor room = given.is_non_overlapping_and_dense()
+                        ? at::empty_strided(sizes, given.strides(), given.options())
+                        : at::empty_strided(sizes, at::infer_dense_strides(sizes, given.strides()), given.options());
+  applied.bound.stand_ins = room.mutable_data_ptr();
+  applied.bound.stand_ins_dense = room.is_contiguous();
+  std::copy(room.strides().begin(), room.strides().end(), applied.bound.stand_in_stride);
+  return room;
+}
+
+// Put a stand-in in the place of its argument.
+inline void substitute(const AppliedCheck& applied, at::Tensor stand_in, c10::IValue* arguments) {
+  if (applied.bound.facts.repeats) stand_in = stand_in.expand(applied.tensor.sizes());
+  c10::IValue& argument = arguments[applied.check->argument];
   if (applied.slot == NONE) {
     argument = std::move(stand_in);
   } else {
@@ -139,7 +144,7 @@ class Gate : public c10::OperatorKernel {
     try {
       launch(op, keys, stack);
     } catch (const std::exception& error) {
-      if (!route || !(route->action == TRY || (route->guarded && route->device && is_missing_kernel(error)))) throw;
+      if (!route || !(route->action == TRY || (route->guarded && route->device() && is_missing_kernel(error)))) throw;
       return false;
     }
     return true;
@@ -151,9 +156,11 @@ class Gate : public c10::OperatorKernel {
     if (route.action == TO_PYTHON || shows(route.sign, given, placement)) return false;
     if (route.writes && context.is_weight(given[0].toTensor())) return false;
     if (route.action == PASS || route.action == TRY) return true;
-    const bool in_graph = route.device && route.device->captures && Gpu::Stream(*route.device).capturing;
+    if (route.other && (signal(CAPTURES) || route.other->is_capturing())) return false;  // only our kernel can be captured, and Python says so
+    const bool in_graph = route.gpu && route.gpu->captures && Gpu::Stream(*route.gpu).capturing;
     // A checkpoint marks a fault before it gives the record back, so the two are read in the opposite order.
-    const bool waits = route.device && route.device->waiting;
+    const bool waits = route.device() && route.device()->waiting;
+    if (route.reads && (waits || signal(UNREAD)) && shows_values(route, given)) return false;
     if (route.action == DISARM && !waits && !in_graph && !may_hold_bad_input()) return true;
 
     if (route.count == NONE) return false;
@@ -173,7 +180,31 @@ class Gate : public c10::OperatorKernel {
         News::post(News::FEEDS_GRADIENTS, ledger->python.object);
     }
     if (ledger || (in_graph && route.action != DISARM)) context.describe(route, applied);
-    return with_kernel(*route.device, route, applied, arguments, ledger.get(), in_graph);
+    return route.gpu ? with_kernel(*route.gpu, route, applied, arguments, ledger.get(), in_graph)
+                     : with_ops(*route.other, route, applied, arguments, ledger.get());
+  }
+
+  // For an op that can tell the host what a device holds, by the size of its result. `t[i]` does so only with a mask.
+  static bool shows_values(const Route& route, c10::ArrayRef<c10::IValue> arguments) {
+    bool shown = route.checks[0].measure != SUBSCRIPT;
+    each_tensor(arguments.slice(1), [&](const at::Tensor& index) { shown |= is_mask(index) && !index.is_cpu(); });
+    return shown;
+  }
+
+  static bool with_ops(AtenDevice& device, const Route& route, AppliedChecks& applied, c10::IValue* arguments, Ledger* ledger) {
+    if (route.action != DISARM && !device.has_room(applied, ledger ? &ledger->number : nullptr)) return false;
+    const AtLevel ours(REWRITING);
+    const Unobserved unobserved;
+    try {
+      if (route.action == CHECK) return device.holds_now(applied);
+      for (const AppliedCheck& each : applied)
+        if (needs_stand_in(each)) substitute(each, replaced(each.bound, stored_values(each)), arguments);
+      if (ledger && device.check_later(applied, ledger->number, route.warns)) News::post(News::HAS_CHECKS, ledger->python.object);
+    } catch (const std::exception& error) {
+      if (!is_missing_kernel(error)) throw;
+      return false;
+    }
+    return true;
   }
 
   // Whether autograd may hold a bad argument that only Python knows of.
@@ -186,7 +217,7 @@ class Gate : public c10::OperatorKernel {
     if (route.action == DISARM && !in_graph && !may_hold_bad_input() && gpu.is_clean() && !may_hold_bad_input()) return true;
     c10::SmallVector<Bound, BOUNDS> bounds;
     for (AppliedCheck& each : applied) {
-      if (in_graph || route.action != CHECK) substitute(each, arguments);
+      if ((in_graph || route.action != CHECK) && needs_stand_in(each)) substitute(each, make_room(each), arguments);
       bounds.push_back(each.bound);
     }
     if (ledger) {

@@ -10,7 +10,7 @@ from safeops._backends.torch.adapter import STRICTER_GRADIENT
 from safeops._backends.torch.intercept import checked, dispatcher, mechanism
 from safeops._backends.torch.native import answers, interpreter
 from safeops._backends.torch.native.keeper import KEEPER
-from safeops._backends.torch.native.library import GateLibrary, NativeError
+from safeops._backends.torch.native.library import GateLibrary, NativeError, first_line
 from safeops._core.runtime import nesting
 from safeops._core.runtime.signals import signals
 from safeops._core.runtime.state import state
@@ -47,4 +47,4 @@ def _add(op: Any, key: str, guard: object) -> None:
     name, _, overload = op.name().partition(".")
     problem = KEEPER.library.add_gate(name.encode(), overload.encode(), key.encode(), guard)
     if problem is not None:
-        raise NativeError(f"torch refused the gate of {name} ({problem.splitlines()[0]!r})")
+        raise NativeError(f"torch refused the gate of {name} ({first_line(problem)!r})")

@@ -4,7 +4,6 @@
 // Nothing here waits for the whole context, which would spoil another thread's capture and drain unrelated streams.
 #pragma once
 
-#include <atomic>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -12,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "bounds.h"
+#include "device.h"
 
 namespace safeops {
 
@@ -74,7 +73,7 @@ struct Record {
   bool has_fault(bool suspect) const { return static_cast<volatile Fault*>(faults)[suspect].ready; }
 };
 
-class Gpu {
+class Gpu : public Device {
  public:
   Gpu(const Driver& driver, int index, void* context, void* kernel)
       : driver(driver), index_(index), context_(context), kernel_(kernel) {}
@@ -152,14 +151,22 @@ class Gpu {
     mark(stream, *replays_);
   }
 
-  bool has_record(i64 owner) {
+  bool has_record(i64 owner) override {
     std::lock_guard<std::mutex> lock(mutex_);
     return open_.count(owner);
   }
 
-  // A checkpoint: wait for the owner's checks, and not for the work queued since. Copies out its first fault and first
-  // suspect, and returns its record, or null. The record counts as unfinished until it is given to `recycle`.
-  Record* collect(i64 owner, Fault* faults) {
+  // Whether a fault has already arrived, in the owner's record or in that of the graphs. It only reads host memory.
+  bool shows_fault(i64 owner) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    const auto found = open_.find(owner);
+    const Record* record = owner == REPLAYS ? replays_ : found == open_.end() ? nullptr : found->second;
+    return record && record->has_fault(false);
+  }
+
+  // It does not wait for the work that has been queued since the checks.
+  void* collect(i64 owner, Fault* faults) override {
+    const Stream stream(*this);
     std::unique_lock<std::mutex> lock(mutex_);
     auto found = open_.extract(owner);
     if (!found) return nullptr;
@@ -172,6 +179,8 @@ class Gpu {
       if ((record->read[suspect] = record->has_fault(suspect))) faults[suspect] = record->faults[suspect];
     return record;
   }
+
+  void recycle(void* record) override { recycle(Stream(*this), static_cast<Record*>(record)); }
 
   void recycle(const Stream& stream, Record* record) {
     for (bool suspect : {false, true}) {
@@ -211,7 +220,6 @@ class Gpu {
   }
 
   const Driver driver;
-  std::atomic<int> waiting{0};   // records whose faults Python has not yet been given
   std::atomic<int> captures{0};  // those under way whose replays Python will report
 
  private:
@@ -289,7 +297,7 @@ class Gpu {
   std::mutex mutex_;
   std::map<i64, Record*> open_;
   Record* replays_ = nullptr;
-  std::vector<Record*> collected_, spare_;  // records are never freed: the driver may be gone by exit
+  std::vector<Record*> collected_, spare_;  // records are never freed
 };
 
 }  // namespace safeops

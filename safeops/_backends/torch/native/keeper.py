@@ -1,4 +1,4 @@
-"""The devices that have the native kernel, and Python's side of their fault records."""
+"""The devices that the gate serves, and Python's side of their fault records."""
 
 from __future__ import annotations
 
@@ -11,9 +11,19 @@ from typing import Any
 
 import torch
 
+from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.native import cuda
-from safeops._backends.torch.native.library import REPLAYS, CFacts, CFault, CRange, CView, GateLibrary, NativeError
+from safeops._backends.torch.native.library import (
+    REPLAYS,
+    CFacts,
+    CFault,
+    CRange,
+    CView,
+    GateLibrary,
+    NativeError,
+    first_line,
+)
 from safeops._core import catalog
 from safeops._core.checks.rules import KINDS, Number
 from safeops._core.errors import ConfigError, DeviceFaultError
@@ -38,10 +48,11 @@ LETTERS = {
 class NativeKeeper:
     def __init__(self) -> None:
         self.library: GateLibrary | None = None
-        self.vendors = {"cuda": cuda.NVIDIA}
+        self.vendors = {} if torch.version.hip else {"cuda": cuda.NVIDIA}  # ROCm's torch calls its devices cuda too
+        """The types of device that run our kernel. On any other, the gate launches torch's own ops."""
         self.failure: str | None = None
-        """Why the library, or the kernel on some device, is not in use although it was wanted."""
-        self._devices: dict[str, int | None] = {}  # None if the kernel failed there
+        """Why the library, or its checks on some device, is not in use although it was wanted."""
+        self._devices: dict[str, int | None] = {}  # None if the trial failed there
         self._lock = threading.RLock()
         self._captures: list[str] = []  # the device of each that is under way
         self._replayers: dict[str, tuple[Ledger, int]] = {}  # who has a device's graph record, and since which check
@@ -56,31 +67,36 @@ class NativeKeeper:
         console.notice(("native", what), f"safeops: {what} uses the slower, portable checks, because {reason}.")
 
     def is_settled(self, device: str) -> bool:
-        """Whether `address` has its final answer. No module can be loaded while a graph is captured."""
-        kind = catalog.device_type(device)
-        return device in self._devices or kind not in self.vendors or BACKEND.may_sync(kind)
+        """Whether `address` has its final answer. No trial can run while a graph is captured."""
+        return device == "cpu" or device in self._devices or BACKEND.may_sync(catalog.device_type(device))
 
     def address(self, device: str) -> int | None:
-        """That of the library's object for a device such as `cuda:1`, or None if the kernel cannot be used there."""
+        """That of the library's object for a device such as `cuda:1`, or None if the gate cannot check there."""
         if device not in self._devices:
-            kind, _, index = device.partition(":")
-            if self.library is None or kind not in self.vendors or not self.is_settled(device):
+            if self.library is None or not self.is_settled(device):
                 return None
             with self._lock:
                 if device not in self._devices:
-                    self._devices[device] = self._load(self.library, self.vendors[kind], int(index), device)
+                    self._devices[device] = self._load(self.library, device)
         return self._devices[device]
 
-    def _load(self, library: GateLibrary, vendor: cuda.Vendor, index: int, device: str) -> int | None:
+    def gpu(self, device: str) -> int | None:
+        """The same, for a device that runs our kernel."""
+        return self.address(device) if catalog.device_type(device) in self.vendors else None
+
+    def _load(self, library: GateLibrary, device: str) -> int | None:
+        kind, _, index = device.partition(":")
         try:
-            return cuda.load(library, vendor, index)
+            if kind in self.vendors:
+                return cuda.load(library, self.vendors[kind], int(index))
+            return library.tried(library.new_aten_device, "its own ops", device.encode())
         except NativeError as error:
             self.give_up(device, str(error))
             return None
 
     def begin_capture(self, device: str) -> bool:
         """Call it before the capture itself begins. False if the graph cannot carry checks."""
-        address = self.address(device)
+        address = self.gpu(device)
         if address is not None and self.library is not None:
             _raise_for(self.library.count_capture(address, 1), device)
             self._captures.append(device)
@@ -118,18 +134,24 @@ class NativeKeeper:
         return self._launch(ledger.number, checks, tensors)
 
     def _launch(self, owner: int, checks: Sequence[Waiting], tensors: Sequence[Any]) -> bool:
-        first = checks[0]
-        address = None if first.settings.native == "off" else self.address(first.site.device)
-        if address is None or self.library is None or not all(map(_fits_the_kernel, checks, tensors)):
+        device = checks[0].site.device
+        address = None if checks[0].settings.native == "off" else self.address(device)
+        if address is None or self.library is None or not all(map(_fits_the_library, checks, tensors)):
             return False
         for warns in {KINDS[check.rule.kind].warns for check in checks}:
             chosen = [pair for pair in zip(checks, tensors) if KINDS[pair[0].rule.kind].warns == warns]
-            count = len(chosen)
-            views = (CView * count)(*(_view(tensor) for _, tensor in chosen))
+            count, taken = len(chosen), ctypes.c_bool(True)
+            record = (address, owner, warns, count)
             ranges = (CRange * count)(*(CRange.of(check.rule) for check, _ in chosen))
             facts = (CFacts * count)(*(CFacts(*check.facts(state.sites)) for check, _ in chosen))
-            code = self.library.check_later(address, owner, warns, count, views, ranges, facts)
-            _raise_for(code, first.site.device)
+            if self.gpu(device):
+                views = (CView * count)(*(_view(tensor) for _, tensor in chosen))
+                _raise_for(self.library.check_later(*record, views, ranges, facts), device)
+            else:
+                addresses = (ctypes.c_void_p * count)(*(internals.address_of(tensor) for _, tensor in chosen))
+                _raise_for(self.library.copy_for_later(*record, addresses, ranges, facts, ctypes.byref(taken)), device)
+            if not taken:  # a check that both records hold does no harm
+                return False
         return True
 
     def devices(self, ledger: Ledger) -> list[str]:
@@ -161,7 +183,7 @@ class NativeKeeper:
         return [_fault(fault) for fault in found if fault.ready]
 
 
-def _fits_the_kernel(check: Waiting, tensor: Any) -> bool:
+def _fits_the_library(check: Waiting, tensor: Any) -> bool:
     rule = check.rule
     if tensor.dtype not in LETTERS or tensor.dim() > MOST_DIMS or tensor.is_neg() or KINDS[rule.kind].whole:
         return False
@@ -187,10 +209,10 @@ def _fault(found: CFault) -> Fault:
     return state.sites.fault(list(found.facts), found.count, found.offset, value, largest, consecutive)
 
 
-def _raise_for(code: int, device: str) -> None:
-    if code:
+def _raise_for(problem: bytes | None, device: str) -> None:
+    if problem is not None:
         BACKEND.synchronize(catalog.device_type(device))  # a device that has died raises torch's own error here
-        raise DeviceFaultError(f"the native checks on {device} failed with CUDA error {code}; set SAFEOPS_NATIVE=off")
+        raise DeviceFaultError(f"the native checks on {device} failed ({first_line(problem)}); set SAFEOPS_NATIVE=off")
 
 
 KEEPER = NativeKeeper()

@@ -1,4 +1,5 @@
-// The library's entry points, which library.py calls. None lets an exception out.
+// The library's entry points, which library.py calls. None lets an exception out: one that can fail returns what went
+// wrong, or null.
 #include <torch/library.h>
 
 #include "gate.h"
@@ -15,15 +16,19 @@ struct Silence : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
-// The driver's error code, or 0.
+// Returns what went wrong, or null.
 template <typename Work>
-int status_of(const Work& work) {
+const char* problem_of(const Work& work) {
+  static thread_local std::string problem;
   try {
     work();
-    return 0;
+    return nullptr;
   } catch (const DriverError& error) {
-    return error.code;
+    problem = "CUDA error " + std::to_string(error.code);
+  } catch (const std::exception& error) {
+    problem = error.what();
   }
+  return problem.c_str();
 }
 
 // Takes the addresses of tensors that the caller keeps alive. One that raises keeps the answer that it had.
@@ -68,10 +73,9 @@ ENTRY void safeops_read_thread(i64* found) {
 }
 
 // Put a gate in front of the Python kernel that the op has for a key. With None for a guard, the op only reads,
-// unless it is our own check for compiled graphs. Returns what went wrong, or null.
+// unless it is our own check for compiled graphs.
 ENTRY const char* safeops_add_gate(const char* name, const char* overload, const char* key_name, _object* guard) {
-  static std::string problem;
-  try {
+  return problem_of([&] {
     const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
     const c10::DispatchKey key = c10::parseDispatchKey(key_name);
     auto python = op.getComputedKernelForDispatchKey(key);
@@ -86,10 +90,7 @@ ENTRY const char* safeops_add_gate(const char* name, const char* overload, const
     Silence silence;
     c10::WarningUtils::WarningHandlerGuard quiet(&silence);
     library->impl(c10::toString(op.operator_name()).c_str(), std::move(gate));
-    return nullptr;
-  } catch (const std::exception& error) {
-    return (problem = error.what()).c_str();
-  }
+  });
 }
 
 ENTRY const char* safeops_device_type(int type) {
@@ -110,53 +111,67 @@ ENTRY _object* safeops_copy(i64 count, c10::TensorImpl* const* tensors, Copied* 
 
 // The rest are called without the GIL, since they may wait.
 
-ENTRY Gpu* safeops_new_device(const Driver* driver, int index, void* context, void* kernel) {
-  return new Gpu(*driver, index, context, kernel);
+// These two make a device and try it. `wrong` is then the first known answer that it did not give, or null.
+ENTRY const char* safeops_new_gpu(const Driver* driver, int index, void* context, void* kernel, Gpu** made, const char** wrong) {
+  return problem_of([&] { *wrong = prove(*(*made = new Gpu(*driver, index, context, kernel))); });
 }
 
-ENTRY int safeops_prove(Gpu* device, const char** wrong) {
-  return status_of([&] { *wrong = prove(*device); });
+ENTRY const char* safeops_new_aten_device(const char* name, AtenDevice** made, const char** wrong) {
+  const AtLevel ours(UNGUARDED);
+  return problem_of([&] { *wrong = prove(*(*made = new AtenDevice(c10::Device(name)))); });
 }
 
 // For bounds that Python has worked out. During a capture they become the graph's, and the owner does not matter.
-ENTRY int safeops_check_later(Gpu* device, i64 owner, bool suspect, i64 count, const View* views, const Range* ranges,
-                              const Facts* facts) {
+ENTRY const char* safeops_check_later(Gpu* device, i64 owner, bool suspect, i64 count, const View* views,
+                                      const Range* ranges, const Facts* facts) {
   std::vector<Bound> bounds;
   for (i64 number = 0; number < count; number++) {
     bounds.push_back(make_bound(views[number], ranges[number]));
     bounds.back().facts = facts[number];
   }
-  return status_of([&] {
+  return problem_of([&] {
     const Gpu::Stream stream(*device);
     if (stream.capturing) device->check_in_graph(stream, bounds.data(), count, suspect);
     else device->check_later(stream, bounds.data(), count, owner, suspect);
   });
 }
 
-ENTRY int safeops_count_capture(Gpu* device, int change) {
-  return status_of([&] {
+// The same for any other device, with the addresses of tensors that the caller keeps alive. `taken` is false if they are
+// too large, or the record is full.
+ENTRY const char* safeops_copy_for_later(AtenDevice* device, i64 owner, bool suspect, i64 count, c10::TensorImpl* const* tensors,
+                                         const Range* ranges, const Facts* facts, bool* taken) {
+  return problem_of([&] {
+    const Unobserved unobserved;
+    const Check check{};
+    AppliedChecks applied;
+    for (i64 number = 0; number < count; number++) {
+      const at::Tensor tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensors[number]));
+      TORCH_CHECK(add(applied, check, tensor, ranges[number], NONE, NONE) && tensor.numel(), "a tensor cannot be checked");
+      applied.back().bound.facts = facts[number];
+    }
+    if ((*taken = device->has_room(applied, &owner))) device->check_later(applied, owner, suspect);
+  });
+}
+
+ENTRY const char* safeops_count_capture(Gpu* device, int change) {
+  return problem_of([&] {
     const Gpu::Stream stream(*device);
     device->count_capture(stream, change);
   });
 }
 
-ENTRY int safeops_note_replay(Gpu* device) {
-  return status_of([&] { device->note_replay(Gpu::Stream(*device)); });
+ENTRY const char* safeops_note_replay(Gpu* device) {
+  return problem_of([&] { device->note_replay(Gpu::Stream(*device)); });
 }
 
-ENTRY bool safeops_has_record(Gpu* device, i64 owner) { return device->has_record(owner); }
+ENTRY bool safeops_shows_fault(Gpu* device, i64 owner) { return device->shows_fault(owner); }
+ENTRY bool safeops_has_record(Device* device, i64 owner) { return device->has_record(owner); }
 
-// Copies out the owner's first fault and first suspect. `record` must then go to `safeops_recycle`, unless it is null.
-ENTRY int safeops_collect(Gpu* device, i64 owner, Record** record, Fault* faults) {
-  return status_of([&] {
-    const Gpu::Stream stream(*device);
-    *record = device->collect(owner, faults);
-  });
+// `record` must then go to `safeops_recycle`, unless it is null.
+ENTRY const char* safeops_collect(Device* device, i64 owner, void** record, Fault* faults) {
+  return problem_of([&] { *record = device->collect(owner, faults); });
 }
 
-ENTRY int safeops_recycle(Gpu* device, Record* record) {
-  return status_of([&] {
-    const Gpu::Stream stream(*device);
-    device->recycle(stream, record);
-  });
+ENTRY const char* safeops_recycle(Device* device, void* record) {
+  return problem_of([&] { device->recycle(record); });
 }

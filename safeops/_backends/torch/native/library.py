@@ -24,6 +24,10 @@ class NativeError(Exception):
     """The native checks cannot be used. The message completes "because ..."."""
 
 
+def first_line(problem: bytes) -> str:
+    return problem.decode(errors="replace").partition("\n")[0][:200]
+
+
 class Action(enum.IntEnum):
     TO_PYTHON = 0
     PASS = 1
@@ -66,8 +70,8 @@ class CCheck(ctypes.Structure):
 
 class CRoute(ctypes.Structure):
     _fields_ = (
-        *_fields(c_longlong, "action provisional guarded hides_inner_ops sign warns writes"),
-        ("device", c_void_p),
+        *_fields(c_longlong, "action provisional guarded hides_inner_ops sign warns writes reads"),
+        *_fields(c_void_p, "gpu other"),
         ("count", c_longlong),
         ("checks", CCheck * MOST_CHECKS),
     )
@@ -92,20 +96,23 @@ _WITH_GIL: dict[str, tuple[Any, ...]] = {
     "clear_gradients": (None, c_longlong, c_void_p, c_void_p),
     "copy": (py_object, c_longlong, c_void_p, c_void_p),
 }
+_RECORD = (c_void_p, c_longlong, c_bool, c_longlong)  # a device, an owner, whether they only warn, how many checks
 _WITHOUT_GIL: dict[str, tuple[Any, ...]] = {
-    "new_device": (c_void_p, c_void_p, c_int, c_void_p, c_void_p),
-    "prove": (c_int, c_void_p, POINTER(c_char_p)),
-    "check_later": (c_int, c_void_p, c_longlong, c_bool, c_longlong, POINTER(CView), POINTER(CRange), POINTER(CFacts)),
-    "count_capture": (c_int, c_void_p, c_int),
-    "note_replay": (c_int, c_void_p),
+    "new_gpu": (c_char_p, c_void_p, c_int, c_void_p, c_void_p, POINTER(c_void_p), POINTER(c_char_p)),
+    "new_aten_device": (c_char_p, c_char_p, POINTER(c_void_p), POINTER(c_char_p)),
+    "check_later": (c_char_p, *_RECORD, POINTER(CView), POINTER(CRange), POINTER(CFacts)),
+    "copy_for_later": (c_char_p, *_RECORD, POINTER(c_void_p), POINTER(CRange), POINTER(CFacts), POINTER(c_bool)),
+    "count_capture": (c_char_p, c_void_p, c_int),
+    "note_replay": (c_char_p, c_void_p),
+    "shows_fault": (c_bool, c_void_p, c_longlong),
     "has_record": (c_bool, c_void_p, c_longlong),
-    "collect": (c_int, c_void_p, c_longlong, POINTER(c_void_p), POINTER(CFault)),
-    "recycle": (c_int, c_void_p, c_void_p),
+    "collect": (c_char_p, c_void_p, c_longlong, POINTER(c_void_p), POINTER(CFault)),
+    "recycle": (c_char_p, c_void_p, c_void_p),
 }
 
 
 class GateLibrary:
-    """`library.prove` is the entry point `safeops_prove`, and so on."""
+    """`library.collect` is the entry point `safeops_collect`, and so on."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -117,6 +124,16 @@ class GateLibrary:
                     entry.restype, entry.argtypes = result, parameters
         except (OSError, AttributeError) as error:
             raise NativeError(f"the library does not load ({error})") from None
+
+    def tried(self, new_device: Any, what: str, *arguments: Any) -> int:
+        """The address of a new device, once `what` has given the known answers there."""
+        device, wrong = c_void_p(), c_char_p()
+        problem = new_device(*arguments, ctypes.byref(device), ctypes.byref(wrong))
+        if problem is not None:
+            raise NativeError(f"{what} failed in the trial ({first_line(problem)!r})")
+        if wrong.value:
+            raise NativeError(f"{what} gave a wrong answer for {wrong.value.decode()}")
+        return int(device.value or 0)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)  # tells a type checker that there are attributes which it cannot see

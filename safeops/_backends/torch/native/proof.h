@@ -30,7 +30,7 @@ inline const char* prove(Gpu& device) {
   memory[LAST] = COUNT;
   const i64* replaced = ask(memory, ids, {0, COUNT});
   if (!found(2, THREADS + 1, -1) || fault.largest != COUNT) return "ids out of range";
-  if (replaced[THREADS + 1] || replaced[LAST] || replaced[LAST - 1] != LAST - 1) return "the stand-ins of ids";
+  if (replaced[THREADS + 1] || replaced[LAST] != LAST || replaced[LAST - 1] != LAST - 1) return "the stand-ins of ids";
 
   memory[THREADS + 1] = THREADS - 4;
   Range offsets{0, COUNT + 1};
@@ -44,7 +44,8 @@ inline const char* prove(Gpu& device) {
   constexpr int MINUS_ZERO = INT32_MIN, ONE = 0x3f800000, HALF = 0x3f000000, NOT_A_NUMBER = 0x7fc00000;
   std::copy_n(std::initializer_list<int>{MINUS_ZERO, ONE, NOT_A_NUMBER, ONE + 1}.begin(), 4, table);
   const Range probabilities{0, 1, 0.5, false, true};
-  if (ask(table, {nullptr, 'f', 1, {4}, {1}}, probabilities)[3] != HALF || !found(2, 2, NOT_A_NUMBER)) return "floats";
+  const int* floats = ask(table, {nullptr, 'f', 1, {4}, {1}}, probabilities);
+  if (floats[2] != HALF || floats[3] != ONE || !found(2, 2, NOT_A_NUMBER)) return "floats";
   std::copy_n(std::initializer_list<int>{MINUS_ZERO | HALF, MINUS_ZERO | (ONE + 1)}.begin(), 2, table);
   ask(table, {nullptr, 'f', 1, {2}, {1}}, {-1, 5, 0, false, true});
   if (!found(1, 1, MINUS_ZERO | (ONE + 1))) return "floats below zero";

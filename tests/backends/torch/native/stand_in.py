@@ -13,10 +13,13 @@ import torch
 import safeops
 from safeops._backends.torch.native import cache, cuda
 from safeops._backends.torch.native.keeper import KEEPER
+from safeops._core.runtime import checkpoints
+from safeops._core.runtime.state import state
 from tests.backends.torch import graphs
 
 HERE = Path(__file__).parent
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)  # CUDA's modes of capture
+_other_devices = {}
 _WAIT = ctypes.CFUNCTYPE(ctypes.c_int)
 _CAPTURE = ctypes.CFUNCTYPE(None, ctypes.c_long)
 
@@ -50,6 +53,24 @@ def build():
         subprocess.run(["c++", *options, sources[0], "-o", draft], check=True)
         os.replace(draft, library)
     return str(library)
+
+
+@contextlib.contextmanager
+def without_kernel():
+    """Meanwhile the simulated device is an Ascend again. Enable safeops inside the block."""
+    before = KEEPER.vendors, KEEPER._devices
+    KEEPER.vendors, KEEPER._devices = {}, _other_devices
+    try:
+        if not _other_devices:  # its trial waits for the device, which a test that counts syncs must not see
+            with safeops.guard():
+                assert KEEPER.address("npu:0")
+            safeops.disable()
+        yield
+    finally:
+        safeops.disable()
+        with contextlib.suppress(RuntimeError):  # the test may have killed its device
+            checkpoints.take(list(state.busy))
+        KEEPER.vendors, KEEPER._devices = before
 
 
 def bind_context(driver):

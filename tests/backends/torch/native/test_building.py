@@ -30,7 +30,7 @@ for rank in range(int(sys.argv[1])):
 for rank in range(int(sys.argv[1])):
     os.wait()
 """
-WITH_GPU = "activation._has_gpu = lambda: True"
+WITH_GPU = "activation._has_accelerator = lambda: True"
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def machine(tmp_path):
 
 
 def test_eight_ranks_build_once_and_say_so_in_one_line(machine):
-    assert "there is no CUDA GPU" in machine.start()[0][0]
+    assert "there is no accelerator" in machine.start()[0][0]
     assert machine.builds() == 0
     used, (said,) = machine.start(8, WITH_GPU)
     assert (used, machine.builds()) == (["native"] * 8, 1)
@@ -108,7 +108,7 @@ def test_a_library_that_crashes_takes_only_its_test_with_it(machine):
     ("setup", "reason"),
     [
         ("del os.environ['CXX']; os.environ['PATH'] = ''", "no C++ compiler is installed"),
-        ("torch.version.hip = '6.4'", "the native checks do not support ROCm"),
+        ("activation.interpreter.LAYOUT = None", "the native checks need CPython 3.10 to 3.14"),
         ("os.environ['XDG_CACHE_HOME'] = '/dev/null'", "its cache cannot be used"),
     ],
 )
