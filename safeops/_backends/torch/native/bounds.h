@@ -120,6 +120,19 @@ inline void move_bound(Bound& bound, const void* copy) {
   for (i64 dim = bound.dims - 1, stride = 1; dim >= 0; stride *= bound.size[dim--]) bound.stride[dim] = stride;
 }
 
+// A quick test of dense values, which the compiler can do several at a time: a value outside the range makes one of
+// the differences negative. It knows nothing of `ignore` or of floats below zero, so false only means "look closer".
+template <typename Value>
+bool clearly_fit(const Bound& bound, const Value* values) {
+  const uint64_t low = bound.low, last = bound.high - 1;
+  if (!bound.dense || bound.period > 1 || i64(last - low) < 0 || (bound.magnitude && bound.low < 0)) return false;
+  uint64_t signs = 0;
+  for (i64 at = 0; at < bound.count; at++) signs |= (values[at] - low) | (last - values[at]);
+  if (bound.rising)
+    for (i64 at = 1; at < bound.count; at++) signs |= uint64_t(values[at]) - values[at - 1];
+  return i64(signs) >= 0 && !(bound.from_zero && values[0]);
+}
+
 template <typename Value>
 bool all_fit(const Bound& bound, const Value* values, int dim) {
   const bool last = (bound.dense && bound.period < 2) || dim >= bound.dims - 1;
@@ -133,7 +146,6 @@ bool all_fit(const Bound& bound, const Value* values, int dim) {
   const uint64_t low = bound.low, span = uint64_t(bound.high) - low;
   const i64 magnitude = bound.magnitude, ignore = bound.ignore;
   bool bad = bound.from_zero && values[0] != 0;
-  // With no branch, these loops run at the speed of memory.
   for (i64 at = 0; at < count; at++) {
     const i64 value = values[at * stride];
     bad |= (uint64_t(rank_of(value, magnitude)) - low >= span) & (value != ignore);
@@ -143,10 +155,11 @@ bool all_fit(const Bound& bound, const Value* values, int dim) {
 }
 
 inline bool holds_on_host(const Bound& bound) {
-  if (bound.width == 8) return all_fit(bound, static_cast<const int64_t*>(bound.values), 0);
-  if (bound.width == 4) return all_fit(bound, static_cast<const int32_t*>(bound.values), 0);
-  if (bound.width == 2) return all_fit(bound, static_cast<const int16_t*>(bound.values), 0);
-  return all_fit(bound, static_cast<const uint8_t*>(bound.values), 0);
+  const auto holds = [&](const auto* values) { return clearly_fit(bound, values) || all_fit(bound, values, 0); };
+  if (bound.width == 8) return holds(static_cast<const int64_t*>(bound.values));
+  if (bound.width == 4) return holds(static_cast<const int32_t*>(bound.values));
+  if (bound.width == 2) return holds(static_cast<const int16_t*>(bound.values));
+  return holds(static_cast<const uint8_t*>(bound.values));
 }
 
 // The fault that the kernel would write for a bound that does not hold.

@@ -62,8 +62,8 @@ def _identity(compiler: list[str]) -> str:
 
 def _compile(compiler: list[str], library: Path) -> None:
     root = Path(torch.__file__).parent
-    options = ["-std=c++20", "-O2", "-w", "-shared", "-fPIC", "-fvisibility=hidden", f"-I{root / 'include'}"]
-    options.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
+    options = ["-std=c++20", "-O2", "-ftree-vectorize", "-w", "-shared", "-fPIC", "-fvisibility=hidden"]
+    options += [f"-I{root / 'include'}", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     linked = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
     command = [*compiler, *options, str(SOURCES / "library.cpp"), *linked, "-o", str(library)]
     _run(command, f"the gate does not compile against torch {torch.__version__}", dict(os.environ))

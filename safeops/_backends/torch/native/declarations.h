@@ -93,6 +93,7 @@ inline bool add_offsets(AppliedChecks& found, const Check& check, const at::Tens
     range.part = part;
     range.from_zero = check.range.from_zero;
     if (part == FIRST_OFFSET && !range.from_zero) continue;
+    if (part != OFFSET_STEPS && offsets.is_cpu()) continue;  // the last tests all three, and Python will say which failed
     if (!add(found, check, offsets, range, NONE, NONE)) return false;
   }
   return true;

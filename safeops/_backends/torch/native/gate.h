@@ -106,46 +106,47 @@ class Gate : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     if ((guard_ && !signal(ACTIVE)) || !Py_IsInitialized()) return launch(op, keys, stack);
-    if (is_plain(keys)) {
-      const size_t start = stack->size() - arguments_;
-      const c10::SmallVector<c10::IValue, 8> given(stack->begin() + start, stack->end());
-      if (settle(op, keys, stack, stack->data() + start, given)) return;
-      stack->resize(start);
-      stack->insert(stack->end(), given.begin(), given.end());
-    }
-    python_.callBoxed(op, keys, stack);
+    if (!is_plain(keys) || !settle(op, keys, stack)) python_.callBoxed(op, keys, stack);
   }
 
  private:
-  // False if the call is Python's. Nothing has then been written.
-  bool settle(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack, c10::IValue* arguments,
-              c10::ArrayRef<c10::IValue> given) {
-    const Placement placement = placement_of(given);
+  // False if the call is Python's. Nothing has then been written, and the stack is as it was.
+  bool settle(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const size_t start = stack->size() - arguments_;
+    const c10::ArrayRef<c10::IValue> arguments(stack->data() + start, arguments_);
+    const Placement placement = placement_of(arguments);
     if (placement.on_several) return false;
+    c10::SmallVector<c10::IValue, 8> given;  // a copy, if Python may have to start over with them
+    const auto start_over = [&] {
+      if (!given.empty()) stack->resize(start), stack->insert(stack->end(), given.begin(), given.end());
+      return false;
+    };
     Context context;
     const Route* route;
     try {
-      _object* guard = guard_ ? guard_ : context.guard_of(given.back().toStringRef());
+      _object* guard = guard_ ? guard_ : context.guard_of(arguments.back().toStringRef());
       if (!guard) return false;
       route = signal(ACTIVE) ? context.route(guard, placement) : nullptr;
-      if (route && !screen(context, *route, placement, arguments, given)) return false;
+      if (route && (route->action == TRY || route->device())) given.assign(arguments.begin(), arguments.end());
+      if (route && !screen(context, *route, placement, stack->data() + start, given.empty() ? arguments : given)) return start_over();
     } catch (const PythonError&) {
-      return false;
+      return start_over();
     } catch (const DriverError&) {  // the device has failed, and torch has the words for that
-      return false;
+      return start_over();
     }
     if (!guard_) {
       const at::Tensor passed = arguments[0].toTensor();
-      stack->resize(arguments - stack->data());
-      stack->push_back(passed.is_same(given[0].toTensor()) ? passed.clone(at::MemoryFormat::Contiguous) : passed.contiguous());
+      const bool is_stand_in = !given.empty() && !passed.is_same(given[0].toTensor());
+      stack->resize(start);
+      stack->push_back(is_stand_in ? passed.contiguous() : passed.clone(at::MemoryFormat::Contiguous));
       return true;
     }
     const AtLevel inside(route && route->hides_inner_ops ? CHECKED : OUTSIDE);
     try {
       launch(op, keys, stack);
     } catch (const std::exception& error) {
-      if (!route || !(route->action == TRY || (route->guarded && route->device() && is_missing_kernel(error)))) throw;
-      return false;
+      if (!route || !(route->action == TRY || (route->device() && is_missing_kernel(error)))) throw;
+      return start_over();
     }
     return true;
   }
@@ -257,22 +258,34 @@ class Gate : public c10::OperatorKernel {
   const size_t arguments_;
 };
 
+inline c10::DispatchKeySet below_backend_select(c10::DispatchKeySet keys) {
+  return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+}
+
 // `async` watches the ops that can read a device. Most of their calls cannot, and are far too many to send to Python.
 class ReadGate : public c10::OperatorKernel {
  public:
-  ReadGate(c10::SafeKernelFunction python, bool is_copy) : python_(std::move(python)), is_copy_(is_copy) {}
+  explicit ReadGate(c10::SafeKernelFunction python) : python_(std::move(python)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-    const bool on_device = !placement_of(arguments).device.is_cpu();
-    const bool reads = on_device && (!is_copy_ || (arguments[0].toTensor().is_cpu() && level < REWRITING));
-    if (reads && signal(ACTIVE) && Py_IsInitialized()) return python_.callBoxed(op, keys, stack);
-    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), stack);
+    const bool on_device = !placement_of(torch::jit::last(*stack, op.schema().arguments().size())).device.is_cpu();
+    if (on_device && signal(ACTIVE) && Py_IsInitialized()) return python_.callBoxed(op, keys, stack);
+    op.redispatchBoxed(below_backend_select(keys), stack);
   }
 
  private:
   const c10::SafeKernelFunction python_;
-  const bool is_copy_;
 };
+
+// The same for `copy_`, which a step calls so often that putting its arguments on a stack would show.
+inline const c10::SafeKernelFunction* python_copy;
+
+inline at::Tensor& copy_gate(c10::DispatchKeySet keys, at::Tensor& target, const at::Tensor& source, bool non_blocking) {
+  const bool reads = target.is_cpu() && source.defined() && !source.is_cpu() && level < REWRITING;
+  if (!reads || !signal(ACTIVE) || !Py_IsInitialized()) return at::_ops::copy_::redispatch(below_backend_select(keys), target, source, non_blocking);
+  torch::jit::Stack stack{target, source, non_blocking};
+  python_copy->callBoxed(python_copy->opHandle(), keys, &stack);
+  return target;
+}
 
 }  // namespace safeops

@@ -82,10 +82,13 @@ ENTRY const char* safeops_add_gate(const char* name, const char* overload, const
     const std::string space(*op.operator_name().getNamespace());
     const bool is_ours = space == "safeops";
     Py_IncRef(guard);
-    auto gate = guard == &_Py_NoneStruct && !is_ours
-                    ? torch::CppFunction::makeFromBoxedFunctor(std::make_unique<ReadGate>(python, op.operator_name().name == "aten::copy_"))
-                    : torch::CppFunction::makeFromBoxedFunctor(
-                          std::make_unique<Gate>(is_ours ? nullptr : guard, python, key, op.schema().arguments().size()));
+    const bool is_copy = op.operator_name().name == "aten::copy_";
+    if (is_copy) python_copy = new c10::SafeKernelFunction(python);
+    using torch::CppFunction;
+    const size_t arguments = op.schema().arguments().size();
+    auto gate = is_copy                               ? CppFunction(TORCH_FN(copy_gate))
+                : guard == &_Py_NoneStruct && !is_ours ? CppFunction::makeFromBoxedFunctor(std::make_unique<ReadGate>(python))
+                : CppFunction::makeFromBoxedFunctor(std::make_unique<Gate>(is_ours ? nullptr : guard, python, key, arguments));
     auto* library = new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);  // its kernels last as it does
     Silence silence;
     c10::WarningUtils::WarningHandlerGuard quiet(&silence);
