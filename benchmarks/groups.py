@@ -17,6 +17,8 @@ SAMPLES_TARGET = 1.01
 LOADER_TARGET, LOADER_BYTES_TARGET = 1.05, 16 * 2**20
 TRACE_TARGET = 3
 COMPILED_TARGET, COLD_COMPILE_TARGET = 1.02, 1.10
+DLRM_TARGET = 1.03
+GATE_TARGET = 0.2  # the host time that the gate adds to a lookup, over what the portable checks add
 # For each checked call, in a step of lookups and losses.
 LAUNCH_TARGETS = {"portable": 2.5, "portable async": 4, "portable defer": 4}
 
@@ -32,9 +34,8 @@ class Run(NamedTuple):
         return self.device.partition(":")[0] == "cuda"
 
     def paths(self, workload: str) -> list[str]:
-        """The native path is torch's, on the CPU and on CUDA."""
-        has_native = workload.startswith("torch") and (self.device == "cpu" or self.on_cuda)
-        return ["native", "portable"] if has_native and not self.portable_only else ["portable"]
+        """The native path is torch's."""
+        return ["native", "portable"] if workload.startswith("torch") and not self.portable_only else ["portable"]
 
     def call(self, function: Callable, workload: str, *arguments: Any, **variables: str) -> Any:
         """Run one of `comparisons` in the environment of the workload's framework."""
@@ -167,7 +168,7 @@ def remedies(run: Run) -> Iterator[Row]:
 
 
 def costs(run: Run) -> Iterator[Row]:
-    """Syncs, launches and host time on the simulated device, which takes the portable path."""
+    """Syncs, launches and host time of the portable checks, on the simulated device."""
     run, names = run._replace(device=workers.SIMULATED), variants.in_each_mode("portable")
     checks_only = {"SAFEOPS_DISABLE": "ascend-index-put"}  # that patch's rewrite adds launches that are no check
     wanted = {name: ["syncs", "launches"] for name in ("stock", *names)}
@@ -184,6 +185,17 @@ def costs(run: Run) -> Iterator[Row]:
             "counts": counts,
             "launch_targets": LAUNCH_TARGETS if model == "lookups" else {},
         }
+
+
+def gate(run: Run) -> Iterator[Row]:
+    """The gate's host time: in front of the simulated device, where it launches torch's ops, and on the CPU."""
+    if run.portable_only:
+        return
+    simulated, names = run._replace(device=workers.SIMULATED), ["native async", "portable async"]
+    (row,) = simulated.resolve("torch.serving:lookups", dict.fromkeys(names), 40, (), "host_time")
+    yield {**row, "table": "gate", "target": GATE_TARGET}
+    (row,) = run.resolve("torch.dlrm:step", dict.fromkeys(["native", "native async"], run.target(DLRM_TARGET)), 90)
+    yield {**row, "table": "gate step"}
 
 
 _IMPORTS = """
@@ -219,7 +231,7 @@ _TORCH_STEPS: dict[str, Group] = {
     "gpt2": functools.partial(step, "torch.gpt2:step", 1.02, 100),
     "anchor-yolo": functools.partial(step, "torch.anchor_yolo:step", 1.02, 170),
     "generate": functools.partial(step, "torch.gpt2:generate", 1.03, 110),
-    "dlrm": functools.partial(step, "torch.dlrm:step", 1.05, 50),
+    "dlrm": functools.partial(step, "torch.dlrm:step", DLRM_TARGET, 50),
 }
 # Each has its targets for `raise` and `defer`.
 _GPU_STEPS: dict[str, Group] = {
@@ -251,6 +263,7 @@ GROUPS: dict[str, Group] = {
     "idle": idle,
     "remedies": remedies,
     "costs": costs,
+    "gate": gate,
     "imports": imports,
     "nms": nms,
 }

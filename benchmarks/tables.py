@@ -158,6 +158,20 @@ def costs(row: Row) -> Iterator[Cells]:
         }
 
 
+def gate(row: Row) -> Cells:
+    """What the gate adds to stock's time, over what the portable checks add, within each round."""
+    samples = row["samples"]
+    native, portable = (
+        [[a - b for a, b in zip(*crews)] for crews in zip(samples[name], samples["stock"])]
+        for name in ("native async", "portable async")
+    )
+    share, target = resolution.estimate(native, portable), row["target"]
+    is_known = share["low"] is not None and not share["low"] <= target < share["high"]
+    outcome = resolution.MET if share["ratio"] <= target else resolution.MISSED
+    cells = {"Call": row["name"], "Target": _judged(f"{target:g}", outcome if is_known else resolution.UNRESOLVED)}
+    return {**cells, "Gate over portable": spread(share), **_times(row), **_noise(row)}
+
+
 def _import(row: Row) -> Cells:
     return {
         "After importing": _NAMES.get(row["name"], "nothing"),
@@ -219,6 +233,8 @@ _TABLES: dict[str, tuple[str, Callable[[Row], Cells]]] = {
     "modes": ("`async`, `defer` and `skip` on clean steps", _mode),
     "samples": ("Steps from a DataLoader", _plain_step),
     "loaders": ("A DataLoader alone, with batches of 131,072 rows", _loader),
+    "gate": ("Host time that the gate adds on the simulated device, without its kernels", gate),
+    "gate step": ("The gate in the step that is hardest for it", _plain_step),
     "trace": ("Tracing NaN", _plain_step),
     "compiling": ("The first compiled step, with an empty cache, once in each variant", compiling),
     "compiled": ("Compiled steps", _plain_step),

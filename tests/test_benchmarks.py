@@ -166,6 +166,15 @@ def test_a_cold_compile_is_judged_on_the_slower_path(portable, expected):
     assert (cells["Target"], cells["Native"]) == (f"1.10, {expected} in one run", "0.50")
 
 
+@pytest.mark.parametrize(("native", "expected"), [(12, "0.2, met"), (22, "0.2, **missed**")])
+def test_the_gate_is_judged_by_what_it_adds_over_what_the_portable_checks_add(native, expected):
+    times = {"stock": 10, "control": 10, "native async": native, "portable async": 50}
+    samples = {name: [[time] * 2] * 3 for name, time in times.items()}
+    results = {name: resolution.estimate(crews, samples["stock"]) for name, crews in samples.items()}
+    cells = tables.gate({"name": "lookups", "rounds": 2, "target": 0.2, "samples": samples, "variants": results})
+    assert (cells["Target"], float(cells["Gate over portable"].split()[0])) == (expected, (native - 10) / 40)
+
+
 def test_every_mode_that_a_group_asks_for_has_its_setting_and_its_column():
     for name in (*variants.in_each_mode("native")[1:], *variants.in_each_mode("portable")[1:]):
         assert variants.SETTINGS[name]["SAFEOPS_MODE"] == name.split()[1]
@@ -190,7 +199,7 @@ def test_steps_of_a_gpus_size_run_unasked_only_on_cuda():
         ("cpu", "torch", False, ["native", "portable"]),
         ("cuda:1", "torch", False, ["native", "portable"]),
         ("cpu", "torch", True, ["portable"]),
-        ("npu", "torch", False, ["portable"]),
+        ("npu", "torch", False, ["native", "portable"]),
         ("cpu", "paddle", False, ["portable"]),
     ],
 )

@@ -8,7 +8,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <map>
 #include <mutex>
@@ -52,6 +52,12 @@ inline at::Tensor replaced(const Bound& bound, const at::Tensor& values) {
   return (by_rows ? values.clone() : kept).masked_fill_(bad, harmless);
 }
 
+// For a capture that Python did not see begin. Only a recent torch can ask, and not every vendor answers.
+inline bool is_captured(const auto& stream) {
+  if constexpr (requires { stream.is_capturing(); }) return stream.is_capturing();
+  return false;
+}
+
 class AtenDevice : public Device {
  public:
   // The same limits as those of records.py. What is beyond them is left to Python, which reduces it on the device.
@@ -76,11 +82,10 @@ class AtenDevice : public Device {
   }
 
   // Leave copies in the owner's record. True if that record is new.
-  bool check_later(const AppliedChecks& applied, i64 owner, bool suspect) {
+  bool check_later(const c10::Stream& stream, const AppliedChecks& applied, i64 owner, bool suspect) {
     c10::SmallVector<at::Tensor, 4> clones;  // no op runs under the lock, since a device's kernel may need the GIL
     for (size_t at = 0; at < applied.size(); at++)
       if (!shares_values(applied, at)) clones.push_back(stored_values(applied[at]).clone(at::MemoryFormat::Contiguous));
-    const c10::Stream stream = current_stream();
     std::lock_guard<std::mutex> lock(mutex_);
     const auto [found, is_new] = open_.try_emplace(owner);
     waiting += is_new;
@@ -104,7 +109,7 @@ class AtenDevice : public Device {
     try {
       const Unobserved unobserved;
       for (const c10::Stream& stream : record.streams)
-        if (stream != current_stream()) stream.synchronize();
+        if (stream != current_stream()) stream.synchronize();  // the copy to the host waits for the current one alone
       record.move_to_host();
     } catch (...) {
       waiting--;
@@ -119,12 +124,8 @@ class AtenDevice : public Device {
 
   const c10::Device& device() const { return device_; }
 
-  // For a capture that Python did not see begin. Only a recent torch can ask, and not every vendor answers.
-  template <typename Stream = c10::Stream>
-  bool is_capturing() const {
-    if constexpr (requires(Stream stream) { stream.is_capturing(); }) return Stream(current_stream()).is_capturing();
-    return false;
-  }
+  // It does not drain torch_npu's queue of tasks, as asking for the raw stream would.
+  c10::Stream current_stream() const { return c10::impl::getDeviceGuardImpl(device_.type())->getStream(device_); }
 
  private:
   // The three bounds of offsets are on one tensor.
@@ -174,9 +175,6 @@ class AtenDevice : public Device {
     }
   };
 
-  // It does not drain torch_npu's queue of tasks, as asking for the raw stream would.
-  c10::Stream current_stream() const { return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_); }
-
   const c10::Device device_;
   std::mutex mutex_;
   std::map<i64, Copies> open_;
@@ -212,10 +210,10 @@ inline const char* prove(AtenDevice& device) {
   labels.ignores = true;
   labels.ignore = -100;
   if (ask(Ids{-100, WIDE, -1, 1}, labels) != Ids{-100, 2, 0, 1}) return "the stand-ins of ids";
-  device.check_later(applied, OWNER, false);
+  device.check_later(device.current_stream(), applied, OWNER, false);
   if (ask(Floats{NAN, -1, 2}, {0, 1, 0.5, false, true}) != Floats{0.5, 0, 1}) return "the stand-ins of floats";
   if (ask(Floats{NAN, INFINITY, 2}, {0, INFINITY, 1}) != Floats{1, 1, 2}) return "the stand-ins of floats";
-  device.check_later(applied, OWNER, true);
+  device.check_later(device.current_stream(), applied, OWNER, true);
   Fault faults[2] = {};
   device.recycle(device.collect(OWNER, faults));
   if (faults[0].count != 2 || faults[0].offset != 1 || faults[0].value != WIDE) return "ids out of range";

@@ -157,7 +157,6 @@ class Gate : public c10::OperatorKernel {
     if (route.action == TO_PYTHON || shows(route.sign, given, placement)) return false;
     if (route.writes && context.is_weight(given[0].toTensor())) return false;
     if (route.action == PASS || route.action == TRY) return true;
-    if (route.other && (signal(CAPTURES) || route.other->is_capturing())) return false;  // only our kernel can be captured, and Python says so
     const bool in_graph = route.gpu && route.gpu->captures && Gpu::Stream(*route.gpu).capturing;
     // A checkpoint marks a fault before it gives the record back, so the two are read in the opposite order.
     const bool waits = route.device() && route.device()->waiting;
@@ -193,6 +192,8 @@ class Gate : public c10::OperatorKernel {
   }
 
   static bool with_ops(AtenDevice& device, const Route& route, AppliedChecks& applied, c10::IValue* arguments, Ledger* ledger) {
+    const c10::Stream stream = device.current_stream();
+    if (signal(CAPTURES) || is_captured(stream)) return false;  // only our kernel can be captured, and Python says so
     if (route.action != DISARM && !device.has_room(applied, ledger ? &ledger->number : nullptr)) return false;
     const AtLevel ours(REWRITING);
     const Unobserved unobserved;
@@ -200,7 +201,7 @@ class Gate : public c10::OperatorKernel {
       if (route.action == CHECK) return device.holds_now(applied);
       for (const AppliedCheck& each : applied)
         if (needs_stand_in(each)) substitute(each, replaced(each.bound, stored_values(each)), arguments);
-      if (ledger && device.check_later(applied, ledger->number, route.warns)) News::post(News::HAS_CHECKS, ledger->python.object);
+      if (ledger && device.check_later(stream, applied, ledger->number, route.warns)) News::post(News::HAS_CHECKS, ledger->python.object);
     } catch (const std::exception& error) {
       if (!is_missing_kernel(error)) throw;
       return false;

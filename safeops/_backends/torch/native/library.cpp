@@ -82,7 +82,7 @@ ENTRY const char* safeops_add_gate(const char* name, const char* overload, const
     const std::string space(*op.operator_name().getNamespace());
     const bool is_ours = space == "safeops";
     Py_IncRef(guard);
-    const bool is_copy = op.operator_name().name == "aten::copy_";
+    const bool is_copy = op.operator_name().name == "aten::copy_" && !*overload;
     if (is_copy) python_copy = new c10::SafeKernelFunction(python);
     using torch::CppFunction;
     const size_t arguments = op.schema().arguments().size();
@@ -152,7 +152,7 @@ ENTRY const char* safeops_copy_for_later(AtenDevice* device, i64 owner, bool sus
       TORCH_CHECK(add(applied, check, tensor, ranges[number], NONE, NONE) && tensor.numel(), "a tensor cannot be checked");
       applied.back().bound.facts = facts[number];
     }
-    if ((*taken = device->has_room(applied, &owner))) device->check_later(applied, owner, suspect);
+    if ((*taken = device->has_room(applied, &owner))) device->check_later(device->current_stream(), applied, owner, suspect);
   });
 }
 
