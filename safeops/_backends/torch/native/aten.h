@@ -30,6 +30,9 @@ inline at::Tensor stored_values(const AppliedCheck& applied) {
   return applied.bound.facts.repeats ? given.as_strided(stored_sizes(applied), given.strides()) : given;
 }
 
+// `cat` is one trip through the dispatcher, where `clone` is three.
+inline at::Tensor copy_of(const at::Tensor& values) { return values.dim() ? at::cat({values}) : values.clone(); }
+
 // What the kernel would write, as _core/runtime/replacing.py has it. The order of the strides is kept.
 inline at::Tensor replaced(const Bound& bound, const at::Tensor& values) {
   if (!values.is_floating_point()) {
@@ -85,7 +88,7 @@ class AtenDevice : public Device {
   bool check_later(const c10::Stream& stream, const AppliedChecks& applied, i64 owner, bool suspect) {
     c10::SmallVector<at::Tensor, 4> clones;  // no op runs under the lock, since a device's kernel may need the GIL
     for (size_t at = 0; at < applied.size(); at++)
-      if (!shares_values(applied, at)) clones.push_back(stored_values(applied[at]).clone(at::MemoryFormat::Contiguous));
+      if (!shares_values(applied, at)) clones.push_back(copy_of(stored_values(applied[at])));
     std::lock_guard<std::mutex> lock(mutex_);
     const auto [found, is_new] = open_.try_emplace(owner);
     waiting += is_new;

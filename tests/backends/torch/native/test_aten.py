@@ -53,7 +53,7 @@ def test_a_clean_lookup_is_two_launches_with_no_wait_and_no_python_of_ours(npu):
     for _ in range(2):
         with our_functions() as called:
             added = work_of(npu, lambda: F.embedding(ids, table)) - stock
-    assert sorted(work.kernel for work in added.elements()) == ["aten::_copy_from", "aten::clamp"]
+    assert sorted(work.kernel for work in added.elements()) == ["aten::cat", "aten::clamp"]
     assert npu.syncs == 0
     assert called <= {"unguarded", "at_level"}  # the simulated device's own kernels step outside the guards
 
