@@ -34,7 +34,7 @@ class Ledger:
         self.held: tuple[int, SafeOpsError] | None = None  # with its order
         self.records: dict[tuple[Backend, str], Record] = {}
         self.inputs: dict[int, Inputs] = {}  # copies for a dump, by the order of their check
-        self.closer_looks: dict[int, Callable[[], Fault | None]] = {}  # for a check that only raises a suspicion
+        self.closer_looks: dict[int, Callable[[], Fault | None]] = {}  # finds the real fault, if a check only hints
         self.policies: set[object] = set()  # the sites of a scope's checks last only as long as its policy
         self.copier = Copier()
 

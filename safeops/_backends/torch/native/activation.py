@@ -38,7 +38,7 @@ def prepare(setting: str) -> None:
 
 
 def _start(setting: str) -> str | None:
-    """Returns why they are not wanted, or None once they are loaded."""
+    """Load the library, building it if need be. Returns None, or why it is not wanted."""
     wanted, unfit = setting == "on" or _has_accelerator(), _why_unfit()
     if unfit is not None:
         if wanted:

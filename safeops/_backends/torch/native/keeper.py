@@ -55,10 +55,11 @@ class NativeKeeper:
         self._devices: dict[str, int | None] = {}  # None if the trial failed there
         self._lock = threading.RLock()
         self._captures: list[str] = []  # the device of each that is under way
-        self._replayers: dict[str, tuple[Ledger, int]] = {}  # who has a device's graph record, and since which check
+        self._replayers: dict[str, tuple[Ledger, int]] = {}  # by device: the owner of its graphs' record, and its order
         self._replaying = threading.RLock()
 
     def insist(self) -> None:
+        """With `SAFEOPS_NATIVE=on`, a failure is an error."""
         if self.failure is not None:
             raise ConfigError(f"native (SAFEOPS_NATIVE) is on, but {self.failure}. Set it to auto to go on without.")
 

@@ -1,4 +1,4 @@
-"""The test that a newly built library must pass. It runs in a process of its own."""
+"""The trial that a newly built library must pass. It runs in a process of its own."""
 
 from __future__ import annotations
 
