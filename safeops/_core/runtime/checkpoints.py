@@ -139,12 +139,60 @@ def refuse(fault: SafeOpsError | None, cause: BaseException | None = None) -> No
 
 def check(*, step: bool = False) -> None:
     """What `skip` recorded is left for the optimizer's vote."""
+    if state.adopt_launches:
+        state.adopt_launches(True)
     refuse(take(pending(step=step)))
     for training in state.training.values():
         training.trust_gradients()
 
 
-def before_read() -> None:
-    """The host is about to read a device, or to wait for it."""
-    if state.busy and nesting.thread.level < nesting.REWRITING:
-        refuse(first_fault(ledger for ledger in pending() if ledger.book.mode.is_prompt))
+def _prompt() -> list[Ledger]:
+    """The caller's ledgers whose faults raise at a read."""
+    return [ledger for ledger in pending() if ledger.book.mode.is_prompt]
+
+
+def _shows_fault(ledger: Ledger) -> bool | None:
+    """Whether a fault is already known, or None if it takes a wait to tell."""
+    keepers = state.keepers.values()
+    shown = [keeper.shows_fault(ledger, device) for keeper in keepers for device in keeper.devices(ledger)]
+    return True if ledger.held or any(shown) else None if ledger.records or None in shown else False
+
+
+def before_read(*, blocking: bool = True) -> None:
+    """The host is about to read a device, or to wait for it.
+
+    A copy that does not block adds no wait either, if its checks will report by themselves.
+    """
+    if nesting.thread.level >= nesting.REWRITING:
+        return
+    if state.adopt_launches:
+        state.adopt_launches(blocking)
+    ledgers = _prompt() if state.busy else []
+    if blocking or any(_shows_fault(ledger) is not False for ledger in ledgers):
+        return refuse(first_fault(ledgers))
+    for ledger in ledgers:
+        ledger.is_on_its_way = True
+
+
+def after_read() -> None:
+    """Raise a fault that arrived meanwhile. Looking costs no wait."""
+    if nesting.thread.level >= nesting.REWRITING:
+        return
+    if state.adopt_launches:
+        state.adopt_launches(False)
+    if state.busy:
+        refuse(first_fault(filter(_shows_fault, _prompt())))
+
+
+def on_their_way() -> list[Ledger]:
+    """The caller's ledgers whose results a copy is bringing to the host."""
+    return [ledger for ledger in pending() if ledger.is_on_its_way] if state.busy else []
+
+
+def after_arrival(ledgers: Iterable[Ledger]) -> None:
+    """Those results have reached the host, and the caller will use them. Their owner still gets the fault too."""
+    after_read()
+    for ledger in filter(_shows_fault, ledgers):
+        settle(ledger)
+        if held := ledger.held:
+            raise held[1]

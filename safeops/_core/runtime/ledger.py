@@ -37,6 +37,7 @@ class Ledger:
         self.closer_looks: dict[int, Callable[[], Fault | None]] = {}  # finds the real fault, if a check only hints
         self.policies: set[object] = set()  # the sites of a scope's checks last only as long as its policy
         self.copier = Copier()
+        self.is_on_its_way = False  # a result is being copied to the host, and nobody has waited for its checks
 
     def is_orphaned(self) -> bool:
         owner = self.owner()

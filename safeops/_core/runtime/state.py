@@ -72,6 +72,9 @@ class Keeper(Protocol):
 
     def devices(self, ledger: Ledger) -> list[str]: ...
 
+    def shows_fault(self, ledger: Ledger, device: str) -> bool | None:
+        """Whether a fault has already arrived from that device. None if that cannot be told without a wait."""
+
     def faults(self, ledger: Ledger, device: str) -> list[Fault]:
         """Wait for the ledger's checks on one of its devices, and empty that record."""
 
@@ -145,6 +148,11 @@ class State:
         """Those of the forward pass, for its gradient to use again."""
         self.late = False
         """Compiled code or a captured graph runs on a GPU, so a fault may wait even in `raise`."""
+        self.adopt_launches: Callable[[bool], None] | None = None
+        """Set once a graph carries checks. It gives the caller the faults of graphs that were launched unseen.
+
+        Its argument is whether the caller is about to wait for the device, and so can wait for them too.
+        """
         self.switch_off()
 
     @property
@@ -201,7 +209,8 @@ class State:
         self.tainted = False
         self.recent = Recent()
         self.drop_plans()
-        signals[ACTIVE] = len(self.busy) + self.open_scopes  # a waiting fault still raises at the host's next read
+        # A fault that waits, or that a graph has yet to find, still raises at the host's next read.
+        signals[ACTIVE] = bool(self.adopt_launches) + len(self.busy) + self.open_scopes
 
     def scope_policies(self) -> list[Policy]:
         return _alive(self.policies)

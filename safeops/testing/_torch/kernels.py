@@ -48,7 +48,7 @@ class DeviceKernels:
         # A Python device cannot pin memory, which data loaders and non-blocking copies ask for.
         self._register("aten::_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
         copy = self._composed("aten::_to_copy", "CompositeExplicitAutograd")
-        self._register("aten::_to_copy", lambda tensor, non_blocking=False, **options: copy(tensor, **options))
+        self._register("aten::_to_copy", functools.partial(_to_copy, copy))
         for name, cell in recurrent.CELLS.items():
             self._register(name, cell)
             self._register(name, cell, f"Autograd{_KEY}")
@@ -142,11 +142,12 @@ class DeviceKernels:
         return kernel
 
     def _copy(self, source: Any, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
-        return self._recorded("aten::_copy_from", (source,), functools.partial(self._transfer, source, target))
+        transfer = functools.partial(self._transfer, source, target, non_blocking)
+        return self._recorded("aten::_copy_from", (source,), transfer)
 
-    def _transfer(self, source: Any, target: torch.Tensor) -> torch.Tensor:
+    def _transfer(self, source: Any, target: torch.Tensor, non_blocking: bool) -> torch.Tensor:
         self.simulator._launch("aten::_copy_from")
-        if target.is_cpu:
+        if target.is_cpu and not non_blocking:
             self.simulator._sync()
         with unguarded(), torch._C.DisableTorchFunction():
             moved = Moved()
@@ -157,6 +158,12 @@ class DeviceKernels:
         tensor = self._launch("aten::scalar_tensor", number, **options)
         tensor.untyped_storage()._from_number = True
         return tensor
+
+
+def _to_copy(copy: Callable[..., Any], tensor: torch.Tensor, non_blocking: bool = False, **options: Any) -> Any:
+    if non_blocking and options.get("device") == memory.CPU:
+        return torch.empty_like(tensor, **options).copy_(tensor, non_blocking=True)
+    return copy(tensor, **options)
 
 
 def _work(op: Overload, args: tuple[Any, ...], result: Any) -> Work | None:

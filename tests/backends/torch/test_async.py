@@ -16,7 +16,7 @@ READS = {
     "tolist": torch.Tensor.tolist,
     "cpu": torch.Tensor.cpu,
     "to": lambda t: t.to("cpu", torch.float64),
-    "non-blocking": lambda t: t.to("cpu", non_blocking=True),
+    "non-blocking": lambda t: (t.to("cpu", non_blocking=True), torch.accelerator.synchronize()),
     "copy_": lambda t: torch.empty(2).copy_(t),
     "assignment": lambda t: torch.empty(2).__setitem__(slice(None), t),
     "bool": lambda t: bool(t.sum() > 0),
@@ -46,6 +46,14 @@ def test_a_fault_raises_at_the_hosts_next_read_and_only_once(device, read, conte
         with pytest.raises(safeops.BadIndexError, match=r"index 7 at indices\[0\]\[1\].*\n  at .*test_async.py"):
             READS[read](result)
         READS[read](table[at(device, 1)] * 2)
+
+
+@pytest.mark.portable  # only CUDA's checks report by themselves
+def test_a_copy_that_does_not_block_still_waits_for_portable_checks(device):
+    safeops.enable(mode="async")
+    result = data(device, 3)[at(device, 7)]
+    with pytest.raises(safeops.BadIndexError):
+        result.to("cpu", non_blocking=True)
 
 
 def test_a_print_that_raises_leaves_autograd_on(device):

@@ -56,6 +56,10 @@ def _copies_to_host(target: Any, source: Any, *_: Any, **__: Any) -> bool:
     return _is_remote(source) and not _is_remote(target)
 
 
+def _is_non_blocking(target: Any, source: Any, non_blocking: bool = False) -> bool:
+    return non_blocking
+
+
 def _selects_by_mask(_: Any, indices: Any, **__: Any) -> bool:
     return any(_is_remote(index) and BACKEND.is_mask(index) for index in indices)
 
@@ -136,7 +140,8 @@ class Kernels:
         # Only a redispatch finds a kernel that is registered later. Any other way on is chosen again for each call.
         redispatches = onward == self._below_backend_select
         run, name = pipeline.run, op.name().partition(".")[0]
-        reads, is_copy = READS.get(name), name == "aten::copy_"  # a copy can have no check and no remedy
+        reads = READS.get(name) if key == "BackendSelect" else None
+        is_copy = name == "aten::copy_"  # a copy can have no check and no remedy
 
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             route = routes.get(keys.raw_repr())
@@ -146,12 +151,16 @@ class Kernels:
             launch, devices = route if redispatches else (onward(op, keys), route[1])
             if not devices and key != "BackendSelect":
                 devices = _devices_under_tracer(keys, args, kwargs)
-            if reads and state.busy and key == "BackendSelect" and is_plain(keys) and reads(*args, **kwargs):
-                checkpoints.before_read()
-            return run(BACKEND, guard, devices, launch, args, kwargs) if devices else launch(*args, **kwargs)
+            is_read = reads and (state.busy or state.adopt_launches) and is_plain(keys) and reads(*args, **kwargs)
+            if is_read:
+                checkpoints.before_read(blocking=not (is_copy and _is_non_blocking(*args, **kwargs)))
+            result = run(BACKEND, guard, devices, launch, args, kwargs) if devices else launch(*args, **kwargs)
+            if is_read:
+                checkpoints.after_read()
+            return result
 
         internals.add_kernel(library, op, kernel, key, with_keyset=True)
-        if guard.checks is not None or (reads and key == "BackendSelect"):
+        if guard.checks is not None or reads:
             self.ungated.append((op, key, guard))
 
     def _add_to_factory(self, library: Any, op: Any, guard: Guard) -> None:

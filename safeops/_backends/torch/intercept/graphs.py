@@ -28,6 +28,8 @@ _Original = Callable[..., Any]
 _devices: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
 """For each graph that safeops saw captured: its device, if it carries checks."""
 _policies: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()  # they keep its sites
+_never_replayed: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+"""The device of each that carries checks, and may be launched by other means."""
 _open: weakref.WeakSet[Any] = weakref.WeakSet()  # those that are being captured
 
 
@@ -54,6 +56,7 @@ def _close(graph: Any) -> None:
         signals[CAPTURES] -= 1
         if device := _devices.get(graph):
             _policies[graph] = state.scope_policies()
+            _never_replayed[graph], state.adopt_launches = device, _adopt_launches
             KEEPER.end_capture(device)
 
 
@@ -71,8 +74,23 @@ def _replay(original: _Original, graph: Any, /) -> Any:
             _say_unchecked()
         return original(graph)
     scopes.expect_late_faults()
+    _never_replayed.pop(graph, None)
     with KEEPER.replaying(device, _ledger(device)):
         return original(graph)
+
+
+def _adopt_launches(may_wait: bool) -> None:
+    """A server may launch a graph through the driver, as SGLang does. Whoever reads the device next gets its fault.
+
+    Only a graph that `replay` has never launched is waited for. Any other's fault is found once it has arrived.
+    """
+    graphs = filter(None, (reference() for reference in _never_replayed.keyrefs())) if may_wait else ()
+    suspected = {_never_replayed.get(graph) for graph in graphs}
+    for device in KEEPER.gpus():
+        is_wanted = KEEPER.replayer(device) is None and (device in suspected or KEEPER.graphs_show_fault(device))
+        if is_wanted and BACKEND.may_sync(catalog.device_type(device)):
+            with KEEPER.replaying(device, checkpoints.ledger_in(state.books[MODES["async"]], state.caller())):
+                pass  # the launch has already happened
 
 
 def _say_unchecked() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from typing import Any, Callable
 
 import torch
@@ -15,29 +16,57 @@ from safeops._core import catalog, patching
 from safeops._core.checks.guards import Guard
 from safeops._core.runtime import checkpoints
 from safeops._core.runtime.installation import attempt
+from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.state import state
 
 _DEVICES = ("accelerator", "cuda", "mps", "xpu")
 
 
+_events: weakref.WeakKeyDictionary[Any, list[Ledger]] = weakref.WeakKeyDictionary()
+"""For an event that follows a copy to the host: the ledgers that answer for what was copied."""
+
+
 def _synchronize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not internals.is_compiling():
-        checkpoints.before_read()
-    return original(*args, **kwargs)
+    if internals.is_compiling():
+        return original(*args, **kwargs)
+    checkpoints.before_read()
+    result = original(*args, **kwargs)
+    checkpoints.after_read()
+    return result
+
+
+def _record(original: Callable[..., Any], event: Any, /, *args: Any, **kwargs: Any) -> Any:
+    ledgers = [] if internals.is_compiling() else checkpoints.on_their_way()
+    if ledgers:
+        _events[event] = ledgers
+    elif _events:
+        _events.pop(event, None)
+    return original(event, *args, **kwargs)
+
+
+def _await_event(original: Callable[..., Any], event: Any, /) -> Any:
+    """For `synchronize` and `query`, which another thread than the copy's may call."""
+    result = original(event)
+    if result is not False and not internals.is_compiling() and _events and event in _events:
+        checkpoints.after_arrival(_events[event])
+    return result
 
 
 def _print(original: Callable[..., Any], tensor: Any, /, **kwargs: Any) -> Any:
     """An error must not pass through here: a guard in its frame would reset autograd whenever that is freed."""
-    if state.busy and tensor.device.type != "cpu":
+    if (state.busy or state.adopt_launches) and tensor.device.type != "cpu":
         checkpoints.before_read()
     return original(tensor, **kwargs)
 
 
 def _watch_device(module: Any) -> None:
-    for owner in (module, getattr(module, "Stream", None), getattr(module, "Event", None)):
-        if hasattr(owner, "synchronize"):
+    event = getattr(module, "Event", None)
+    wrappers = [(event, "record", _record), (event, "query", _await_event), (event, "synchronize", _await_event)]
+    wrappers += [(owner, "synchronize", _synchronize) for owner in (module, getattr(module, "Stream", None), event)]
+    for owner, name, wrapper in wrappers:
+        if hasattr(owner, name):
             with contextlib.suppress(TypeError):  # a built-in class
-                patching.wrap(owner, "synchronize", _synchronize)
+                patching.wrap(owner, name, wrapper)
 
 
 def _new_device(register: Callable[..., Any], name: str, module: Any) -> None:

@@ -163,6 +163,20 @@ class NativeKeeper:
             if library and address and (library.has_record(address, ledger.number) or self.replayer(name) is ledger)
         ]
 
+    def shows_fault(self, ledger: Ledger, device: str) -> bool | None:
+        if self.library is None or not self.gpu(device):
+            return None
+        own = bool(self.library.shows_fault(self._devices[device], ledger.number))
+        return own or (self.replayer(device) is ledger and self.graphs_show_fault(device))
+
+    def graphs_show_fault(self, device: str) -> bool:
+        assert self.library is not None
+        return bool(self.library.shows_fault(self._devices[device], REPLAYS))
+
+    def gpus(self) -> list[str]:
+        """Those on which the kernel has been loaded."""
+        return [device for device in list(self._devices) if self.gpu(device)]
+
     def faults(self, ledger: Ledger, device: str) -> list[Fault]:
         found = self._collect(ledger.number, device)
         if self.replayer(device) is ledger:

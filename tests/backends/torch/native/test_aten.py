@@ -79,11 +79,12 @@ def test_a_rule_that_python_works_out_shares_the_checkpoints_one_sync(npu):
     assert npu.syncs == 1
 
 
-def test_the_size_of_a_selection_by_mask_is_a_read():
+@pytest.mark.parametrize("read", [lambda t: t[t > 0], lambda t: t.to("cpu", non_blocking=True)])
+def test_a_selection_by_mask_is_a_read_and_so_is_a_copy_that_does_not_block(read):
     safeops.enable(mode="async")
     result = data("npu", 3)[at("npu", 7)]
     with pytest.raises(safeops.BadIndexError):
-        result[result > 0]
+        read(result)
 
 
 @pytest.mark.parametrize("first", ["large", "small"])

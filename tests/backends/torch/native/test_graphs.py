@@ -55,6 +55,45 @@ def test_a_replay_adds_no_wait_and_its_fault_raises_at_the_next_read(simulate, m
         assert lookup.gradient.cpu()[:, 0].tolist() == [1, 0, 1]
 
 
+def launch_through_the_driver(lookup, value):
+    lookup.ids.copy_(at("cpu", value))
+    type(lookup.graph).replay.__wrapped__(lookup.graph)
+
+
+@pytest.mark.parametrize("still_on", [True, False])
+@pytest.mark.parametrize("read", [torch.Tensor.cpu, repr, lambda _: torch.npu.synchronize(), lambda _: safeops.check()])
+def test_a_graph_that_is_launched_without_replay_raises_at_the_next_read(read, still_on):
+    safeops.enable(**NO_REMEDY)
+    lookup = Lookup()
+    if not still_on:
+        safeops.disable()
+    launch_through_the_driver(lookup, 99)
+    with pytest.raises(safeops.BadIndexError, match="id 99"):
+        read(lookup.rows)
+    launch_through_the_driver(lookup, 1)
+    read(lookup.rows)
+    read(lookup(2))
+
+
+def test_so_does_one_that_is_launched_both_ways_and_no_later_replay_is_blamed():
+    safeops.enable(**NO_REMEDY)
+    lookup = Lookup()
+    lookup(1).cpu()
+    launch_through_the_driver(lookup, 99)
+    with pytest.raises(safeops.BadIndexError, match="id 99"):
+        lookup.rows.cpu()
+    lookup(1).cpu()
+
+
+def test_a_checkpoint_does_not_wait_for_the_stream_on_account_of_a_graph_that_is_replayed(gpu):
+    safeops.enable(**NO_REMEDY)
+    lookup = Lookup()
+    lookup(1).cpu()
+    gpu.queue_other_work()
+    safeops.check()
+    assert gpu.has_work()
+
+
 def test_in_defer_it_waits_for_a_checkpoint():
     safeops.enable(mode="defer", **NO_REMEDY)
     lookup = Lookup()

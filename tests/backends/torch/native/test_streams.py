@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import safeops
+from safeops._backends.torch.intercept import reads
 from safeops._backends.torch.native.keeper import KEEPER
 from tests.backends.torch.calls import at, data
 from tests.backends.torch.native.stand_in import GLOBAL, RELAXED, THREAD_LOCAL
@@ -103,6 +105,56 @@ def test_a_new_thread_is_left_with_no_context(gpu, other_thread, monkeypatch, mo
     monkeypatch.setattr(KEEPER, "_devices", {})
     safeops.enable(mode=mode)
     assert other_thread(first_call) is None and gpu.panel.launches
+
+
+@pytest.fixture
+def event(gpu):
+    """It stands for a `torch.cuda.Event`. The test itself says when the stream has finished."""
+
+    class Event:
+        def record(self):
+            pass
+
+        def synchronize(self):
+            pass
+
+        def query(self):
+            return True
+
+    reads._watch_device(types.SimpleNamespace(Event=Event))
+    return Event()
+
+
+def test_a_copy_that_does_not_block_adds_no_wait(gpu, simulate):
+    simulator = simulate()
+    safeops.enable(mode="async")
+    gpu.queue_other_work()
+    for _ in range(2):
+        take(1).to("cpu", non_blocking=True)
+        torch.empty(2).copy_(take(1), non_blocking=True)
+    assert simulator.syncs == 0 and gpu.has_work()
+
+
+def test_its_fault_raises_at_the_first_such_copy_after_it_has_arrived(gpu):
+    """So a loop whose only waits are out of sight, as those of `torch.Event` are, still stops."""
+    safeops.enable(mode="async")
+    take(7).to("cpu", non_blocking=True)
+    gpu.finish()
+    with pytest.raises(safeops.BadIndexError, match="index 7"):
+        take(1).to("cpu", non_blocking=True)
+
+
+@pytest.mark.parametrize("wait", ["synchronize", "query"])
+def test_its_fault_reaches_the_thread_that_waits_for_its_event_and_its_owner_too(gpu, other_thread, event, wait):
+    safeops.enable(mode="async")
+    take(7).to("cpu", non_blocking=True)
+    event.record()
+    gpu.finish()
+    other_thread(getattr(type(event)(), wait))  # any other event is none of its business
+    with pytest.raises(safeops.BadIndexError, match="index 7"):
+        other_thread(getattr(event, wait))
+    with pytest.raises(safeops.BadIndexError, match="index 7"):
+        safeops.check()
 
 
 def test_the_result_of_a_transposed_index_can_be_viewed_as_stocks_can(gpu):
