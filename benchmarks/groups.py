@@ -12,7 +12,6 @@ from benchmarks import children, comparisons, timing, variants, workers
 Row = dict[str, Any]
 FRAMEWORKS = ("torch", "mindspore", "paddle")
 IDLE_TARGET = 1.01  # for ops that are not guarded, and for SAFEOPS_MODE=off
-SKIP_TARGET = 1.05
 SAMPLES_TARGET = 1.01
 LOADER_TARGET, LOADER_BYTES_TARGET = 1.05, 16 * 2**20
 TRACE_TARGET = 3
@@ -95,16 +94,10 @@ def gpu_step(workload: str, in_raise: float, in_defer: float, run: Run) -> Itera
 
 def modes(run: Run) -> Iterator[Row]:
     """All but DLRM have BatchNorm, whose statistics `skip` must be able to restore."""
-    for workload, target, budget in (
-        ("torch.yolo11n:step", SKIP_TARGET, 120),
-        ("torch.dlrm:step", None, 30),
-        ("mindspore.classifier:step", SKIP_TARGET, 40),
-        ("paddle.classifier:step", SKIP_TARGET, 30),
-    ):
-        targets: dict[str, float | None] = {}
-        for path in run.paths(workload):
-            targets.update({f"{path} async": None, f"{path} defer": None, f"{path} skip": run.target(target)})
-        (row,) = run.resolve(workload, targets, budget)
+    budgets = {"torch.yolo11n": 120, "torch.dlrm": 30, "mindspore.classifier": 40, "paddle.classifier": 30}
+    for model, budget in budgets.items():
+        names = [name for path in run.paths(model) for name in variants.in_each_mode(path)[1:]]
+        (row,) = run.resolve(f"{model}:step", dict.fromkeys(names), budget)
         yield {**row, "table": "modes"}
 
 

@@ -112,11 +112,6 @@ def _gpu_step(row: Row) -> Cells:
     return {**cells, **targets, **_times(row), **_noise(row), **per_call}
 
 
-def _mode(row: Row) -> Cells:
-    targets = {f"Target for {path} `skip`": verdict(row, f"{path} skip") for path in _PATHS}
-    return {"Step": row["name"], **targets, **_times(row), **_noise(row)}
-
-
 def _op(row: Row) -> Cells:
     guarded = row["variants"] if row["table"] == "ops" else {}
     added = {f"{HEADINGS[path]} adds": duration(guarded[path]["added"]) for path in _PATHS if path in guarded}
@@ -230,7 +225,7 @@ def _loader(row: Row) -> Cells:
 _TABLES: dict[str, tuple[str, Callable[[Row], Cells]]] = {
     "gpu": ("Steps of a GPU's size", _gpu_step),
     "steps": ("Whole steps", _step),
-    "modes": ("`async`, `defer` and `skip` on clean steps", _mode),
+    "modes": ("`async`, `defer` and `skip` on clean steps", _plain_step),
     "samples": ("Steps from a DataLoader", _plain_step),
     "loaders": ("A DataLoader alone, with batches of 131,072 rows", _loader),
     "gate": ("Host time that the gate adds on the simulated device, without its kernels", gate),

@@ -11,8 +11,6 @@ import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
-
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND, ENGINE_MODULES
 from safeops._backends.torch.intercept import checked, dispatcher
@@ -84,8 +82,7 @@ def guard(text: str) -> Guard | None:
 def weights() -> bytes:
     """The addresses of the optimizers' memory, in order."""
     with nesting.unguarded():
-        STEPS.optimizers.have_weight_in(torch.empty(0, device="cpu"))
-    return array.array("q", sorted(STEPS.optimizers.addresses or ())).tobytes()
+        return array.array("q", sorted(STEPS.optimizers.addresses())).tobytes()
 
 
 @internals.hidden_from_compiler

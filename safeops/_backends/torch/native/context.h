@@ -130,7 +130,6 @@ class Context {
 
   // Whether a tensor shares the memory of an optimizer's weight.
   bool is_weight(const at::Tensor& tensor) {
-    plan_->weights.reset();
     if (!plan_->weights) {
       const Answer answer("weights", "()");
       std::vector<i64> addresses(answer.bytes().size() / sizeof(i64));

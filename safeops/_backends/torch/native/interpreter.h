@@ -28,7 +28,6 @@ int PyObject_SetAttrString(_object*, const char*, _object*);
 _object* PyObject_GetAttrString(_object*, const char*);
 long long PyLong_AsLongLong(_object*);
 int PyBytes_AsStringAndSize(_object*, char**, std::ptrdiff_t*);
-_object* PyByteArray_FromStringAndSize(const char*, std::ptrdiff_t);
 int PySet_Add(_object*, _object*);
 }
 

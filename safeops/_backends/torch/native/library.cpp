@@ -4,7 +4,6 @@
 
 #include "gate.h"
 #include "proof.h"
-#include "small.h"
 
 using namespace safeops;
 #define ENTRY extern "C" __attribute__((visibility("default")))
@@ -29,18 +28,6 @@ const char* problem_of(const Work& work) {
     problem = error.what();
   }
   return problem.c_str();
-}
-
-// Takes the addresses of tensors that the caller keeps alive. One that raises keeps the answer that it had.
-template <typename Answer, typename Ask>
-void ask_each(i64 count, c10::TensorImpl* const* tensors, Answer* answers, const Ask& ask) {
-  using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-  for (i64 number = 0; number < count; number++) {
-    try {
-      answers[number] = ask(at::Tensor(Pointer::reclaim_copy(tensors[number])));
-    } catch (const std::exception&) {
-    }
-  }
 }
 
 }  // namespace
@@ -99,17 +86,6 @@ ENTRY const char* safeops_add_gate(const char* name, const char* overload, const
 ENTRY const char* safeops_device_type(int type) {
   static std::string name;
   return (name = c10::DeviceTypeName(c10::DeviceType(type), true)).c_str();
-}
-
-ENTRY void safeops_clear_gradients(i64 count, c10::TensorImpl* const* weights, bool* cleared) {
-  ask_each(count, weights, cleared, has_no_bad_gradient);
-}
-
-// Returns the copies, end to end.
-ENTRY _object* safeops_copy(i64 count, c10::TensorImpl* const* tensors, Copied* copied) {
-  std::string copies;
-  ask_each(count, tensors, copied, [&](const at::Tensor& tensor) { return append(copies, tensor); });
-  return PyByteArray_FromStringAndSize(copies.data(), copies.size());
 }
 
 // The rest are called without the GIL, since they may wait.

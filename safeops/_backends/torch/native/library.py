@@ -93,8 +93,6 @@ _WITH_GIL: dict[str, tuple[Any, ...]] = {
     "read_thread": (None, POINTER(c_longlong)),
     "add_gate": (c_char_p, c_char_p, c_char_p, c_char_p, py_object),
     "device_type": (c_char_p, c_int),
-    "clear_gradients": (None, c_longlong, c_void_p, c_void_p),
-    "copy": (py_object, c_longlong, c_void_p, c_void_p),
 }
 _RECORD = (c_void_p, c_longlong, c_bool, c_longlong)  # a device, an owner, whether they only warn, how many checks
 _WITHOUT_GIL: dict[str, tuple[Any, ...]] = {

@@ -12,7 +12,7 @@ from typing import Any, Callable
 import torch
 from torch.nn import functional
 
-from safeops._backends.torch.native import gates, small
+from safeops._backends.torch.native import gates
 from safeops._backends.torch.native.keeper import KEEPER
 from safeops._core.errors import BadInputError
 from safeops._core.runtime import checkpoints, pipeline, scopes
@@ -78,13 +78,3 @@ def run(path: str) -> None:
             raise RuntimeError("a clean call entered Python")
         if (valid, _answers(3)) != expected[mode]:
             raise RuntimeError(f"the gate gave a wrong answer in mode {mode}")
-    _prove_small()
-
-
-def _prove_small() -> None:
-    scopes.enable({"mode": "skip", "native": "on"})
-    sound, spoilt = torch.arange(3.0), torch.zeros(3)
-    sound.grad, spoilt.grad = torch.ones(3), torch.ones(3) / 0
-    copies = small.Statistics([sound, spoilt]).values()
-    if list(map(id, small.in_doubt([sound, spoilt]))) != [id(spoilt)] or not torch.equal(copies[id(sound)], sound):
-        raise RuntimeError("the library misread a tensor")

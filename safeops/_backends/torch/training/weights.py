@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
-from safeops._backends.torch.native import small
 from safeops._backends.torch.training import passes
 from safeops._core.identity import ByIdentity
 from safeops._core.runtime import owners
@@ -45,13 +44,12 @@ class Optimizers:
     def __init__(self) -> None:
         self._users: ByIdentity[Optimizer, Callable[[], Any]] = ByIdentity()
         self._layouts: ByIdentity[Optimizer, object] = ByIdentity()
-        self.addresses: set[int] | None = None
-        """Those of their weights' memory, or None if they must be looked up again. The native gate reads it."""
+        self._addresses: set[int] | None = None
 
     def add(self, optimizer: Optimizer) -> None:
         self._users[optimizer] = weakref.ref(owners.running())
         if not state.waits:  # only a fault that waits calls for a look at its weights
-            self.addresses = None
+            self._forget_addresses()
             return
         first = next(weights_of(optimizer), None)
         is_plain = first is not None and BACKEND.has_values(first)
@@ -60,7 +58,13 @@ class Optimizers:
             first.data_ptr() if first is not None and is_plain else 0,
         )
         if self._layouts.get(optimizer) != layout:  # it is new, or its model has moved
-            self._layouts[optimizer], self.addresses = layout, None
+            self._layouts[optimizer] = layout
+            self._forget_addresses()
+
+    def _forget_addresses(self) -> None:
+        if self._addresses is not None:
+            self._addresses = None
+            state.note_change()  # the native gate keeps a copy
 
     def all(self) -> list[Optimizer]:
         return list(self._users)
@@ -70,13 +74,18 @@ class Optimizers:
         owner = owners.running()
         return [optimizer for optimizer, user in list(self._users.items()) if user() is owner]
 
+    def addresses(self) -> set[int]:
+        """Those of their weights' memory."""
+        found = self._addresses
+        if found is None:
+            weights = (_local(weight) for optimizer in self.all() for weight in weights_of(optimizer))
+            found = self._addresses = set(map(internals.storage_address, filter(BACKEND.has_values, weights)))
+        return found
+
     def have_weight_in(self, tensor: Tensor) -> bool:
         """Whether it shares a weight's memory, as `weight.data` does."""
-        addresses = self.addresses
-        if addresses is None:
-            weights = (_local(weight) for optimizer in self.all() for weight in weights_of(optimizer))
-            addresses = self.addresses = set(map(internals.storage_address, filter(BACKEND.has_values, weights)))
-        return BACKEND.has_values(tensor) and tensor.numel() > 0 and internals.storage_address(tensor) in addresses
+        has_memory = BACKEND.has_values(tensor) and tensor.numel() > 0
+        return has_memory and internals.storage_address(tensor) in self.addresses()
 
     def reached_by(self, backward: Sequence[passes.Pass]) -> tuple[list[Optimizer], list[Tensor]]:
         """The optimizers that these passes gave a gradient to, and every tensor whose gradient goes with theirs."""
@@ -89,9 +98,7 @@ class Optimizers:
 
 
 def gradients_of(optimizers: Iterable[Optimizer]) -> list[tuple[Tensor, Tensor]]:
-    """All but those that are already known to be finite."""
-    listed = small.in_doubt(list(itertools.chain.from_iterable(map(weights_of, _distinct(optimizers)))))
-    weights = {id(weight): weight for weight in listed}.values()
+    weights = {id(weight): weight for optimizer in optimizers for weight in weights_of(optimizer)}.values()
     pairs = [(weight, gradient) for weight in weights if (gradient := weight.grad) is not None]
     return [pair if type(pair[1]) is Tensor and not pair[1].is_sparse else (pair[0], _local(pair[1])) for pair in pairs]
 

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 import safeops
 from safeops._backends.torch.native.keeper import KEEPER
-from safeops._backends.torch.training.steps import STEPS
 from safeops._core.checks.messages import Site
 from safeops._core.checks.rules import Rule
 from safeops._core.runtime import checkpoints, location, pipeline
@@ -59,7 +58,6 @@ def our_functions():
 def test_a_clean_call_and_its_gradient_stay_out_of_python(place, form, mode):
     expected = with_gradients(CALLS[form].run(place, 1))
     for native in ("off", "on"):
-        STEPS.optimizers.have_weight_in(expected[0])  # the gate leaves it to Python to look the weights up
         with python_kernels() as entered, safeops.guard(mode=mode, native=native, **NO_REMEDY):
             torch.testing.assert_close(with_gradients(CALLS[form].run(place, 1)), expected, rtol=0, atol=0)
         assert bool(entered) == (native == "off" or (mode == "defer" and "max_norm" in form))
@@ -91,7 +89,6 @@ def test_a_calls_checks_are_one_launch(gpu, simulate, form, mode):
     simulator = simulate()
     stock, syncs = kernels()
     safeops.enable(mode=mode, **NO_REMEDY)
-    STEPS.optimizers.have_weight_in(torch.ones(1))
     assert kernels() == (stock, syncs + (mode == "raise"))
     assert gpu.panel.launches == 1
 

@@ -120,6 +120,18 @@ def test_a_fault_that_waits_at_disable_still_raises_at_the_next_read(device):
         result.cpu()
 
 
+def test_a_write_to_a_weight_is_noticed_although_its_optimizer_is_newer_than_the_plan(device):
+    safeops.enable(mode="defer", **NO_REMEDY)
+    weight, ones = data(device, 3), torch.ones(2, device=device)
+    weight.data.put_(at(device, 1), ones)
+    with questions() as asked:
+        weight.data.put_(at(device, 1), ones)
+    assert "weights" not in asked
+    optimizer = torch.optim.SGD([weight], lr=1)
+    with pytest.raises(safeops.BadIndexError, match="it writes to a weight"):
+        optimizer.param_groups[0]["params"][0].data.put_(at(device, 7), ones)
+
+
 def test_each_line_and_each_caller_of_a_library_has_its_own_site(device):
     def lookups(first, second):
         layer(at(device, first))

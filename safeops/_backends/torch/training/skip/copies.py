@@ -14,7 +14,6 @@ from torch import Tensor
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
-from safeops._backends.torch.native import small
 from safeops._core.runtime import nesting
 
 # Integer and bool tensors this large are masks and quantised weights, which would not fit in memory twice.
@@ -27,22 +26,21 @@ class Copies:
     """False if none of the tensors could be copied."""
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        # A buffer of any other type is unset, lazy, fake or sharded.
-        self._statistics = small.Statistics([tensor for tensor in tensors if type(tensor) is Tensor])
         kinds: dict[object, list[Tensor]] = collections.defaultdict(list)
-        for tensor in self._statistics.left:
-            kinds[_kind_of(tensor)].append(tensor)
+        for tensor in tensors:
+            if type(tensor) is Tensor:  # a buffer of any other type is unset, lazy, fake or sharded
+                kinds[_kind_of(tensor)].append(tensor)
         groups = filter(None, map(_worth_copying, kinds.values()))
         with torch.no_grad(), internals.without_autocast(), nesting.at_level(nesting.CHECKED):
             self._blocks = [(group, [tensor.shape for tensor in group], _flattened(group)) for group in groups]
 
     def __bool__(self) -> bool:
-        return bool(self._statistics or self._blocks)
+        return bool(self._blocks)
 
     @functools.cached_property
     def values(self) -> dict[int, Tensor]:
         """By the `id` of each tensor that was copied."""
-        return self._statistics.values() | {
+        return {
             id(tensor): values.view(shape)
             for group, shapes, flat in self._blocks
             for tensor, shape, values in zip(group, shapes, flat.split([shape.numel() for shape in shapes]))
