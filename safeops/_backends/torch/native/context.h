@@ -18,7 +18,7 @@ int get_current_graph_task_id();  // its header is slow to compile
 namespace safeops {
 
 enum Level { OUTSIDE, CHECKED, REWRITING, UNGUARDED };
-enum Action { TO_PYTHON, PASS, TRY, CHECK, DEFER, VOTE, DISARM };
+enum Action { TO_PYTHON, PASS, TRY, CHECK, DEFER, VOTE, DISARM };  // library.py explains each
 enum Sign { NO_SIGN, MIXED_DEVICES, STRIDED_INT32, HALF_PRECISION };
 
 // Once the library is loaded, `nesting.thread` keeps these two here.

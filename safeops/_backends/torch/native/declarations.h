@@ -55,13 +55,12 @@ inline bool add(AppliedChecks& found, const Check& check, const at::Tensor& tens
                 const at::TensorBase* seen_as = nullptr) {
   if (!tensor.numel()) return true;
   const at::TensorBase& shown = seen_as ? *seen_as : tensor;
-  const bool is_empty_range = check.measure != FIXED && range.high <= 0;
-  if (shown.dim() > DIMS || !letter_of(tensor) || is_empty_range) return false;
+  if (shown.dim() > DIMS || !letter_of(tensor)) return false;
   View view{shown.const_data_ptr(), letter_of(tensor), shown.dim()};
   std::copy(shown.sizes().begin(), shown.sizes().end(), view.size);
   std::copy(shown.strides().begin(), shown.strides().end(), view.stride);
   found.push_back({make_bound(view, range), &check, tensor, slot, dim, range});
-  return true;
+  return found.back().bound.low < found.back().bound.high;  // in an empty range, nothing can replace a bad value
 }
 
 inline bool add_subscript(AppliedChecks& found, const Check& check, const at::Tensor& indexed, const c10::IValue& list) {

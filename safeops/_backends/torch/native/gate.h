@@ -31,6 +31,10 @@ inline bool is_plain(c10::DispatchKeySet keys) {
   return (keys - plain).highestFunctionalityKey() == Key::Undefined && !keys.has_backend(c10::BackendComponent::MetaBit);
 }
 
+inline c10::DispatchKeySet below(c10::DispatchKeySet keys, c10::DispatchKey key = c10::DispatchKey::BackendSelect) {
+  return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key);
+}
+
 template <typename Visit>
 void each_tensor(c10::ArrayRef<c10::IValue> values, const Visit& visit) {
   for (const c10::IValue& value : values) {
@@ -55,6 +59,7 @@ inline bool is_differentiable(c10::ArrayRef<c10::IValue> arguments) {
   return found;
 }
 
+// Whether a call may need its op's adaptation; `Sign` in guards.py.
 inline bool shows(i64 sign, c10::ArrayRef<c10::IValue> arguments, const Placement& placement) {
   if (sign == MIXED_DEVICES) return !placement.device.is_cpu() && arguments[0].toTensor().is_cpu();
   bool shown = false;
@@ -128,7 +133,8 @@ class Gate : public c10::OperatorKernel {
       if (!guard) return false;
       route = signal(ACTIVE) ? context.route(guard, placement) : nullptr;
       if (route && (route->action == TRY || route->device())) given.assign(arguments.begin(), arguments.end());
-      if (route && !screen(context, *route, placement, stack->data() + start, given.empty() ? arguments : given)) return start_over();
+      if (route && !screen(context, *route, placement, stack->data() + start, given.empty() ? arguments : given))
+        return start_over();
     } catch (const PythonError&) {
       return start_over();
     } catch (const DriverError&) {  // the device has failed, and torch has the words for that
@@ -201,7 +207,8 @@ class Gate : public c10::OperatorKernel {
       if (route.action == CHECK) return device.holds_now(applied);
       for (const AppliedCheck& each : applied)
         if (needs_stand_in(each)) substitute(each, replaced(each.bound, stored_values(each)), arguments);
-      if (ledger && device.check_later(stream, applied, ledger->number, route.warns)) News::post(News::HAS_CHECKS, ledger->python.object);
+      if (ledger && device.check_later(stream, applied, ledger->number, route.warns))
+        News::post(News::HAS_CHECKS, ledger->python.object);
     } catch (const std::exception& error) {
       if (!is_missing_kernel(error)) throw;
       return false;
@@ -216,7 +223,8 @@ class Gate : public c10::OperatorKernel {
                           bool in_graph) {
     const Gpu::Stream stream(gpu);
     if (stream.capturing && !in_graph) return false;
-    if (route.action == DISARM && !in_graph && !may_hold_bad_input() && gpu.is_clean() && !may_hold_bad_input()) return true;
+    if (route.action == DISARM && !in_graph && !may_hold_bad_input() && gpu.is_clean() && !may_hold_bad_input())
+      return true;  // the second look is for a checkpoint on another thread meanwhile
     c10::SmallVector<Bound, BOUNDS> bounds;
     for (AppliedCheck& each : applied) {
       if ((in_graph || route.action != CHECK) && needs_stand_in(each)) substitute(each, make_room(each), arguments);
@@ -240,12 +248,11 @@ class Gate : public c10::OperatorKernel {
   // What torch would have run, as `_below_backend_select` and `_below_autograd` in dispatcher.py have it.
   void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) const {
     using Key = c10::DispatchKey;
-    auto after = [&](Key key) { return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key); };
-    if (!above_autograd_) return op.redispatchBoxed(after(Key::BackendSelect), stack);
+    if (!above_autograd_) return op.redispatchBoxed(below(keys), stack);
     if (!op.hasKernelForDispatchKey(c10::toRuntimePerBackendFunctionalityKey(Key::Dense, keys.highestBackendKey())))
       return op.callBoxedForDispatchKey(Key::CompositeImplicitAutograd, *stack);
     if (op.hasKernelForDispatchKey(Key::Autograd)) return op.callBoxedForDispatchKey(Key::Autograd, *stack);
-    op.redispatchBoxed(after(Key::AutogradOther), stack);
+    op.redispatchBoxed(below(keys, Key::AutogradOther), stack);
   }
 
   static bool is_missing_kernel(const std::exception& error) {
@@ -259,10 +266,6 @@ class Gate : public c10::OperatorKernel {
   const size_t arguments_;
 };
 
-inline c10::DispatchKeySet below_backend_select(c10::DispatchKeySet keys) {
-  return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-}
-
 // `async` watches the ops that can read a device. Most of their calls cannot, and are far too many to send to Python.
 class ReadGate : public c10::OperatorKernel {
  public:
@@ -271,7 +274,7 @@ class ReadGate : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     const bool on_device = !placement_of(torch::jit::last(*stack, op.schema().arguments().size())).device.is_cpu();
     if (on_device && signal(ACTIVE) && Py_IsInitialized()) return python_.callBoxed(op, keys, stack);
-    op.redispatchBoxed(below_backend_select(keys), stack);
+    op.redispatchBoxed(below(keys), stack);
   }
 
  private:
@@ -283,7 +286,8 @@ inline const c10::SafeKernelFunction* python_copy;
 
 inline at::Tensor& copy_gate(c10::DispatchKeySet keys, at::Tensor& target, const at::Tensor& source, bool non_blocking) {
   const bool reads = target.is_cpu() && source.defined() && !source.is_cpu() && level < REWRITING;
-  if (!reads || !signal(ACTIVE) || !Py_IsInitialized()) return at::_ops::copy_::redispatch(below_backend_select(keys), target, source, non_blocking);
+  if (!reads || !signal(ACTIVE) || !Py_IsInitialized())
+    return at::_ops::copy_::redispatch(below(keys), target, source, non_blocking);
   torch::jit::Stack stack{target, source, non_blocking};
   python_copy->callBoxed(python_copy->opHandle(), keys, &stack);
   return target;

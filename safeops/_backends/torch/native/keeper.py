@@ -28,7 +28,7 @@ from safeops._core import catalog
 from safeops._core.checks.rules import KINDS, Number
 from safeops._core.errors import ConfigError, DeviceFaultError
 from safeops._core.evidence import console
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import checkpoints, replacing
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.records import Waiting
 from safeops._core.runtime.sites import MOST_DIMS, Fault
@@ -202,7 +202,10 @@ def _fits_the_library(check: Waiting, tensor: Any) -> bool:
     rule = check.rule
     if tensor.dtype not in LETTERS or tensor.dim() > MOST_DIMS or tensor.is_neg() or KINDS[rule.kind].whole:
         return False
-    return not rule.ignore or (list(map(type, rule.ignore)) == [int] and not tensor.is_floating_point())
+    if tensor.is_floating_point():
+        return not rule.ignore
+    least, most = replacing.whole_limits(rule, -(2**63), 2**63 - 1)
+    return least <= most and list(map(type, rule.ignore)) in ([], [int])
 
 
 def _view(tensor: Any) -> CView:

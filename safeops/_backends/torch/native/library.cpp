@@ -115,8 +115,8 @@ ENTRY const char* safeops_check_later(Gpu* device, i64 owner, bool suspect, i64 
   });
 }
 
-// The same for any other device, with the addresses of tensors that the caller keeps alive. `taken` is false if they are
-// too large, or the record is full.
+// The same for any other device, with the addresses of tensors that the caller keeps alive. `taken` is false if
+// Python must keep these checks, as when they are too large.
 ENTRY const char* safeops_copy_for_later(AtenDevice* device, i64 owner, bool suspect, i64 count, c10::TensorImpl* const* tensors,
                                          const Range* ranges, const Facts* facts, bool* taken) {
   return problem_of([&] {
@@ -125,7 +125,7 @@ ENTRY const char* safeops_copy_for_later(AtenDevice* device, i64 owner, bool sus
     AppliedChecks applied;
     for (i64 number = 0; number < count; number++) {
       const at::Tensor tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensors[number]));
-      TORCH_CHECK(add(applied, check, tensor, ranges[number], NONE, NONE) && tensor.numel(), "a tensor cannot be checked");
+      if (!(*taken = tensor.numel() && add(applied, check, tensor, ranges[number], NONE, NONE))) return;
       applied.back().bound.facts = facts[number];
     }
     if ((*taken = device->has_room(applied, &owner))) device->check_later(device->current_stream(), applied, owner, suspect);

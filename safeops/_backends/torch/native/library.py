@@ -30,12 +30,12 @@ def first_line(problem: bytes) -> str:
 
 class Action(enum.IntEnum):
     TO_PYTHON = 0
-    PASS = 1
+    PASS = 1  # launch the op unchecked
     TRY = 2  # the CPU's kernel refuses bad input by itself, and Python then explains
-    CHECK = 3
-    DEFER = 4
-    VOTE = 5
-    DISARM = 6
+    CHECK = 3  # wait for the answer
+    DEFER = 4  # replace bad values, and leave the fault for a checkpoint
+    VOTE = 5  # the same, if an optimizer step surely follows that `skip` can drop
+    DISARM = 6  # only replace bad values: this is a gradient, whose forward op has reported them
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
