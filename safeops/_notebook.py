@@ -39,7 +39,7 @@ def _join(shell: Any) -> None:
 def _end_cell(shell: Any, result: Any) -> None:
     """Fail the cell, so that "Run all" stops there. An error that is raised from here would only be printed."""
     # A cell that awaits runs in a task of its own, which has ended by now. What still runs keeps its faults.
-    ended = [ledger for ledger in list(state.busy) if ledger.is_orphaned() and not ledger.book.mode.votes]
+    ended = [ledger for ledger in list(state.busy) if ledger.is_orphaned() and not ledger.group.mode.votes]
     try:
         checkpoints.refuse(checkpoints.take({*checkpoints.pending(), *ended}))
     except SafeOpsError as fault:

@@ -11,7 +11,7 @@ from safeops._core.checks.rules import KINDS
 from safeops._core.errors import SafeOpsError
 from safeops._core.evidence import refusals
 from safeops._core.runtime import iteration, nesting
-from safeops._core.runtime.ledger import Book, Ledger
+from safeops._core.runtime.ledger import Ledger, LedgerGroup
 from safeops._core.runtime.sites import Fault
 from safeops._core.runtime.state import state
 
@@ -23,7 +23,7 @@ def settle(ledger: Ledger) -> None:
     with ledger.lock, nesting.at_level(nesting.REWRITING):
         if not all(backend.may_sync(catalog.device_type(device)) for backend, device in _devices(ledger)):
             return
-        held, records, inputs, closer_looks = ledger.held, ledger.records, ledger.inputs, ledger.closer_looks
+        held, records, inputs, confirmations = ledger.held, ledger.records, ledger.inputs, ledger.confirmations
         _policies = ledger.policies  # kept until its faults have been worded
         ledger.clear()
         state.busy.discard(ledger)
@@ -42,7 +42,7 @@ def settle(ledger: Ledger) -> None:
         if held:
             hold(ledger, *held)
         for suspected in _firsts(faults):
-            fault = closer_looks[suspected.order]() if suspected.order in closer_looks else suspected
+            fault = confirmations[suspected.order]() if suspected.order in confirmations else suspected
             error = fault and refusals.record(
                 fault.site,
                 fault.violation,
@@ -80,7 +80,7 @@ def pending(*, votes: bool = False, step: bool = False) -> list[Ledger]:
 
     A step also answers for threads that have ended after a share of its forward pass.
     """
-    busy = [ledger for ledger in list(state.busy) if ledger.book.mode.votes == votes]
+    busy = [ledger for ledger in list(state.busy) if ledger.group.mode.votes == votes]
     owner = state.owner() if busy else None
 
     def is_inherited(ledger: Ledger) -> bool:
@@ -91,7 +91,7 @@ def pending(*, votes: bool = False, step: bool = False) -> list[Ledger]:
 
 def _sweep() -> None:
     """A server's requests may end with no checkpoint. One fault of theirs is kept for exit, and the rest are logged."""
-    orphans = [ledger for ledger in list(state.busy) if ledger.is_orphaned() and not ledger.book.mode.votes]
+    orphans = [ledger for ledger in list(state.busy) if ledger.is_orphaned() and not ledger.group.mode.votes]
     if len(orphans) > _MOST_ORPHANS:
         orphans.sort(key=lambda ledger: ledger.number)
         fault = first_fault(orphans[: _MOST_ORPHANS // 2])
@@ -100,10 +100,10 @@ def _sweep() -> None:
             hold(orphans[0], 0, fault)
 
 
-def ledger_in(book: Book, owner: Any) -> Ledger:
-    if id(owner) not in book.ledgers and len(state.busy) > _MOST_ORPHANS:
+def ledger_in(group: LedgerGroup, owner: Any) -> Ledger:
+    if id(owner) not in group.ledgers and len(state.busy) > _MOST_ORPHANS:
         _sweep()
-    return book.ledger(owner)
+    return group.ledger(owner)
 
 
 def _devices(ledger: Ledger) -> Iterator[tuple[Backend, str]]:
@@ -148,7 +148,7 @@ def check(*, step: bool = False) -> None:
 
 def _prompt() -> list[Ledger]:
     """The caller's ledgers whose faults raise at a read."""
-    return [ledger for ledger in pending() if ledger.book.mode.is_prompt]
+    return [ledger for ledger in pending() if ledger.group.mode.is_prompt]
 
 
 def _shows_fault(ledger: Ledger) -> bool | None:

@@ -25,16 +25,16 @@ def check(backend: Backend, policy: Policy, pairs: Pairs, totals: Sequence[Any],
 
     `totals` are sums over the gradients. A sum can overflow, so one that is not finite only calls for a closer look.
     """
-    book = state.books[policy.mode]
-    ledger = checkpoints.ledger_in(book, state.owner())
+    group = state.ledger_groups[policy.mode]
+    ledger = checkpoints.ledger_in(group, state.owner())
     look = functools.partial(_first_bad, backend, policy, pairs, name_of)
     with nesting.unguarded():
         for total in totals:
             bound, device = rules.gradient(total, "gradients"), backend.device(total)
             if device != "cpu" and backend.device_ops is not None:
-                call = screening.Call(backend, Scope(policy, book), OP, ())
+                call = screening.Call(backend, Scope(policy, group), OP, ())
                 (waiting,) = screening.leave_on_device(call, ledger, device, [bound])
-                ledger.closer_looks[waiting.order] = look
+                ledger.confirmations[waiting.order] = look
                 ledger.inputs.pop(waiting.order, None)
             elif backend.suspects([bound]) and (fault := look()):
                 error = refusals.record(fault.site, fault.violation, fault.settings, values=fault.values)

@@ -21,8 +21,8 @@ _numbers = itertools.count()
 class Ledger:
     """The first fault that the host has seen, and a record for each device. The native gate keeps its own records."""
 
-    def __init__(self, book: Book, owner: Callable[[], Any]) -> None:
-        self.book, self.owner = book, owner  # the owner is held weakly
+    def __init__(self, group: LedgerGroup, owner: Callable[[], Any]) -> None:
+        self.group, self.owner = group, owner  # the owner is held weakly
         self.number = next(_numbers)
         """The number that identifies this ledger in C++."""
         self.lock = threading.RLock()
@@ -34,7 +34,7 @@ class Ledger:
         self.held: tuple[int, SafeOpsError] | None = None  # with its order
         self.records: dict[tuple[Backend, str], Record] = {}
         self.inputs: dict[int, Inputs] = {}  # copies for a dump, by the order of their check
-        self.closer_looks: dict[int, Callable[[], Fault | None]] = {}  # finds the real fault, if a check only hints
+        self.confirmations: dict[int, Callable[[], Fault | None]] = {}  # these find the fault that a check hints at
         self.policies: set[object] = set()  # the sites of a scope's checks last only as long as its policy
         self.copier = Copier()
         self.is_on_its_way = False  # a result is being copied to the host, and nobody has waited for its checks
@@ -44,7 +44,7 @@ class Ledger:
         return owner is None or bool(owner.done())
 
 
-class Book:
+class LedgerGroup:
     """The ledgers of one scope, or of the process: one for each owner that has recorded in it."""
 
     def __init__(self, mode: Mode) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from safeops._core import settings
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import checkpoints, nesting, owners
-from safeops._core.runtime.ledger import Book, Ledger
+from safeops._core.runtime.ledger import Ledger, LedgerGroup
 from safeops._core.runtime.signals import ACTIVE, signals
 from safeops._core.runtime.state import Scope, innermost, state
 
@@ -57,7 +57,7 @@ def expect_late_faults() -> None:
 
 def enable(options: Mapping[str, Any]) -> None:
     policy = _policy(settings.from_environment(), options)
-    state.process = state.outside = Scope(policy, state.books[policy.mode])
+    state.process = state.outside = Scope(policy, state.ledger_groups[policy.mode])
     state.lingering = [policy for policy in state.lingering if policy.outlasts_scope]
     state.policies.clear()
     state.kept = []
@@ -106,7 +106,7 @@ def _linger(policy: Policy) -> None:
         policy = policy.lasting()
     state.lingering = [policy, *state.lingering]
     if state.process is None:
-        state.outside = Scope(policy, state.books[policy.mode], checks=False)
+        state.outside = Scope(policy, state.ledger_groups[policy.mode], checks=False)
     state.drop_plans()
 
 
@@ -131,10 +131,11 @@ def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> It
     _linger(policy)
     mode, outer = policy.mode, innermost.get() or state.process
     is_outermost = outer is None or outer.policy.mode is not mode or not mode.waits
-    book = state.books[mode] if mode.votes else Book(mode) if outer is None or is_outermost else outer.book
+    own = LedgerGroup(mode) if outer is None or is_outermost else outer.group
+    group = state.ledger_groups[mode] if mode.votes else own
     if outer is not None:
         loss, training = loss or outer.in_loss, training or outer.training
-    scope = Scope(policy, book, True, loss, training)
+    scope = Scope(policy, group, True, loss, training)
     token = _open(scope)
     if policy.traces:
         _follow_tracing(+1)
@@ -142,23 +143,23 @@ def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> It
         yield scope
     except Exception as error:
         if is_outermost:  # the stand-in for a bad argument may be what caused this error, and the fault came first
-            checkpoints.refuse(checkpoints.first_fault(_finished(book)), error)
+            checkpoints.refuse(checkpoints.first_fault(_finished(group)), error)
         raise
     finally:  # after any other way out, such as Ctrl-C, a fault stays with its owner for a later checkpoint
         _close(scope, token)
         if policy.traces:
             _follow_tracing(-1)
     if mode.guards and (is_outermost or mode.votes):
-        checkpoints.refuse(checkpoints.take(_finished(book)))
+        checkpoints.refuse(checkpoints.take(_finished(group)))
 
 
 @contextmanager
 def borrowed(policy: Policy) -> Iterator[None]:
-    """A decorator's scope, for one check in a compiled graph. That has no end to wait at, so its fault waits longer."""
+    """A decorator's scope, for one check in a compiled graph. Leaving is no checkpoint, so a fault outlives it."""
     _linger(policy)
     outer = innermost.get() or state.process
-    book = outer.book if outer is not None and outer.policy.mode is policy.mode else state.books[policy.mode]
-    scope = Scope(policy, book, True, False, outer is not None and outer.training)
+    group = outer.group if outer is not None and outer.policy.mode is policy.mode else state.ledger_groups[policy.mode]
+    scope = Scope(policy, group, True, False, outer is not None and outer.training)
     token = _open(scope)
     try:
         yield
@@ -168,13 +169,13 @@ def borrowed(policy: Policy) -> Iterator[None]:
 
 def _keep_for_faults(scope: Scope) -> None:
     for ledger in list(state.busy) if scope.policy.is_passing else ():
-        if ledger.book is scope.book:
+        if ledger.group is scope.group:
             ledger.policies.add(scope.policy)
 
 
-def _finished(book: Book) -> list[Ledger]:
+def _finished(group: LedgerGroup) -> list[Ledger]:
     """What a scope answers for as it ends. A task that it started, and that still runs, keeps its own."""
-    ledgers = [ledger for ledger in list(state.busy) if ledger.book is book and not book.mode.votes]
+    ledgers = [ledger for ledger in list(state.busy) if ledger.group is group and not group.mode.votes]
     owner = state.owner() if ledgers else None
     return [ledger for ledger in ledgers if ledger.owner() is owner or ledger.is_orphaned()]
 
@@ -186,7 +187,7 @@ def backward_pass(*, may_wait: bool) -> Iterator[None]:
     if scope is None and (state.busy or state.tainted):  # they may meet the bad input of a scope that has ended
         ended = (policy for policy in state.lingering if policy.mode.waits and state.process is None)
         policy = state.skip_policy() or next(ended, None)
-        scope = Scope(policy, state.books[policy.mode]) if policy else None
+        scope = Scope(policy, state.ledger_groups[policy.mode]) if policy else None
     passes, lent = state.passes, (scope, owners.running() if may_wait else None)
     passes.append(lent)
     _lend()
@@ -198,7 +199,7 @@ def backward_pass(*, may_wait: bool) -> Iterator[None]:
 
 
 def _lend() -> None:
-    """Nothing tells apart two passes that run at once. Their calls are then checked, but do not wait."""
+    """If two passes run at once, a call could belong to either. It then has no owner, and raises at once."""
     with _lending:
         scopes, callers = {scope for scope, _ in list(state.passes)}, {owner for _, owner in list(state.passes)}
         state.backward = next(iter(scopes)) if len(scopes) == 1 else None

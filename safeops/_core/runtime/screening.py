@@ -69,7 +69,7 @@ def apply(call: Call, bounds: Sequence[Bound]) -> StandIns:
         owner = state.owner()
         reason = reason or _why_not_wait(call, owner)
         if reason is None:
-            return _defer(call, checkpoints.ledger_in(call.scope.book, owner), suspects, later)
+            return _defer(call, checkpoints.ledger_in(call.scope.group, owner), suspects, later)
         suspects = backend.suspects(bounds) if later else suspects
     for bound in suspects:
         error = _examine(call, bound)
@@ -127,7 +127,7 @@ def capture(call: Call, bounds: Sequence[Bound]) -> StandIns:
 
 def why_never_waits(backend: Backend, mode: Mode) -> str | None:
     if mode.at_reads and state.status.get((backend.name, catalog.READS), "absent") is not None:
-        return ""  # the host's reads cannot be seen, and it is no surprise to this mode's user that one raises
+        return ""  # the host's reads cannot be seen; `async` may raise early, so the error needs no explanation
     return backend.why_not_wait(mode)
 
 
@@ -264,7 +264,7 @@ def _is_small(tensor: Any) -> bool:
 
 
 def _remember(backend: Backend, bounds: Sequence[Bound], stand_ins: StandIns) -> None:
-    """A gradient is given the forward op's argument or its stand-in, and need launch nothing for either."""
+    """Keep the forward op's stand-ins, so that its gradient can use them with no launch of its own."""
     known = state.stand_ins
     for key, source in {id(bound.source): bound.source for bound in bounds}.items():
         if key in stand_ins and backend.version(source) is not None and _is_small(backend.stored(source)):

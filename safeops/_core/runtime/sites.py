@@ -24,7 +24,7 @@ class Fault(NamedTuple):
     site: Site
     settings: Settings  # the scope may have ended by the time that the fault is read
     violation: Violation
-    values: Any = None  # the tensor, if a closer look has just read it
+    values: Any = None  # the tensor, if the host has just read it
 
 
 class SiteRow(NamedTuple):

@@ -16,7 +16,7 @@ from safeops._core.evidence.causes import Explainer
 from safeops._core.evidence.history import History
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import owners
-from safeops._core.runtime.ledger import Book, Ledger
+from safeops._core.runtime.ledger import Ledger, LedgerGroup
 from safeops._core.runtime.location import Line
 from safeops._core.runtime.modes import MODES, Mode
 from safeops._core.runtime.records import Waiting
@@ -27,7 +27,7 @@ from safeops._core.samples.batches import Recent
 
 class Scope(NamedTuple):
     policy: Policy
-    book: Book  # where its faults wait
+    group: LedgerGroup  # where its faults wait
     checks: bool = True
     in_loss: bool = False
     training: bool = False  # inside a loss that feeds an optimizer, even where it turns gradients off
@@ -56,7 +56,7 @@ class Training(Protocol):
 
 
 class Keeper(Protocol):
-    """Fault records that are kept outside Python."""
+    """Holds the fault records that are outside Python, as those of torch's native checks are."""
 
     def insist(self) -> None:
         """Raise a ConfigError if it has failed."""
@@ -138,14 +138,14 @@ class State:
         self.history = History()
         self.step = 0  # the optimizer hooks count it
         self.rank: int | None = None  # if a backend knows better than the launcher's variables
-        self.books = {mode: Book(mode) for mode in MODES.values()}
-        """The process's. Scopes use that of `skip` too, since its faults wait past their end."""
+        self.ledger_groups = {mode: LedgerGroup(mode) for mode in MODES.values()}
+        """The process's own, for each mode. A scope in `skip` uses these too, since its faults wait past its end."""
         self._busy: set[Ledger] = set()
         self.deliver_news(set())
         self.unread: set[Ledger] = Unread()
         """The ledgers with a portable record, which the native gate cannot look into."""
         self.stand_ins: dict[int, Any] = {}
-        """Those of the forward pass, for its gradient to use again."""
+        """The replaced arguments of the forward pass, which its gradients use again."""
         self.late = False
         """Compiled code or a captured graph runs on a GPU, so a fault may wait even in `raise`."""
         self.adopt_launches: Callable[[bool], None] | None = None
@@ -182,8 +182,8 @@ class State:
 
     def disown(self) -> None:
         """A forked child answers only for its own faults and events."""
-        for book in {*self.books.values(), *(ledger.book for ledger in self.busy)}:
-            book.ledgers.clear()
+        for group in {*self.ledger_groups.values(), *(ledger.group for ledger in self.busy)}:
+            group.ledgers.clear()
         self.history, self._busy, self.unread = History(), set(), Unread()
         self.note_change()
         self.recent = Recent()

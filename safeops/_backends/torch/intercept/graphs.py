@@ -89,7 +89,7 @@ def _adopt_launches(may_wait: bool) -> None:
     for device in KEEPER.gpus():
         is_wanted = KEEPER.replayer(device) is None and (device in suspected or KEEPER.graphs_show_fault(device))
         if is_wanted and BACKEND.may_sync(catalog.device_type(device)):
-            with KEEPER.replaying(device, checkpoints.ledger_in(state.books[MODES["async"]], state.caller())):
+            with KEEPER.replaying(device, checkpoints.ledger_in(state.ledger_groups[MODES["async"]], state.caller())):
                 pass  # the launch has already happened
 
 
@@ -106,10 +106,10 @@ def _ledger(device: str) -> Ledger:
     if in_backward and (forward := KEEPER.replayer(device)) is not None:
         return forward
     scope = (innermost.get() or state.backward if in_backward else None) or state.current()
-    book = scope.book if scope is not None and scope.checks and scope.policy.mode.guards else None
-    if book is None or (book.mode.votes and (STEPS.why_no_vote() or not STEPS.step_follows(()))):
-        book = state.books[MODES["async"]]
-    return checkpoints.ledger_in(book, state.caller())
+    group = scope.group if scope is not None and scope.checks and scope.policy.mode.guards else None
+    if group is None or (group.mode.votes and (STEPS.why_no_vote() or not STEPS.step_follows(()))):
+        group = state.ledger_groups[MODES["async"]]
+    return checkpoints.ledger_in(group, state.caller())
 
 
 def watch(module: Any, kind: str) -> None:

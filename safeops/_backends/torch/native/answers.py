@@ -70,7 +70,7 @@ def scope(hook: bool) -> int:
 @internals.hidden_from_compiler
 def ledger(hook: bool) -> Ledger | None:
     found, owner = _scope(hook), state.owner()
-    return None if found is None or owner is None else checkpoints.ledger_in(found.book, owner)
+    return None if found is None or owner is None else checkpoints.ledger_in(found.group, owner)
 
 
 @internals.hidden_from_compiler
