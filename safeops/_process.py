@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, cast
 
 from safeops import _backends, _notebook
 from safeops._core import settings
@@ -11,7 +12,7 @@ from safeops._core.evidence import events as _events
 from safeops._core.evidence.history import Event
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import checkpoints, ending, scopes, workers
-from safeops._core.runtime.state import state
+from safeops._core.runtime.state import Debugger, state
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -45,6 +46,8 @@ def events() -> list[Event]:
 def _activate(policy: Policy) -> None:
     for doubt in policy.doubts():
         console.notice(doubt, doubt)
+    if policy.mode.watches:
+        state.debugger = cast(Debugger, importlib.import_module("safeops._causes.kernels.watching"))
     _backends.activate(policy)
     ending.watch()
     _notebook.watch()

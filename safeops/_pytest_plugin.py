@@ -74,7 +74,7 @@ class _Guarding:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
-        """After setup, the test and teardown alike. A stand-in may be what made the test fail, so the fault leads."""
+        """After setup, the test and teardown alike. A replaced value may have failed the test, so the fault leads."""
 
         def checkpoint() -> None:
             __tracebackhide__ = True

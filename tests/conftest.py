@@ -63,11 +63,11 @@ def pytest_sessionstart(session):
 
 def load_the_kernel():
     """Its proof waits for the device, which a test that counts syncs must not see."""
-    from tests.backends.torch.native.stand_in import KEEPER, attach
+    from tests.backends.torch.native.stand_in import RECORDS, attach
 
     attach()
     with safeops.guard():
-        assert KEEPER.address("npu:0")
+        assert RECORDS.address("npu:0")
     safeops.disable()
 
 

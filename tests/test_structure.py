@@ -13,6 +13,7 @@ FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
     for file in (ROOT / "safeops").rglob("*.py")
 }
+SHARED = [f"safeops.{folder}" for folder in ("_core", "_causes", "_training", "_nms")]
 
 
 def nodes(prefix, *kinds):
@@ -35,11 +36,10 @@ def imports(prefix):
     [
         ("_core", ["safeops._core"]),
         ("_ops", ["safeops._core", "safeops._ops"]),
+        ("_causes", ["safeops._core", "safeops._causes"]),
+        ("_training", ["safeops._core", "safeops._training"]),
         ("_nms", ["safeops._core", "safeops._nms"]),
-        *(
-            (f"_backends.{name}", ["safeops._core", "safeops._nms", f"safeops._backends.{name}", name])
-            for name in catalog.FRAMEWORKS
-        ),
+        *((f"_backends.{name}", [*SHARED, f"safeops._backends.{name}", name]) for name in catalog.FRAMEWORKS),
     ],
 )
 def test_imports_point_only_toward_the_core(folder, allowed):
@@ -63,8 +63,16 @@ def test_torchs_adapter_imports_nothing_from_the_folders_beside_it():
     beside = tuple(
         f"safeops._backends.torch.{path.name}." for path in FILES["safeops._backends.torch"].parent.glob("*/")
     )
-    for module in ("adapter", "internals", "reading", "stand_ins"):
+    for module in ("adapter", "internals", "reading", "replacements"):
         assert [name for _, name in imports(f"safeops._backends.torch.{module}") if name.startswith(beside)] == []
+
+
+@pytest.mark.parametrize("folder", ["intercept", "native", "bindings", "remedies"])
+def test_torchs_call_path_imports_none_of_its_subscribers(folder):
+    subscribers = {"_causes", "_training", "training", "tracing"}
+    names = [name for _, name in imports(f"safeops._backends.torch.{folder}")]
+    assert names
+    assert [name for name in names if subscribers.intersection(name.split("."))] == []
 
 
 def test_torchs_private_names_are_in_one_module():

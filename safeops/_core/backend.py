@@ -55,21 +55,21 @@ class Backend(Tensors):
         return [bound for bound in bounds if violations.examine(bound.rule, self.to_numpy(bound.values))]
 
     def harmless(self, bound: Bound, source: Any, value: Number) -> Any:
-        """A stand-in for `source`, in which what breaks the bound is replaced as `replacing` says."""
+        """A replacement for `source`, in which what breaks the bound is replaced as `replacing` says."""
         import numpy as np
 
         array, rule = self.to_numpy(source), bound.rule
         if rule.kind in ("offset", "first_offset", "offset_step"):
-            return self.stand_in(replacing.offsets(rule, array), source)
+            return self.replacement(replacing.offsets(rule, array), source)
         with np.errstate(invalid="ignore", over="ignore"):
             culprits = bound.culprits(source, lambda tensor: violations.comparable(self.to_numpy(tensor)))
             is_number = bound.blames == ELEMENT and array.dtype.kind != "b"
             takes_nearest = is_number and replacing.takes_nearest(rule, array.dtype.kind == "f")
             replaced = np.array(array)  # it keeps the order of the strides
             np.copyto(replaced, replacing.nearest(rule, array, value) if takes_nearest else value, "unsafe", culprits)
-        return self.stand_in(replaced, source)
+        return self.replacement(replaced, source)
 
-    def stand_in(self, array: NDArray[Any], like: Any) -> Any:
+    def replacement(self, array: NDArray[Any], like: Any) -> Any:
         """`array` as a tensor that can be passed in place of `like`."""
         return self.from_numpy(array, like)
 

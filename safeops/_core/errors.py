@@ -7,9 +7,12 @@ DataLoader re-raises a worker's error; the attributes are then None.
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from safeops._core import tracebacks
+
+_OUT_OF_MEMORY = re.compile(r"out ?of ?memory|not enough memory|memory not enough|ResourceExhausted|ALLOC_FAILED", re.I)
 
 
 class SafeOpsError(Exception):
@@ -92,3 +95,7 @@ class SafeOpsWarning(UserWarning):
 def add_line(error: SafeOpsError, line: str) -> None:
     """Extend the message itself. `add_note` needs Python 3.11, and `str(error)` leaves its notes out."""
     error.args = (f"{error}\n  {line}",)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}") is not None

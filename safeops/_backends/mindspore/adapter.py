@@ -87,7 +87,7 @@ class MindSporeBackend(Backend):
     def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
         return ms.Tensor(array)
 
-    def stand_in(self, array: NDArray[Any], like: Any) -> Any:
+    def replacement(self, array: NDArray[Any], like: Any) -> Any:
         return ms.Tensor(array, like.dtype)
 
     def is_integer(self, tensor: Any) -> bool:

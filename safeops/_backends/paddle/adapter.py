@@ -67,12 +67,12 @@ class PaddleBackend(Backend):
         is_read = paddle.ones_like(rows, "int64").cumsum(1) <= lengths.astype("int64").reshape([-1, 1])
         return rows * is_read.astype(rows.dtype)
 
-    def stand_in(self, array: NDArray[Any], like: Any) -> Any:
+    def replacement(self, array: NDArray[Any], like: Any) -> Any:
         if isinstance(like, np.ndarray):
             return array
-        stand_in = paddle.to_tensor(array, dtype=like.dtype, place=like.place)
-        stand_in.stop_gradient = like.stop_gradient  # so that the loss still has a backward pass
-        return stand_in
+        replacement = paddle.to_tensor(array, dtype=like.dtype, place=like.place)
+        replacement.stop_gradient = like.stop_gradient  # so that the loss still has a backward pass
+        return replacement
 
     def harmless(self, bound: Bound, source: Any, value: Number) -> Any:
         if self.device(source) == "cpu":

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 
-from safeops._backends.torch import internals, reading, stand_ins
+from safeops._backends.torch import internals, reading, replacements
 from safeops._core import catalog
 from safeops._core.backend import IN_LOADER_WORKER, Backend
 from safeops._core.checks.guards import Guard
@@ -111,7 +111,7 @@ class TorchBackend(Backend):
             return super().suspects(bounds)
 
     def harmless(self, bound: Bound, source: Any, value: Number) -> Any:
-        return stand_ins.harmless(bound, source, value)
+        return replacements.harmless(bound, source, value)
 
     def on_host(self, guard: Guard, launch: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return launch.on_host(guard, args, kwargs)  # each of torch's is a `remedies.host.Launcher`

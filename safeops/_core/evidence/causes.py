@@ -15,6 +15,7 @@ class Refusal(NamedTuple):
     violation: Violation
     order: int  # `state.clock` when the check was made, which in a waiting mode is long before it is read
     values: Any = None  # the tensor that was checked, if its check was read at once
+    to_dump: list[Any] | None = None  # if a dump is being made: more `Argument`s for it, which an explainer may add
 
 
 Explainer = Callable[[Refusal], None]

@@ -9,7 +9,7 @@ from safeops._core.checks.messages import Site
 from safeops._core.checks.rules import KINDS
 from safeops._core.checks.violations import Violation
 from safeops._core.errors import BadInputError, add_line
-from safeops._core.evidence import console, dumps, events
+from safeops._core.evidence import dumps, events
 from safeops._core.evidence.arguments import Argument, Inputs
 from safeops._core.evidence.causes import Refusal
 from safeops._core.runtime import nesting
@@ -28,13 +28,11 @@ def record(
 ) -> BadInputError | None:
     """Returns the error to raise, or None if the input is only suspect. No settings stand for those in force."""
     error, suspect = messages.describe(site, violation), KINDS[violation.rule.kind].warns
-    refusal = Refusal(error, site, violation, next(state.clock) if order is None else order, values)
-    folder, batch = None if suspect else dump_folder(settings), []
-    if not suspect:
-        with nesting.unguarded():
-            batch = _name_samples(refusal, for_dump=bool(folder))
-            for explain in state.explainers:
-                explain(refusal)
+    folder, batch = None if suspect else dump_folder(settings), list[Argument]()
+    order = next(state.clock) if order is None else order
+    with nesting.unguarded():
+        for explain in () if suspect else state.explainers:
+            explain(Refusal(error, site, violation, order, values, batch if folder else None))
     inputs = (inputs or Inputs())._replace(batch=batch)
     dump = folder and dumps.save(folder, site, violation, error, inputs)
     if dump:
@@ -43,19 +41,6 @@ def record(
     line = site.location.user
     events.record(kind, site.op, line, error.__str__, setting=setting, error=error, dump=dump, settings=settings)
     return None if suspect else error
-
-
-def _name_samples(refusal: Refusal, for_dump: bool) -> list[Argument]:
-    """Returns what a dump should save of the batch. Whatever fails here, the user must still get the error."""
-    if not state.recent.batches():
-        return []
-    from safeops._core.samples import blame  # it needs NumPy, which a loader has imported by now
-
-    try:
-        return blame.explain(refusal, for_dump)
-    except Exception as error:
-        console.notice("samples", f"safeops could not trace a refusal back to its sample ({error!r}).")
-        return []
 
 
 def dump_folder(settings: Settings | None) -> str | None:

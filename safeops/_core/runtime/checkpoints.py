@@ -27,11 +27,11 @@ def settle(ledger: Ledger) -> None:
         _policies = ledger.policies  # kept until its faults have been worded
         ledger.clear()
         state.busy.discard(ledger)
-        state.stand_ins.clear()
+        state.replacements.clear()
         try:
             faults = [fault for record in records.values() for fault in record.faults()]
-            for keeper in state.keepers.values():
-                faults += [fault for device in keeper.devices(ledger) for fault in keeper.faults(ledger, device)]
+            for native in state.native_records.values():
+                faults += [fault for device in native.devices(ledger) for fault in native.faults(ledger, device)]
         except BaseException:
             if any(_devices(ledger)):  # the gate announces a native record only once, when it opens it
                 state.busy.add(ledger)
@@ -109,8 +109,8 @@ def ledger_in(group: LedgerGroup, owner: Any) -> Ledger:
 def _devices(ledger: Ledger) -> Iterator[tuple[Backend, str]]:
     yield from ledger.records
     for backend in state.backends:
-        keeper = state.keepers.get(backend.name)
-        yield from ((backend, device) for device in (keeper.devices(ledger) if keeper else ()))
+        native = state.native_records.get(backend.name)
+        yield from ((backend, device) for device in (native.devices(ledger) if native else ()))
 
 
 def _firsts(faults: list[Fault]) -> list[Fault]:
@@ -133,8 +133,8 @@ def refuse(fault: SafeOpsError | None, cause: BaseException | None = None) -> No
         for training in state.training.values():
             training.discard_gradients()
         if cause is None:
-            raise iteration.unswallowed(fault)
-        raise iteration.unswallowed(fault) from cause
+            raise iteration.unlike_end_of_data(fault)
+        raise iteration.unlike_end_of_data(fault) from cause
 
 
 def check(*, step: bool = False) -> None:
@@ -153,8 +153,8 @@ def _prompt() -> list[Ledger]:
 
 def _shows_fault(ledger: Ledger) -> bool | None:
     """Whether a fault is already known, or None if it takes a wait to tell."""
-    keepers = state.keepers.values()
-    shown = [keeper.shows_fault(ledger, device) for keeper in keepers for device in keeper.devices(ledger)]
+    natives = state.native_records.values()
+    shown = [native.shows_fault(ledger, device) for native in natives for device in native.devices(ledger)]
     return True if ledger.held or any(shown) else None if ledger.records or None in shown else False
 
 

@@ -18,7 +18,7 @@ _LOOKUPS = frozenset({"index", "index_select", "take", "embedding"})
 _CAUGHT_BY = frozenset({"BadIndexError", "IndexError", "LookupError"})
 
 
-def unswallowed(error: SafeOpsError) -> SafeOpsError:
+def unlike_end_of_data(error: SafeOpsError) -> SafeOpsError:
     """`error`, or a plain `BadInputError` like it if an iteration would swallow it."""
     if not isinstance(error, BadIndexError) or (error.op in _LOOKUPS and error.device == "cpu"):
         return error

@@ -104,8 +104,8 @@ class LossSpec:
             named = self._arguments(args, kwargs)
         except TypeError:  # the call itself will say what is wrong with it
             return args, kwargs
-        stand_ins = _apply(scope, backend_of, self._input_bounds(backend_of, named, args, kwargs), named)
-        return screening.substitute(stand_ins, (args, kwargs)) if stand_ins else (args, kwargs)
+        replacements = _apply(scope, backend_of, self._input_bounds(backend_of, named, args, kwargs), named)
+        return screening.substitute(replacements, (args, kwargs)) if replacements else (args, kwargs)
 
     def traced(
         self, tracer: Tracer, options: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -198,7 +198,7 @@ def _tensors(backend_of: BackendOf, value: Any, name: str, traced: bool) -> Iter
             yield backend, path, leaf
 
 
-def _apply(scope: Scope, backend_of: BackendOf, bounds: _Bounds, inputs: Any) -> screening.StandIns:
+def _apply(scope: Scope, backend_of: BackendOf, bounds: _Bounds, inputs: Any) -> screening.Replacements:
     devices = [(backend, catalog.device_type(backend.device(bound.values))) for backend, bound in bounds]
     if not any(scope.policy.guards_device(device) for _, device in devices):
         return {}
@@ -206,9 +206,9 @@ def _apply(scope: Scope, backend_of: BackendOf, bounds: _Bounds, inputs: Any) ->
     if not all(screening.is_carried(backend, scope, device) for backend, device in captured):
         return {}
     screen = screening.capture if captured else screening.apply
-    stand_ins: screening.StandIns = {}
+    replacements: screening.Replacements = {}
     with nesting.at_level(nesting.CHECKED):
         for backend in dict.fromkeys(backend for backend, _ in bounds):
             own = [bound for owner, bound in bounds if owner is backend]
-            stand_ins.update(screen(screening.Call(backend, scope, OP, inputs, backend_of), own))
-    return stand_ins
+            replacements.update(screen(screening.Call(backend, scope, OP, inputs, backend_of), own))
+    return replacements

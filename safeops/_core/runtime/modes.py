@@ -9,7 +9,7 @@ class Mode(NamedTuple):
     name: str
     guards: bool = True
     waits: bool = False
-    """A bad argument gets a stand-in, and its fault waits for a checkpoint."""
+    """A bad argument gets a replacement, and its fault waits for a checkpoint."""
     votes: bool = False
     """That checkpoint is the next optimizer step, which is then dropped."""
     at_reads: bool = False

@@ -9,7 +9,6 @@ from typing import Any
 from safeops._core.backend import Backend
 from safeops._core.catalog import names_of
 from safeops._core.checks.guards import Guard, Launch
-from safeops._core.debug import watching
 from safeops._core.evidence import console, events
 from safeops._core.policy import chips
 from safeops._core.policy.policy import Policy, Remedy
@@ -100,7 +99,7 @@ class Plan:
         watched = self.debugged and (scope.checks or self.gradient) and backend.may_sync(device)
         if watched:
             thread.level = CHECKED
-            watching.settle(backend, guard.op, device)
+            state.debugger.settle(backend, guard.op, device)
         adapted = guard.adapt.apply(*args, **kwargs) if guard.adapt else None
         if adapted is not None:
             self._record(adapted.kind, adapted.what, f"SAFEOPS_DISABLE={guard.op}", asked=self.gradient)
@@ -142,7 +141,7 @@ class Plan:
     def _watched(self, remedy: Remedy | None, launch: Launch, args: _Args, kwargs: _Keywords) -> Any:
         kernel = functools.partial(launch, *args, **kwargs)
         chosen = kernel if remedy is None else functools.partial(self.remedied, remedy, launch, args, kwargs)
-        return watching.watch(self.backend, self.guard, self.device, self.origin, launch, args, kwargs, chosen)
+        return state.debugger.watch(self.backend, self.guard, self.device, self.origin, launch, args, kwargs, chosen)
 
     def _screened(
         self, scope: Scope, device: str, args: _Args, kwargs: _Keywords
@@ -168,15 +167,15 @@ class Plan:
             return args, kwargs, None
         kept = args[:1] if guard.writes else ()
         if gradient:
-            stand_ins = screening.disarm(backend, bounds)
+            replacements = screening.disarm(backend, bounds)
         else:
             inputs, written = (args[:1], {}) if guard.point else (args, kwargs), kept[0] if kept else None
             place = guard.stricter(*args, **kwargs) if guard.stricter else None
             call = screening.Call(backend, scope, guard.op, inputs, written=written, point=guard.point, place=place)
-            stand_ins = (screening.capture if captured else screening.apply)(call, bounds)
-        if not stand_ins:
+            replacements = (screening.capture if captured else screening.apply)(call, bounds)
+        if not replacements:
             return args, kwargs, None
-        rest, kwargs = screening.substitute(stand_ins, (args[len(kept) :], kwargs))
+        rest, kwargs = screening.substitute(replacements, (args[len(kept) :], kwargs))
         return (*kept, *rest), kwargs, None
 
     def _say_rule_failed(self, failure: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from safeops._core.backend import Backend
 from safeops._core.checks.guards import Trial
-from safeops._core.debug import watching
+from safeops._core.errors import is_out_of_memory
 from safeops._core.evidence import console
 from safeops._core.runtime.state import state
 
@@ -33,7 +33,7 @@ def _problem(backend: Backend, device: str, trial: Trial) -> str | None:
     try:
         return trial.run()
     except Exception as error:
-        if watching.is_out_of_memory(error):  # which says nothing of the kernels
+        if is_out_of_memory(error):  # which says nothing of the kernels
             raise
         backend.synchronize(device)  # raises if the device has faulted, and the host is then out of reach too
         first_line = str(error).strip().partition("\n")[0].rstrip(".")

@@ -142,7 +142,7 @@ def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> It
     try:
         yield scope
     except Exception as error:
-        if is_outermost:  # the stand-in for a bad argument may be what caused this error, and the fault came first
+        if is_outermost:  # the replacement for a bad argument may be what caused this error, and the fault came first
             checkpoints.refuse(checkpoints.first_fault(_finished(group)), error)
         raise
     finally:  # after any other way out, such as Ctrl-C, a fault stays with its owner for a later checkpoint

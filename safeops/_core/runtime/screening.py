@@ -25,7 +25,7 @@ from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.records import SMALL, Record, Waiting
 from safeops._core.runtime.state import Scope, state
 
-StandIns = dict[int, Any]
+Replacements = dict[int, Any]
 """Harmless tensors, by the `id` of the argument that each replaces."""
 
 
@@ -53,11 +53,11 @@ class Call(NamedTuple):
         return self.backend_of(value) if self.backend_of else None
 
 
-def apply(call: Call, bounds: Sequence[Bound]) -> StandIns:
+def apply(call: Call, bounds: Sequence[Bound]) -> Replacements:
     """Raise for bad input, or record it for a checkpoint."""
     backend, policy, reason = call.backend, call.scope.policy, None
-    if policy.settings.native == "on" and backend.name in state.keepers:
-        state.keepers[backend.name].insist()  # a failure during an import could only warn
+    if policy.settings.native == "on" and backend.name in state.native_records:
+        state.native_records[backend.name].insist()  # a failure during an import could only warn
     if not (policy.mode.waits or (state.late and is_late(policy) and location.in_compiled_code())):
         suspects = backend.suspects(bounds)
     else:
@@ -76,7 +76,7 @@ def apply(call: Call, bounds: Sequence[Bound]) -> StandIns:
         if error is not None:
             if reason and policy.mode.waits:
                 say_why_at_once(error, policy.mode, reason)
-            raise iteration.unswallowed(error) from None
+            raise iteration.unlike_end_of_data(error) from None
     return {}
 
 
@@ -87,10 +87,10 @@ def is_late(policy: Policy) -> bool:
 
 def is_carried(backend: Backend, scope: Scope, device: str) -> bool:
     """Whether the graph that is being captured can carry checks. If not, the user is told."""
-    keeper = state.keepers.get(backend.name)
+    native = state.native_records.get(backend.name)
     if scope.policy.disables([catalog.COMPILED]):
         return False
-    if keeper is not None and keeper.captures(device):
+    if native is not None and native.captures(device):
         return True
     _say_unchecked(device, "only the native checks on CUDA can be captured, by torch's own graphs")
     return False
@@ -104,8 +104,8 @@ def _say_unchecked(device: str, reason: str) -> None:
     )
 
 
-def capture(call: Call, bounds: Sequence[Bound]) -> StandIns:
-    """Make the checks and their stand-ins a part of the graph. Values on the host are fixed now, and so read now."""
+def capture(call: Call, bounds: Sequence[Bound]) -> Replacements:
+    """Make the checks and their replacements a part of the graph. Values on the host are fixed now, and so read now."""
     backend = call.backend
     unfit = [bound for bound in bounds if _is_hopeless(bound) and backend.device(bound.values) != "cpu"]
     if unfit:
@@ -116,13 +116,13 @@ def capture(call: Call, bounds: Sequence[Bound]) -> StandIns:
         error = _examine(call, bound)
         if error is not None:
             raise error
-    stand_ins: StandIns = {}
+    replacements: Replacements = {}
     for device, waiting in later.items():
-        if state.keepers[backend.name].capture(*_waiting(call, device, waiting)):
-            _make_harmless(backend, waiting, stand_ins)
+        if state.native_records[backend.name].capture(*_waiting(call, device, waiting)):
+            _make_harmless(backend, waiting, replacements)
         else:
             _say_unchecked(device, f"the native kernel cannot test this argument of {call.op}")
-    return stand_ins
+    return replacements
 
 
 def why_never_waits(backend: Backend, mode: Mode) -> str | None:
@@ -195,25 +195,25 @@ def _split(backend: Backend, bounds: Sequence[Bound]) -> tuple[list[Bound], dict
     return backend.suspects(now) if now else now, later
 
 
-def _defer(call: Call, ledger: Ledger, suspects: Sequence[Bound], later: dict[str, list[Bound]]) -> StandIns:
-    stand_ins: StandIns = {}
+def _defer(call: Call, ledger: Ledger, suspects: Sequence[Bound], later: dict[str, list[Bound]]) -> Replacements:
+    replacements: Replacements = {}
     training = state.training.get(call.backend.name)
     if not ledger.feeds_gradients and training is not None:
         ledger.feeds_gradients = training.is_differentiable(call.inputs)
     for device, waiting in later.items():
         leave_on_device(call, ledger, device, waiting)
-        _make_harmless(call.backend, waiting, stand_ins)
-        _remember(call.backend, waiting, stand_ins)
+        _make_harmless(call.backend, waiting, replacements)
+        _remember(call.backend, waiting, replacements)
     for bound in suspects:
         error = _examine(call, bound)
         if error is None:
             continue
         if _is_hopeless(bound) or call.scope.policy.mode.is_prompt:
-            raise iteration.unswallowed(error) from None
+            raise iteration.unlike_end_of_data(error) from None
         state.tainted = True
         checkpoints.hold(ledger, next(state.clock), error)
-        _make_harmless(call.backend, [bound], stand_ins)
-    return stand_ins
+        _make_harmless(call.backend, [bound], replacements)
+    return replacements
 
 
 def _waiting(call: Call, device: str, bounds: Sequence[Bound]) -> tuple[list[Waiting], list[Any]]:
@@ -238,8 +238,8 @@ def leave_on_device(call: Call, ledger: Ledger, device: str, bounds: Sequence[Bo
         if settings.dump and not all(KINDS[bound.rule.kind].warns for bound in bounds):
             copies = ledger.copier.inputs(call.backend_for, [bound.values for bound in bounds], call.inputs)
             ledger.inputs.update(zip((check.order for check in checks), copies))
-        keeper = state.keepers.get(backend.name)
-        if keeper is None or not keeper.add(ledger, checks, tensors):
+        native = state.native_records.get(backend.name)
+        if native is None or not native.add(ledger, checks, tensors):
             if (backend, device) not in ledger.records:
                 ledger.records[backend, device] = Record(backend.device_ops, state.sites)
             ledger.records[backend, device].add(checks, tensors)
@@ -248,11 +248,11 @@ def leave_on_device(call: Call, ledger: Ledger, device: str, bounds: Sequence[Bo
     return checks
 
 
-def _make_harmless(backend: Backend, bounds: Sequence[Bound], stand_ins: StandIns) -> None:
+def _make_harmless(backend: Backend, bounds: Sequence[Bound], replacements: Replacements) -> None:
     for bound in bounds:
         value, key = KINDS[bound.rule.kind].harmless, id(bound.source)
         if value is not None:
-            stand_ins[key] = backend.harmless(bound, stand_ins.get(key, bound.source), value)
+            replacements[key] = backend.harmless(bound, replacements.get(key, bound.source), value)
 
 
 def _ranges(source: Any, bounds: Sequence[Bound]) -> list[Any]:
@@ -263,31 +263,31 @@ def _is_small(tensor: Any) -> bool:
     return math.prod(tensor.shape) <= SMALL
 
 
-def _remember(backend: Backend, bounds: Sequence[Bound], stand_ins: StandIns) -> None:
-    """Keep the forward op's stand-ins, so that its gradient can use them with no launch of its own."""
-    known = state.stand_ins
+def _remember(backend: Backend, bounds: Sequence[Bound], replacements: Replacements) -> None:
+    """Keep the forward op's replacements, so that its gradient can use them with no launch of its own."""
+    known = state.replacements
     for key, source in {id(bound.source): bound.source for bound in bounds}.items():
-        if key in stand_ins and backend.version(source) is not None and _is_small(backend.stored(source)):
-            for given, stand_in in ((source, stand_ins[key]), (stand_ins[key], None)):
+        if key in replacements and backend.version(source) is not None and _is_small(backend.stored(source)):
+            for given, replacement in ((source, replacements[key]), (replacements[key], None)):
                 reference = weakref.ref(given, functools.partial(known.pop, id(given)))
-                known[id(given)] = (reference, backend.version(given), _ranges(source, bounds), stand_in)
+                known[id(given)] = (reference, backend.version(given), _ranges(source, bounds), replacement)
 
 
-def disarm(backend: Backend, bounds: Sequence[Bound]) -> StandIns:
+def disarm(backend: Backend, bounds: Sequence[Bound]) -> Replacements:
     """Make a gradient's input harmless. Autograd saved the bad original, which the forward op has recorded."""
     suspects, later = _split(backend, bounds)
-    stand_ins: StandIns = {}
+    replacements: Replacements = {}
     for waiting in later.values():
         for bound in waiting:
             source = bound.source
-            _, version, ranges, stand_in = state.stand_ins.get(id(source), (None,) * 4)
+            _, version, ranges, replacement = state.replacements.get(id(source), (None,) * 4)
             if version is None or (version, ranges) != (backend.version(source), _ranges(source, waiting)):
-                _make_harmless(backend, [bound], stand_ins)
-            elif stand_in is not None:
-                stand_ins[id(source)] = stand_in
-    _make_harmless(backend, [bound for bound in suspects if _violation(backend, bound)], stand_ins)
-    return stand_ins
+                _make_harmless(backend, [bound], replacements)
+            elif replacement is not None:
+                replacements[id(source)] = replacement
+    _make_harmless(backend, [bound for bound in suspects if _violation(backend, bound)], replacements)
+    return replacements
 
 
-def substitute(stand_ins: StandIns, inputs: Any) -> Any:
-    return containers.mapped(lambda value: stand_ins.get(id(value), value), inputs)
+def substitute(replacements: Replacements, inputs: Any) -> Any:
+    return containers.mapped(lambda value: replacements.get(id(value), value), inputs)

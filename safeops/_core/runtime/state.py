@@ -22,7 +22,6 @@ from safeops._core.runtime.modes import MODES, Mode
 from safeops._core.runtime.records import Waiting
 from safeops._core.runtime.signals import ACTIVE, GENERATION, NEWS, TAINTED, Unread, signals
 from safeops._core.runtime.sites import Fault, Sites
-from safeops._core.samples.batches import Recent
 
 
 class Scope(NamedTuple):
@@ -46,6 +45,8 @@ class Training(Protocol):
 
     def before_write(self, tensor: Any, op: str, mode: Mode) -> str | None: ...
 
+    def weight_addresses(self) -> set[int]: ...
+
     def why_no_vote(self) -> str | None: ...
 
     def discard_gradients(self) -> None: ...
@@ -55,7 +56,7 @@ class Training(Protocol):
     def follow_policy(self) -> None: ...
 
 
-class Keeper(Protocol):
+class NativeRecords(Protocol):
     """Holds the fault records that are outside Python, as those of torch's native checks are."""
 
     def insist(self) -> None:
@@ -77,6 +78,14 @@ class Keeper(Protocol):
 
     def faults(self, ledger: Ledger, device: str) -> list[Fault]:
         """Wait for the ledger's checks on one of its devices, and empty that record."""
+
+
+class Debugger(Protocol):
+    """What debug mode does around a call, as the module `watching` has it."""
+
+    def settle(self, backend: Backend, op: str, device: str) -> None: ...
+
+    def watch(self, *call: Any) -> Any: ...
 
 
 class Tracer(Protocol):
@@ -108,7 +117,7 @@ class State:
         """By (framework, op): None if its guard is installed, else why it is not."""
         self.backends: list[Backend] = []
         self.training: dict[str, Training] = {}
-        self.keepers: dict[str, Keeper] = {}
+        self.native_records: dict[str, NativeRecords] = {}
         self.tracers: list[Tracer] = []
         self.sources: list[Callable[[], SafeOpsError | None]] = []
         """More places for each checkpoint to look, such as a counter that a compiled graph bumps."""
@@ -119,7 +128,7 @@ class State:
         """Called on a thread when it may have to start or stop tracing."""
         self.on_waiting_check: list[Callable[[int, Any], None]] = []
         """Called with the order and the bound of each check that Python leaves on a device, if its policy traces."""
-        self.recent: Recent
+        self.debugger: Debugger  # set before any policy that watches kernels comes into force
         self.sites = Sites()
         self.clock: Iterator[int] = itertools.count()
         """Numbers the checks that wait, so that the first fault wins."""
@@ -144,7 +153,7 @@ class State:
         self.deliver_news(set())
         self.unread: set[Ledger] = Unread()
         """The ledgers with a portable record, which the native gate cannot look into."""
-        self.stand_ins: dict[int, Any] = {}
+        self.replacements: dict[int, Any] = {}
         """The replaced arguments of the forward pass, which its gradients use again."""
         self.late = False
         """Compiled code or a captured graph runs on a GPU, so a fault may wait even in `raise`."""
@@ -186,7 +195,7 @@ class State:
             group.ledgers.clear()
         self.history, self._busy, self.unread = History(), set(), Unread()
         self.note_change()
-        self.recent = Recent()
+        self.notes.clear()
 
     def switch_off(self) -> None:
         # What is in force.
@@ -207,7 +216,8 @@ class State:
         self.last_sound: dict[str, tuple[str, Line]] = {}
         """For debug mode: by device type, the latest op around which a wait succeeded."""
         self.tainted = False
-        self.recent = Recent()
+        self.notes: dict[object, Any] = {}
+        """What subscribers keep for as long as these settings are in force in this process."""
         self.drop_plans()
         # A fault that waits, or that a graph has yet to find, still raises at the host's next read.
         signals[ACTIVE] = bool(self.adopt_launches) + len(self.busy) + self.open_scopes

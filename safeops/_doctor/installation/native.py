@@ -13,13 +13,13 @@ from safeops._doctor.text import printable
 _CHECK = "checks"
 _CODE = """\
 import contextlib, torch, safeops
-from safeops._backends.torch.native.keeper import KEEPER
+from safeops._backends.torch.native.records import RECORDS
 from safeops._core import catalog
 from safeops._core.runtime.state import state
 
 with contextlib.suppress(safeops.ConfigError):
     safeops.enable()
-report(reason=state.status["torch", catalog.NATIVE], failed=KEEPER.failure is not None)
+report(reason=state.status["torch", catalog.NATIVE], failed=RECORDS.failure is not None)
 """
 
 

@@ -9,7 +9,7 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from safeops._core.debug import agreement
+from safeops._causes.kernels import agreement
 from safeops._doctor.probe.kit import Kit, Row, Variant
 from safeops._ops.samples import Array, OpSample, SampleDraw
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Callable, NoReturn
 
 import safeops
+from safeops._causes.kernels import watching
 from safeops._core import catalog
-from safeops._core.debug import watching
 from safeops._core.evidence.history import History
 from safeops._core.policy import patches
 from safeops._core.runtime.state import state

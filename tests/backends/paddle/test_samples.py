@@ -6,7 +6,7 @@ import pytest
 from paddle.io import DataLoader
 
 import safeops
-from safeops._core.runtime.state import state
+from safeops._causes.rows import batches
 from tests.process import output_of, run_script
 
 
@@ -41,7 +41,7 @@ def test_persistent_workers_are_followed_from_one_epoch_to_the_next():
     loader = DataLoader(Table(), batch_size=8, shuffle=True, num_workers=2, persistent_workers=True)
     for _ in range(2):
         rows = [[int(index) for index in batch[0].numpy()[:, 0]] for batch in loader]
-        assert [batch.draw.keys(batch.feed.loaders) for batch in state.recent.batches()[-8:]] == rows
+        assert [batch.draw.keys(batch.feed.loaders) for batch in batches.recent().batches()[-8:]] == rows
     assert refusal(loader).samples == (37,)
 
 
@@ -62,10 +62,10 @@ def test_a_valid_program_draws_the_same_batches():
         return [batch[0].tolist() for batch in DataLoader(Table(), batch_size=8, shuffle=True)], np.random.rand()
 
     plain = run()
-    assert state.recent.batches() == []
+    assert batches.recent().batches() == []
     safeops.enable()
     assert run() == plain
-    assert len(state.recent.batches()) == 8
+    assert len(batches.recent().batches()) == 8
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import safeops
 from safeops._backends.torch import internals
 from safeops._backends.torch.training import optimizer
-from safeops._core.samples import draws, loading
+from safeops._causes.rows import draws, loading
 from tests.process import output_of, run_python, run_script
 
 

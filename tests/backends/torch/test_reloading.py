@@ -14,7 +14,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import safeops
-from safeops._core.samples import blame
+from safeops._causes.rows import blame
 from tests.backends.torch.test_samples import BAD, CLASSES, candidates, refusal, sampled_loss, table
 
 

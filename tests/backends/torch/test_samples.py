@@ -19,11 +19,11 @@ from torch.utils import data
 from torch.utils.data import DataLoader, TensorDataset
 
 import safeops
+from safeops._causes.rows import batches
 from safeops._cli import main
 from safeops._core.evidence import summary
-from safeops._core.runtime import steps
 from safeops._core.runtime.state import state
-from safeops._core.samples import batches
+from safeops._training import steps
 
 CLASSES, BAD = 3, 7
 MODES = ["raise", "async", "defer", "debug"]
@@ -517,7 +517,7 @@ def test_a_valid_program_is_unchanged(workers):
     plain = run()
     safeops.enable()
     assert run() == plain
-    assert len(state.recent.batches()) == 8
+    assert len(batches.recent().batches()) == 8
     next(iter(DataLoader(table(), 8)))[1].resize_(1000)
 
 
@@ -525,13 +525,13 @@ def test_what_is_kept_is_bounded_and_forgotten():
     safeops.enable()
     for _ in DataLoader(range(batches.MOST_BATCHES * 2)):
         pass
-    assert len(state.recent.batches()) == batches.MOST_BATCHES
+    assert len(batches.recent().batches()) == batches.MOST_BATCHES
     for _ in DataLoader(torch.ones(1), None, sampler=[torch.zeros(2**17, dtype=torch.long)] * 9):
         pass
-    assert [(batch.size, batch.copies) for batch in state.recent.batches()] == [(2**20, [])] * 4
+    assert [(batch.size, batch.copies) for batch in batches.recent().batches()] == [(2**20, [])] * 4
     safeops.disable()
     list(DataLoader(range(3)))
-    assert state.recent.batches() == []
+    assert batches.recent().batches() == []
 
 
 def test_no_device_memory_dataset_or_iterator_is_kept_alive(device):
@@ -542,7 +542,7 @@ def test_no_device_memory_dataset_or_iterator_is_kept_alive(device):
     del dataset, iterator
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
-    assert len(state.recent.batches()) == 1
+    assert len(batches.recent().batches()) == 1
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="it counts descriptors as Linux lists them")
@@ -556,4 +556,4 @@ def test_no_shared_memory_or_descriptor_of_a_worker_is_held():
     plain = held()
     safeops.enable()
     assert held() == plain
-    assert len(state.recent.batches()) == 40
+    assert len(batches.recent().batches()) == 40

@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import safeops
 from safeops._backends.torch import internals
-from safeops._core.debug import lineage
-from safeops._core.runtime import steps
+from safeops._causes.nan import lineage
+from safeops._training import steps
 from tests.process import output_of, run_script
 
 traces = pytest.mark.skipif(not internals.can_trace(), reason="this torch is too old to trace")

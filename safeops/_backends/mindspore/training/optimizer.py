@@ -19,11 +19,11 @@ from safeops._backends.mindspore.training import schedule
 from safeops._core.checks.guards import Launch
 from safeops._core.errors import SafeOpsError
 from safeops._core.runtime import checkpoints
-from safeops._core.runtime.gradients import Pairs
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.nesting import thread
 from safeops._core.runtime.state import state
-from safeops._core.runtime.steps import Steps, undroppable
+from safeops._training.gradients import Pairs
+from safeops._training.steps import Steps, undroppable
 
 
 def _copies(values: list[Any]) -> list[tuple[list[Any], Any]]:

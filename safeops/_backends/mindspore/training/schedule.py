@@ -19,10 +19,11 @@ from safeops._backends.mindspore.training import tables
 from safeops._core.checks.guards import Launch
 from safeops._core.errors import ScheduleError
 from safeops._core.identity import ByIdentity
-from safeops._core.runtime import checkpoints, schedule
+from safeops._core.runtime import checkpoints
 from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.state import Scope, state
+from safeops._training import schedule
 
 _READ_EVERY = 100  # runs of a compiled step, at most; each read is a host sync
 

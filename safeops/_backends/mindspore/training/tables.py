@@ -18,8 +18,9 @@ from safeops._backends.mindspore.adapter import BACKEND
 from safeops._backends.mindspore.intercept import compiler
 from safeops._backends.mindspore.intercept.eager import patch
 from safeops._core.checks.guards import Launch
-from safeops._core.runtime import nesting, schedule
+from safeops._core.runtime import nesting
 from safeops._core.runtime.installation import attempt
+from safeops._training import schedule
 
 _CHOICES = (ast.If, ast.IfExp, ast.BoolOp, ast.For, ast.While, ast.Lambda)
 

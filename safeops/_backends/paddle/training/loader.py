@@ -17,14 +17,13 @@ from paddle.io.dataloader import collate, fetcher, worker
 
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
+from safeops._causes.rows import batches, loading
+from safeops._causes.rows.batches import Feed
+from safeops._causes.rows.draws import Draw
+from safeops._causes.rows.loaders import Loaders, Source
 from safeops._core import patching
 from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.installation import attempt
-from safeops._core.runtime.state import state
-from safeops._core.samples import loading
-from safeops._core.samples.batches import Feed
-from safeops._core.samples.draws import Draw
-from safeops._core.samples.loaders import Loaders, Source
 
 # Persistent workers that were cut short may still deliver the last epoch's batches, which no draw accounts for.
 _out_of_step: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -105,7 +104,7 @@ def _init(original: Callable[..., None], iterator: Any, /, *args: Any, **kwargs:
 
 def _put_indices(original: Callable[[Any], None], iterator: Any) -> None:
     """Persistent workers begin each further epoch with a new sampler, and count from 0 again."""
-    last = state.recent.feeds.get(iterator)
+    last = batches.recent().feeds.get(iterator)
     if last is not None and iterator._send_idx == 0 and (last.delivered or last.drawn):
         if last.drawn:
             _out_of_step.add(iterator)
@@ -118,7 +117,7 @@ def _answered(feed: Feed, iterator: Any) -> Draw | None:
 
 
 def _next(original: Callable[[Any], Any], iterator: Any) -> Any:
-    feed = state.recent.feeds.get(iterator)
+    feed = batches.recent().feeds.get(iterator)
     return original(iterator) if feed is None else loading.deliver(feed, original, iterator, _answered)
 
 

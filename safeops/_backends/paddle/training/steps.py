@@ -19,11 +19,11 @@ from safeops._backends.paddle.intercept import kernels
 from safeops._core import containers, patching
 from safeops._core.errors import SafeOpsError
 from safeops._core.runtime import location
-from safeops._core.runtime.gradients import Pairs
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
-from safeops._core.runtime.steps import Steps, undroppable
+from safeops._training.gradients import Pairs
+from safeops._training.steps import Steps, undroppable
 
 _BATCH_NORMS = ("batch_norm", "batch_norm_", "sync_batch_norm", "sync_batch_norm_")
 

@@ -1,7 +1,7 @@
 """The two ops by which a compiled graph makes its checks. They read the mode as they run, so no change recompiles.
 
 `checked` returns a copy of an argument for the graph to use, which orders the check before the op that it guards.
-In a waiting mode that copy is the stand-in. `watched` is for values that need none, and returns nothing.
+In a waiting mode that copy is the replacement. `watched` is for values that need none, and returns nothing.
 """
 
 from __future__ import annotations

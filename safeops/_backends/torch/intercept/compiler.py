@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from safeops._backends.torch import internals
 from safeops._backends.torch.intercept import checked, dispatcher, fusing, mechanism
 from safeops._backends.torch.native import gates
-from safeops._backends.torch.native.keeper import KEEPER
+from safeops._backends.torch.native.records import RECORDS
 from safeops._core import catalog, patching
 from safeops._core.checks import points, rules
 from safeops._core.checks.points import Point
@@ -54,7 +54,9 @@ def _inductor(original: _Original, backend: Any, graph: GraphModule, inputs: Any
     if reason is not None or is_unwanted(scope.policy if scope else None):
         return original(backend, graph, inputs, **kwargs)
     assert isinstance(kernels, dispatcher.Kernels)
-    if KEEPER.library and any(isinstance(each, torch.Tensor) and each.device.type in KEEPER.vendors for each in inputs):
+    if RECORDS.library and any(
+        isinstance(each, torch.Tensor) and each.device.type in RECORDS.vendors for each in inputs
+    ):
         scopes.expect_late_faults()
     with contextlib.ExitStack() as stack:
         with fusing.forgiving("a graph"):
@@ -148,7 +150,7 @@ def why_unfit() -> str | None:
         return f"torch {torch.__version__} is too old for that"
     checked.define()
     patching.wrap(*internals.decomposer(), _decompose)
-    if KEEPER.library is not None:
+    if RECORDS.library is not None:
         gates.cover()
     return None
 

@@ -83,7 +83,7 @@ def call_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
     overload, parameters = WHOLE[name]
     named = {**dict(zip(parameters.split(), args)), **kwargs}
     leading = tuple(named[parameter] for parameter in parameters.split() if parameter in named)
-    passed: screening.StandIns = {}
+    passed: screening.Replacements = {}
     with forgiving(name):
         guard = mechanism.chosen().guards[overload]  # type: ignore[attr-defined]
         is_plain = not any(map(internals.is_subclass_or_transformed, leading)) and _can_hold_an_op()
@@ -117,8 +117,8 @@ class Fuser:
         finally:
             self._busy = False
 
-    def _checked(self, mode: Any, op: Any, guard: Guard, meta: Any, inputs: Any) -> screening.StandIns:
-        passed: screening.StandIns = {}
+    def _checked(self, mode: Any, op: Any, guard: Guard, meta: Any, inputs: Any) -> screening.Replacements:
+        passed: screening.Replacements = {}
         with forgiving(guard.op):
             if internals.is_decomposing(mode) or internals.is_left_to_torch(op) or not _can_hold_an_op():
                 return passed

@@ -13,8 +13,7 @@ import torch
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
-from safeops._backends.torch.native.keeper import KEEPER
-from safeops._backends.torch.training.steps import STEPS
+from safeops._backends.torch.native.records import RECORDS
 from safeops._core import catalog, patching
 from safeops._core.evidence import console
 from safeops._core.runtime import checkpoints, scopes
@@ -38,7 +37,7 @@ def _begin(kind: str, original: _Original, graph: Any, /, *args: Any, **kwargs: 
     _devices.pop(graph, None)
     if scope is not None and scope.policy.mode.guards:
         wanted = scope.policy.settings.native != "off" and not scope.policy.disables([catalog.COMPILED])
-        _devices[graph] = device if wanted and KEEPER.begin_capture(device) else None
+        _devices[graph] = device if wanted and RECORDS.begin_capture(device) else None
         if _devices[graph]:
             scopes.expect_late_faults()
     signals[CAPTURES] += graph not in _open
@@ -57,7 +56,7 @@ def _close(graph: Any) -> None:
         if device := _devices.get(graph):
             _policies[graph] = state.scope_policies()
             _never_replayed[graph], state.adopt_launches = device, _adopt_launches
-            KEEPER.end_capture(device)
+            RECORDS.end_capture(device)
 
 
 def _end(original: _Original, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +74,7 @@ def _replay(original: _Original, graph: Any, /) -> Any:
         return original(graph)
     scopes.expect_late_faults()
     _never_replayed.pop(graph, None)
-    with KEEPER.replaying(device, _ledger(device)):
+    with RECORDS.replaying(device, _ledger(device)):
         return original(graph)
 
 
@@ -86,10 +85,10 @@ def _adopt_launches(may_wait: bool) -> None:
     """
     graphs = filter(None, (reference() for reference in _never_replayed.keyrefs())) if may_wait else ()
     suspected = {_never_replayed.get(graph) for graph in graphs}
-    for device in KEEPER.gpus():
-        is_wanted = KEEPER.replayer(device) is None and (device in suspected or KEEPER.graphs_show_fault(device))
+    for device in RECORDS.gpus():
+        is_wanted = RECORDS.replayer(device) is None and (device in suspected or RECORDS.graphs_show_fault(device))
         if is_wanted and BACKEND.may_sync(catalog.device_type(device)):
-            with KEEPER.replaying(device, checkpoints.ledger_in(state.ledger_groups[MODES["async"]], state.caller())):
+            with RECORDS.replaying(device, checkpoints.ledger_in(state.ledger_groups[MODES["async"]], state.caller())):
                 pass  # the launch has already happened
 
 
@@ -101,13 +100,14 @@ def _say_unchecked() -> None:
 
 
 def _ledger(device: str) -> Ledger:
-    """The stand-ins are part of the graph, so even with safeops off, its fault must raise, as in `async`."""
+    """The replacements are part of the graph, so even with safeops off, its fault must raise, as in `async`."""
     in_backward = BACKEND.in_backward()
-    if in_backward and (forward := KEEPER.replayer(device)) is not None:
+    if in_backward and (forward := RECORDS.replayer(device)) is not None:
         return forward
     scope = (innermost.get() or state.backward if in_backward else None) or state.current()
     group = scope.group if scope is not None and scope.checks and scope.policy.mode.guards else None
-    if group is None or (group.mode.votes and (STEPS.why_no_vote() or not STEPS.step_follows(()))):
+    steps = state.training["torch"]
+    if group is None or (group.mode.votes and (steps.why_no_vote() or not steps.step_follows(()))):
         group = state.ledger_groups[MODES["async"]]
     return checkpoints.ledger_in(group, state.caller())
 

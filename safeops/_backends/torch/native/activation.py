@@ -13,8 +13,8 @@ import torch
 from safeops._backends.torch.intercept import mechanism
 from safeops._backends.torch.native import building, gates, interpreter
 from safeops._backends.torch.native.cache import Cache
-from safeops._backends.torch.native.keeper import KEEPER
 from safeops._backends.torch.native.library import NativeError
+from safeops._backends.torch.native.records import RECORDS
 from safeops._core import catalog
 from safeops._core.runtime.state import state
 
@@ -23,18 +23,18 @@ _STATUS = ("torch", catalog.NATIVE)
 
 def prepare(setting: str) -> None:
     """Make the native checks ready if `setting` asks for them. With `on`, a failure is a ConfigError."""
-    state.keepers["torch"] = KEEPER
+    state.native_records["torch"] = RECORDS
     try:
-        if KEEPER.library is None and (setting == "on" or KEEPER.failure is None):
+        if RECORDS.library is None and (setting == "on" or RECORDS.failure is None):
             state.status[_STATUS] = "SAFEOPS_NATIVE is off" if setting == "off" else _start(setting)
-        if KEEPER.library is not None:
+        if RECORDS.library is not None:
             gates.cover()
     except (NativeError, OSError) as error:
         reason = str(error) if isinstance(error, NativeError) else f"its cache cannot be used ({error})"
-        state.status[_STATUS] = KEEPER.failure = reason
+        state.status[_STATUS] = RECORDS.failure = reason
         if setting == "on":
-            KEEPER.insist()
-        KEEPER.give_up("torch", reason)
+            RECORDS.insist()
+        RECORDS.give_up("torch", reason)
 
 
 def _start(setting: str) -> str | None:

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND, ENGINE_MODULES
 from safeops._backends.torch.intercept import checked, dispatcher
-from safeops._backends.torch.native.keeper import KEEPER
 from safeops._backends.torch.native.library import MOST_CHECKS, NONE, PARTS, Action, CCheck, CRange, CRoute
-from safeops._backends.torch.training.steps import STEPS
+from safeops._backends.torch.native.records import RECORDS
 from safeops._core.checks.declarations import FIXED_RANGES, Check, Checks, Measure
 from safeops._core.checks.guards import Guard
 from safeops._core.checks.messages import Site
@@ -42,8 +41,8 @@ class _Kind(NamedTuple):
 
     @classmethod
     def of(cls, number: int) -> _Kind:
-        assert KEEPER.library is not None
-        kind, index = KEEPER.library.device_type(number >> 13).decode(), number >> 5 & 0xFF
+        assert RECORDS.library is not None
+        kind, index = RECORDS.library.device_type(number >> 13).decode(), number >> 5 & 0xFF
         return cls(kind if kind == "cpu" else f"{kind}:{index}", *(bool(number >> bit & 1) for bit in range(4, -1, -1)))
 
     def waits(self, policy: Policy) -> bool:
@@ -82,7 +81,7 @@ def guard(text: str) -> Guard | None:
 def weights() -> bytes:
     """The addresses of the optimizers' memory, in order."""
     with nesting.unguarded():
-        return array.array("q", sorted(STEPS.optimizers.addresses())).tobytes()
+        return array.array("q", sorted(state.training["torch"].weight_addresses())).tobytes()
 
 
 @internals.hidden_from_compiler
@@ -95,7 +94,7 @@ def route(guard: Guard, number: int) -> bytes:
     if key not in plans:
         with nesting.unguarded():
             planned = _plan_route(found, guard, kind)
-        planned.provisional = not KEEPER.is_settled(kind.device)
+        planned.provisional = not RECORDS.is_settled(kind.device)
         if planned.provisional:
             return bytes(planned)
         plans[key] = bytes(planned)
@@ -116,8 +115,8 @@ def _plan_route(scope: Scope, guard: Guard, kind: _Kind) -> CRoute:
         return CRoute(Action.TO_PYTHON)
     if not plan.guarded:
         return CRoute(Action.PASS, hides_inner_ops=plan.disabled)
-    gpu = KEEPER.gpu(kind.device)
-    other = None if gpu or kind.device == "cpu" else KEEPER.address(kind.device)
+    gpu = RECORDS.gpu(kind.device)
+    other = None if gpu or kind.device == "cpu" else RECORDS.address(kind.device)
     if kind.device != "cpu" and not (gpu or other):
         return CRoute(Action.TO_PYTHON)
     if other and guard.point and guard.point.pooled:  # its copy would wait in the memory of a captured graph

@@ -46,7 +46,7 @@ inline at::Tensor replaced(const Bound& bound, const at::Tensor& values) {
   }
   const Format format = format_of(bound.type);
   const double least = number_of(format, bound.low), most = number_of(format, bound.high - 1);
-  const double harmless = number_of(format, rank_of(bound.stand_in, bound.magnitude));
+  const double harmless = number_of(format, rank_of(bound.replacement, bound.magnitude));
   if (bound.below != bound.above) return values.nan_to_num(harmless, INFINITY, -INFINITY).clamp(least, most);
   const bool by_rows = bound.period > 1;
   const at::Tensor tested = by_rows ? values.slice(1, 0, 1) : values;
@@ -189,7 +189,7 @@ inline const char* prove(AtenDevice& device) {
   const Unobserved unobserved;
   const Check check{};
   AppliedChecks applied;
-  std::vector<at::Tensor> stand_ins;
+  std::vector<at::Tensor> replacements;
   const auto ask = [&](auto values, Range range) {
     using Value = typename decltype(values)::value_type;
     const at::Tensor given = at::empty({int64_t(values.size())}, c10::CppTypeToScalarType<Value>::value);
@@ -212,10 +212,10 @@ inline const char* prove(AtenDevice& device) {
   Range labels{0, 3};
   labels.ignores = true;
   labels.ignore = -100;
-  if (ask(Ids{-100, WIDE, -1, 1}, labels) != Ids{-100, 2, 0, 1}) return "the stand-ins of ids";
+  if (ask(Ids{-100, WIDE, -1, 1}, labels) != Ids{-100, 2, 0, 1}) return "the replacements of ids";
   device.check_later(device.current_stream(), applied, OWNER, false);
-  if (ask(Floats{NAN, -1, 2}, {0, 1, 0.5, false, true}) != Floats{0.5, 0, 1}) return "the stand-ins of floats";
-  if (ask(Floats{NAN, INFINITY, 2}, {0, INFINITY, 1}) != Floats{1, 1, 2}) return "the stand-ins of floats";
+  if (ask(Floats{NAN, -1, 2}, {0, 1, 0.5, false, true}) != Floats{0.5, 0, 1}) return "the replacements of floats";
+  if (ask(Floats{NAN, INFINITY, 2}, {0, INFINITY, 1}) != Floats{1, 1, 2}) return "the replacements of floats";
   device.check_later(device.current_stream(), applied, OWNER, true);
   Fault faults[2] = {};
   device.recycle(device.collect(OWNER, faults));

@@ -19,7 +19,7 @@ enum Part { WHOLE, FIRST_OFFSET, OFFSET_STEPS };
 
 // A rule's range, which never holds NaN.
 struct Range {
-  double low, high, stand_in;
+  double low, high, replacement;
   i64 low_is_open, high_is_closed, ignores, ignore, part, first_column, from_zero;
 };
 
@@ -76,12 +76,12 @@ inline void set_range(Bound& bound, const Range& range) {
   bound.high = range.high_is_closed ? next(closed_end(range.high, DOWN)) : rank_in(format, range.high, UP);
   bound.magnitude = format.fraction_bits ? INT64_MAX >> (64 - 8 * format.width) : 0;
   bound.ignore = range.ignores ? range.ignore : bits_of(bound.low, bound.magnitude);
-  const i64 stand_in = std::max(bound.low, std::min(rank_in(format, range.stand_in, NEAREST), bound.high - 1));
-  bound.stand_in = bits_of(stand_in, bound.magnitude);
+  const i64 replacement = std::max(bound.low, std::min(rank_in(format, range.replacement, NEAREST), bound.high - 1));
+  bound.replacement = bits_of(replacement, bound.magnitude);
   bound.infinity = format.fraction_bits ? i64(2 * format.bias + 1) << format.fraction_bits : 0;
   const bool takes_nearest = !format.fraction_bits || (!range.low_is_open && range.high_is_closed);
-  bound.below = takes_nearest ? bits_of(bound.low, bound.magnitude) : bound.stand_in;
-  bound.above = takes_nearest ? bits_of(bound.high - 1, bound.magnitude) : bound.stand_in;
+  bound.below = takes_nearest ? bits_of(bound.low, bound.magnitude) : bound.replacement;
+  bound.above = takes_nearest ? bits_of(bound.high - 1, bound.magnitude) : bound.replacement;
 }
 
 // Values that an expanded view only repeats are tested once.
@@ -91,7 +91,7 @@ inline Bound make_bound(const View& view, const Range& range) {
   bound.type = view.type;
   bound.width = format_of(view.type).width;
   bound.dims = bound.facts.dims = view.dims;
-  bound.dense = bound.stand_ins_dense = true;
+  bound.dense = bound.replacements_dense = true;
   bound.count = 1;
   for (int dim = view.dims - 1; dim >= 0; dim--) {
     const i64 size = range.part == FIRST_OFFSET ? 1 : view.size[dim];

@@ -1,4 +1,4 @@
-// The CUDA kernel. One launch tests a call's bounds, writes their stand-ins, and leaves the first fault in host memory.
+// The CUDA kernel. One launch tests a call's bounds, writes their replacements, and leaves the first fault in host memory.
 //
 // Every rule is a range of ranks. An integer is its own rank. A float's rank is the bits of its magnitude, with its
 // sign, so ranks are in the order of the values and NaN lies beyond the infinities. The host includes this file too.
@@ -14,18 +14,18 @@ struct Facts {
 
 struct Bound {
   const void* values;
-  void* stand_ins;  // where the replaced values go, or null if none are wanted
+  void* replacements;  // where the replaced values go, or null if none are wanted
   i64 count;
   i64 low, high, ignore;  // a value fits if its rank is in [low, high), or if it is `ignore`
   i64 magnitude;  // the bits of a float but for its sign; 0 for integers
   i64 infinity;   // its rank, beyond which lies NaN
-  i64 below, above, stand_in;  // what replaces a value that is too small, too large, or NaN
+  i64 below, above, replacement;  // what replaces a value that is too small, too large, or NaN
   int width, type;  // an element's size in bytes, and a letter that tells the host how to read it
-  int dims, dense, stand_ins_dense;  // dense memory is row-major and has no gaps
+  int dims, dense, replacements_dense;  // dense memory is row-major and has no gaps
   int rising;  // the values are offsets, which never fall
   int from_zero;  // and the first of them is 0
   int period;  // above 1, the first of each row of this many values is tested, and stands for the row
-  i64 size[DIMS], stride[DIMS], stand_in_stride[DIMS];
+  i64 size[DIMS], stride[DIMS], replacement_stride[DIMS];
   Facts facts;
 };
 
@@ -36,7 +36,7 @@ struct Fault {
 
 struct Launch {
   int* claimed;           // on the device; it is zeroed before the record is used again
-  volatile Fault* fault;  // null for a gradient, which needs only the stand-ins
+  volatile Fault* fault;  // null for a gradient, which needs only the replacements
   i64 bounds;
   Bound bound[BOUNDS];
 };
@@ -69,11 +69,11 @@ SHARED i64 load(const Bound& bound, i64 position) {
 }
 
 SHARED void store(const Bound& bound, i64 position, i64 value) {
-  const i64 at = bound.stand_ins_dense ? position : offset_of(bound, bound.stand_in_stride, position);
-  if (bound.width == 8) ((i64*)bound.stand_ins)[at] = value;
-  else if (bound.width == 4) ((int*)bound.stand_ins)[at] = value;
-  else if (bound.width == 2) ((short*)bound.stand_ins)[at] = value;
-  else ((unsigned char*)bound.stand_ins)[at] = value;
+  const i64 at = bound.replacements_dense ? position : offset_of(bound, bound.replacement_stride, position);
+  if (bound.width == 8) ((i64*)bound.replacements)[at] = value;
+  else if (bound.width == 4) ((int*)bound.replacements)[at] = value;
+  else if (bound.width == 2) ((short*)bound.replacements)[at] = value;
+  else ((unsigned char*)bound.replacements)[at] = value;
 }
 
 SHARED bool fits(const Bound& bound, i64 position, i64 value) {
@@ -101,7 +101,7 @@ SHARED void write_fault(volatile Fault* fault, const Bound& bound, i64 count, i6
 
 // As _core/runtime/replacing.py says.
 SHARED i64 replacement(const Bound& bound, i64 value) {
-  if ((value & bound.magnitude) > bound.infinity) return bound.stand_in;
+  if ((value & bound.magnitude) > bound.infinity) return bound.replacement;
   return rank_of(value, bound.magnitude) < bound.low ? bound.below : bound.above;
 }
 
@@ -124,10 +124,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) check(const Launch launch)
       bad = true;
       value = replacement(own, value);
     }
-    if (own.stand_ins) store(own, position, value);
+    if (own.replacements) store(own, position, value);
   }
   if (!__syncthreads_or(bad)) return;
-  if (own.rising && own.stand_ins) {
+  if (own.rising && own.replacements) {
     bool falls = false;
     for (i64 position = start; position < own.count; position += step)
       falls |= position && offset_in_range(own, position) < offset_in_range(own, position - 1);

@@ -18,7 +18,7 @@ struct Check {
   Range range;  // its ends count only if the measure is FIXED
 };
 
-// A bound, with what is needed to put its stand-in among the arguments and to name its rule.
+// A bound, with what is needed to put its replacement among the arguments and to name its rule.
 struct AppliedCheck {
   Bound bound;
   const Check* check;

@@ -73,32 +73,32 @@ inline bool shows(i64 sign, c10::ArrayRef<c10::IValue> arguments, const Placemen
 }
 
 // Offsets have three bounds, and the last replaces them.
-inline bool needs_stand_in(const AppliedCheck& applied) {
+inline bool needs_replacement(const AppliedCheck& applied) {
   return applied.check->replaces && (!applied.check->offsets || applied.bound.rising);
 }
 
-// Memory for the kernel to write a stand-in to. An op's result follows its inputs' strides, so their order is kept.
+// Memory for the kernel to write a replacement to. An op's result follows its inputs' strides, so their order is kept.
 inline at::Tensor make_room(AppliedCheck& applied) {
   const at::Tensor& given = applied.tensor;
   const auto sizes = stored_sizes(applied);
   at::Tensor room = given.is_non_overlapping_and_dense()
                         ? at::empty_strided(sizes, given.strides(), given.options())
                         : at::empty_strided(sizes, at::infer_dense_strides(sizes, given.strides()), given.options());
-  applied.bound.stand_ins = room.mutable_data_ptr();
-  applied.bound.stand_ins_dense = room.is_contiguous();
-  std::copy(room.strides().begin(), room.strides().end(), applied.bound.stand_in_stride);
+  applied.bound.replacements = room.mutable_data_ptr();
+  applied.bound.replacements_dense = room.is_contiguous();
+  std::copy(room.strides().begin(), room.strides().end(), applied.bound.replacement_stride);
   return room;
 }
 
-// Put a stand-in in the place of its argument.
-inline void substitute(const AppliedCheck& applied, at::Tensor stand_in, c10::IValue* arguments) {
-  if (applied.bound.facts.repeats) stand_in = stand_in.expand(applied.tensor.sizes());
+// Put a replacement in the place of its argument.
+inline void substitute(const AppliedCheck& applied, at::Tensor replacement, c10::IValue* arguments) {
+  if (applied.bound.facts.repeats) replacement = replacement.expand(applied.tensor.sizes());
   c10::IValue& argument = arguments[applied.check->argument];
   if (applied.slot == NONE) {
-    argument = std::move(stand_in);
+    argument = std::move(replacement);
   } else {
     auto list = argument.toList().copy();  // the caller's own may be saved for backward
-    list.set(applied.slot, std::move(stand_in));
+    list.set(applied.slot, std::move(replacement));
     argument = std::move(list);
   }
 }
@@ -142,9 +142,9 @@ class Gate : public c10::OperatorKernel {
     }
     if (!guard_) {
       const at::Tensor passed = arguments[0].toTensor();
-      const bool is_stand_in = !given.empty() && !passed.is_same(given[0].toTensor());
+      const bool is_replacement = !given.empty() && !passed.is_same(given[0].toTensor());
       stack->resize(start);
-      stack->push_back(is_stand_in ? passed.contiguous() : passed.clone(at::MemoryFormat::Contiguous));
+      stack->push_back(is_replacement ? passed.contiguous() : passed.clone(at::MemoryFormat::Contiguous));
       return true;
     }
     const AtLevel inside(route && route->hides_inner_ops ? CHECKED : OUTSIDE);
@@ -157,7 +157,7 @@ class Gate : public c10::OperatorKernel {
     return true;
   }
 
-  // True if the op may now be launched, perhaps on stand-ins.
+  // True if the op may now be launched, perhaps on replacements.
   static bool screen(Context& context, const Route& route, const Placement& placement, c10::IValue* arguments,
                      c10::ArrayRef<c10::IValue> given) {
     if (route.action == TO_PYTHON || shows(route.sign, given, placement)) return false;
@@ -206,7 +206,7 @@ class Gate : public c10::OperatorKernel {
     try {
       if (route.action == CHECK) return device.holds_now(applied);
       for (const AppliedCheck& each : applied)
-        if (needs_stand_in(each)) substitute(each, replaced(each.bound, stored_values(each)), arguments);
+        if (needs_replacement(each)) substitute(each, replaced(each.bound, stored_values(each)), arguments);
       if (ledger && device.check_later(stream, applied, ledger->number, route.warns))
         News::post(News::HAS_CHECKS, ledger->python.object);
     } catch (const std::exception& error) {
@@ -227,7 +227,7 @@ class Gate : public c10::OperatorKernel {
       return true;  // the second look is for a checkpoint on another thread meanwhile
     c10::SmallVector<Bound, BOUNDS> bounds;
     for (AppliedCheck& each : applied) {
-      if ((in_graph || route.action != CHECK) && needs_stand_in(each)) substitute(each, make_room(each), arguments);
+      if ((in_graph || route.action != CHECK) && needs_replacement(each)) substitute(each, make_room(each), arguments);
       bounds.push_back(each.bound);
     }
     if (ledger) {

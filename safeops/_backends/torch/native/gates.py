@@ -9,8 +9,8 @@ from typing import Any
 from safeops._backends.torch.adapter import STRICTER_GRADIENT
 from safeops._backends.torch.intercept import checked, dispatcher, mechanism
 from safeops._backends.torch.native import answers, interpreter
-from safeops._backends.torch.native.keeper import KEEPER
 from safeops._backends.torch.native.library import GateLibrary, NativeError, first_line
+from safeops._backends.torch.native.records import RECORDS
 from safeops._core.runtime import nesting
 from safeops._core.runtime.signals import signals
 from safeops._core.runtime.state import state
@@ -28,7 +28,7 @@ def load(path: Path) -> None:
         value = getattr(nesting.thread, name)
         setattr(type(nesting.thread), name, property(getattr(library, name), getattr(library, f"set_{name}")))
         setattr(nesting.thread, name, value)
-    KEEPER.library, KEEPER.failure = library, None
+    RECORDS.library, RECORDS.failure = library, None
 
 
 def cover() -> None:
@@ -43,8 +43,8 @@ def cover() -> None:
 
 
 def _add(op: Any, key: str, guard: object) -> None:
-    assert KEEPER.library is not None
+    assert RECORDS.library is not None
     name, _, overload = op.name().partition(".")
-    problem = KEEPER.library.add_gate(name.encode(), overload.encode(), key.encode(), guard)
+    problem = RECORDS.library.add_gate(name.encode(), overload.encode(), key.encode(), guard)
     if problem is not None:
         raise NativeError(f"torch refused the gate of {name} ({first_line(problem)!r})")

@@ -102,7 +102,7 @@ class Gpu : public Device {
     int status_ = 0;
   };
 
-  // Only write the stand-ins.
+  // Only write the replacements.
   void disarm(const Stream& stream, const Bound* bounds, size_t count) { launch(stream, bounds, count, nullptr, false); }
 
   // Wait for the answer. `fault` is not ready if the bounds hold.

@@ -48,7 +48,7 @@ class CView(ctypes.Structure):
 
 class CRange(ctypes.Structure):
     _fields_ = (
-        *_fields(c_double, "low high stand_in"),
+        *_fields(c_double, "low high replacement"),
         *_fields(c_longlong, "low_is_open high_is_closed ignores ignore part first_column from_zero"),
     )
 

@@ -14,7 +14,7 @@ inline const char* prove(Gpu& device) {
   auto ask = [&](auto* values, View view, Range range) {
     view.data = values;
     Bound bound = make_bound(view, range);
-    bound.stand_ins = memory + COUNT;
+    bound.replacements = memory + COUNT;
     bound.facts.site = 41;
     device.check_now(stream, &bound, 1, fault);
     return reinterpret_cast<decltype(values)>(memory + COUNT);
@@ -30,7 +30,7 @@ inline const char* prove(Gpu& device) {
   memory[LAST] = COUNT;
   const i64* replaced = ask(memory, ids, {0, COUNT});
   if (!found(2, THREADS + 1, -1) || fault.largest != COUNT) return "ids out of range";
-  if (replaced[THREADS + 1] || replaced[LAST] != LAST || replaced[LAST - 1] != LAST - 1) return "the stand-ins of ids";
+  if (replaced[THREADS + 1] || replaced[LAST] != LAST || replaced[LAST - 1] != LAST - 1) return "the replacements of ids";
 
   memory[THREADS + 1] = THREADS - 4;
   Range offsets{0, COUNT + 1};

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 from safeops._backends.torch.native import gates
-from safeops._backends.torch.native.keeper import KEEPER
+from safeops._backends.torch.native.records import RECORDS
 from safeops._core.errors import BadInputError
 from safeops._core.runtime import checkpoints, pipeline, scopes
 
@@ -42,9 +42,9 @@ def _answers(last: int) -> list[Any]:
 
 
 def _read_thread() -> list[int]:
-    assert KEEPER.library is not None
+    assert RECORDS.library is not None
     found = (ctypes.c_longlong * 6)()
-    KEEPER.library.read_thread(found)
+    RECORDS.library.read_thread(found)
     return list(found)
 
 

@@ -14,8 +14,8 @@ from typing import Any
 from torch.nn import Module
 
 from safeops._backends.torch import internals
+from safeops._causes.nan.lineage import Place
 from safeops._core.checks.messages import Layer
-from safeops._core.debug.lineage import Place
 from safeops._core.runtime import location
 
 _MOST_NODES = 2**16

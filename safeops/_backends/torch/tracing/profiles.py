@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from safeops._backends.torch import internals
-from safeops._core.debug.lineage import Traits
+from safeops._causes.nan.lineage import Traits
 
 # These compute nothing, or finish later on a stream of their own.
 _SILENT_LIBRARIES = re.compile(r"_?c10d.*|_dtensor|symm_mem|fsdp|prim|profiler|inductor|safeops")

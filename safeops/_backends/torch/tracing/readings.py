@@ -11,7 +11,7 @@ from torch import Tensor
 
 from safeops._backends.torch import internals, reading
 from safeops._backends.torch.adapter import BACKEND
-from safeops._core.debug.lineage import Memory, Reading, Span
+from safeops._causes.nan.lineage import Memory, Reading, Span
 
 _TYPES = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}
 _MEMORY = "safeops_memory"  # an attribute of a storage, whose Python object lasts as long as it does

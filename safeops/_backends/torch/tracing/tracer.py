@@ -15,9 +15,9 @@ from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND, ENGINE_MODULES
 from safeops._backends.torch.tracing import places, readings
 from safeops._backends.torch.tracing.profiles import Profile, profile_of
+from safeops._causes.nan import births
+from safeops._causes.nan.lineage import Lineage, Operation, Place, Reading
 from safeops._core.checks.rules import Bound, Rule
-from safeops._core.debug import births
-from safeops._core.debug.lineage import Lineage, Operation, Place, Reading
 from safeops._core.errors import BadValueError
 from safeops._core.evidence import console
 from safeops._core.evidence.causes import Refusal

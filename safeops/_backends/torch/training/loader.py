@@ -9,13 +9,12 @@ from torch.utils import data
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
+from safeops._causes.rows import batches, loading
+from safeops._causes.rows.batches import Feed
+from safeops._causes.rows.draws import Draw
+from safeops._causes.rows.loaders import Loaders, Source
 from safeops._core import patching
 from safeops._core.runtime.forgiveness import forgiven
-from safeops._core.runtime.state import state
-from safeops._core.samples import loading
-from safeops._core.samples.batches import Feed
-from safeops._core.samples.draws import Draw
-from safeops._core.samples.loaders import Loaders, Source
 
 
 class TorchLoaders(Loaders):
@@ -61,7 +60,7 @@ _LOADERS = TorchLoaders()
 
 @forgiven(loading.HOOK)
 def _feed_of(iterator: Any, is_new_pass: bool = False) -> Feed | None:
-    feed: Feed | None = state.recent.feeds.get(iterator)
+    feed: Feed | None = batches.recent().feeds.get(iterator)
     return loading.begin(iterator, _LOADERS) if (feed is None or is_new_pass) and loading.is_on() else feed
 
 

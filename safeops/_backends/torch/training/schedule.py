@@ -7,8 +7,8 @@ from typing import Any, Callable
 import torch
 
 from safeops._core import patching
-from safeops._core.runtime import schedule
 from safeops._core.runtime.installation import attempt
+from safeops._training import schedule
 
 
 def _get_lr(original: Callable[..., Any], scheduler: Any) -> Any:

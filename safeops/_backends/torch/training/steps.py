@@ -22,11 +22,11 @@ from safeops._backends.torch.training.weights import weights_of
 from safeops._core.errors import ConfigError, SafeOpsError
 from safeops._core.identity import ByIdentity
 from safeops._core.runtime import checkpoints, location, scopes
-from safeops._core.runtime.gradients import OP as GRADIENT_CHECK
-from safeops._core.runtime.gradients import Pairs
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
-from safeops._core.runtime.steps import Round, Steps, undroppable
+from safeops._training.gradients import OP as GRADIENT_CHECK
+from safeops._training.gradients import Pairs
+from safeops._training.steps import Round, Steps, undroppable
 
 _Mark = tuple[Callable[[], Any], int]
 """A weak reference to a gradient, and its version."""
@@ -95,6 +95,9 @@ class TorchSteps(Steps):
         return (
             None if mode.votes and buffers.save_weight(tensor) else "it writes to a weight, which could not be undone"
         )
+
+    def weight_addresses(self) -> set[int]:
+        return self.optimizers.addresses()
 
     @contextmanager
     def backward_pass(self, outputs: Any) -> Iterator[None]:

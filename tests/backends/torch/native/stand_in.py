@@ -12,7 +12,7 @@ import torch
 
 import safeops
 from safeops._backends.torch.native import cache, cuda
-from safeops._backends.torch.native.keeper import KEEPER
+from safeops._backends.torch.native.records import RECORDS
 from safeops._core.runtime import checkpoints
 from safeops._core.runtime.state import state
 from tests.backends.torch import graphs
@@ -58,19 +58,19 @@ def build():
 @contextlib.contextmanager
 def without_kernel():
     """Meanwhile the simulated device is an Ascend again. Enable safeops inside the block."""
-    before = KEEPER.vendors, KEEPER._devices
-    KEEPER.vendors, KEEPER._devices = {}, _other_devices
+    before = RECORDS.vendors, RECORDS._devices
+    RECORDS.vendors, RECORDS._devices = {}, _other_devices
     try:
         if not _other_devices:  # its trial waits for the device, which a test that counts syncs must not see
             with safeops.guard():
-                assert KEEPER.address("npu:0")
+                assert RECORDS.address("npu:0")
             safeops.disable()
         yield
     finally:
         safeops.disable()
         with contextlib.suppress(RuntimeError):  # the test may have killed its device
             checkpoints.take(list(state.busy))
-        KEEPER.vendors, KEEPER._devices = before
+        RECORDS.vendors, RECORDS._devices = before
 
 
 def bind_context(driver):
@@ -113,5 +113,5 @@ def attach():
     driver.panel.on_wait = _WAIT(on_wait)
     driver.panel.on_capture = _CAPTURE(lambda number: graphs.add_node(functools.partial(driver.run_captured, number)))
     simulator._sync, simulator._capturing = sync_both, capturing_both
-    KEEPER.vendors["npu"] = cuda.Vendor(path, path)
+    RECORDS.vendors["npu"] = cuda.Vendor(path, path)
     return driver

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import safeops
 from benchmarks.workloads.torch import lookups
 from safeops._backends.torch.native import activation
-from safeops._backends.torch.native.keeper import KEEPER, NativeKeeper
+from safeops._backends.torch.native.records import RECORDS, GateRecords
 from safeops._core.runtime.state import state
 from tests.backends.torch import graphs
 from tests.backends.torch.calls import CALLS, at, data, with_gradients
@@ -125,8 +125,8 @@ def test_a_later_write_to_the_ids_does_not_hide_their_fault():
     ],
 )
 def test_a_device_that_fails_its_trial_gets_the_portable_checks(simulate, monkeypatch, caplog, defect, reason):
-    monkeypatch.setattr(KEEPER, "_devices", {})
-    monkeypatch.setattr(KEEPER, "failure", None)
+    monkeypatch.setattr(RECORDS, "_devices", {})
+    monkeypatch.setattr(RECORDS, "failure", None)
     simulate(**defect)
     safeops.enable(native="auto")
     with python_kernels() as entered, pytest.raises(safeops.BadIndexError):
@@ -171,9 +171,9 @@ def test_the_graphs_of_a_device_that_is_added_later_are_watched(tmp_path):
 
 
 def test_rocm_calls_its_devices_cuda_but_gets_no_cuda_kernel(monkeypatch):
-    assert "cuda" in NativeKeeper().vendors
+    assert "cuda" in GateRecords().vendors
     monkeypatch.setattr(torch.version, "hip", "6.4")
-    assert not NativeKeeper().vendors and activation._why_unfit() is None
+    assert not GateRecords().vendors and activation._why_unfit() is None
 
 
 @pytest.mark.parametrize(
@@ -201,13 +201,13 @@ def test_auto_builds_where_there_is_a_device_and_a_torch_for_it(monkeypatch, fil
 def test_the_demos_script_goes_through_the_gate(tmp_path):
     source = """
         import runpy, safeops.auto, safeops._demo, torch
-        from safeops._backends.torch.native.keeper import KEEPER
+        from safeops._backends.torch.native.records import RECORDS
         from safeops._core.runtime import pipeline
 
         entered, call = set(), pipeline.Plan.call
         pipeline.Plan.call = lambda plan, *args: entered.add((plan.guard.op, bool(plan.remedy))) or call(plan, *args)
         runpy.run_path(f"{safeops._demo.__path__[0]}/train.py", run_name="__main__")
-        print(bool(KEEPER._devices["npu:0"]), entered)
+        print(bool(RECORDS._devices["npu:0"]), entered)
     """
     printed = output_of(run_script(tmp_path, source, SAFEOPS_NATIVE=""))
     assert printed.splitlines()[-1] == "True {('index_put', True)}"  # Python sees only the op that it rewrites

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import safeops
-from safeops._backends.torch.native.keeper import KEEPER
+from safeops._backends.torch.native.records import RECORDS
 from safeops._core.checks.messages import Site
 from safeops._core.checks.rules import Rule
 from safeops._core.runtime import checkpoints, location, pipeline
@@ -181,8 +181,8 @@ def test_a_second_gpu_has_its_own_kernel_and_record_and_the_current_one_stays_cu
     before, ids, scope, (ledger,) = current(), torch.tensor([0, 9]), state.current(), checkpoints.pending()
     site = Site("gather", "npu:1", location.locate())
     check = Waiting(next(state.clock), site, scope.policy.settings, Rule("index", "index", 0, 3), (2,), (2,))
-    assert KEEPER.add(ledger, [check], [ids])
-    assert sorted(KEEPER.devices(ledger)) == ["npu:0", "npu:1"]
+    assert RECORDS.add(ledger, [check], [ids])
+    assert sorted(RECORDS.devices(ledger)) == ["npu:0", "npu:1"]
     fault = checkpoints.first_fault([ledger])
     assert (fault.value, fault.device, current()) == (9, "npu:1", before)
 
@@ -200,19 +200,19 @@ def test_nothing_that_cuda_refuses_is_called_during_a_capture(gpu, simulate, mon
         gpu.panel.refusals -= 1
     safeops.check()
 
-    monkeypatch.setattr(KEEPER, "_devices", {})  # a first call inside a capture cannot load the kernel
+    monkeypatch.setattr(RECORDS, "_devices", {})  # a first call inside a capture cannot load the kernel
     safeops.enable(mode=mode, **NO_REMEDY)
     for capture in (simulator._capturing, contextlib.nullcontext):
-        assert KEEPER._devices == {}
+        assert RECORDS._devices == {}
         with capture():
             table[ids]
-    assert KEEPER._devices["npu:0"]
+    assert RECORDS._devices["npu:0"]
     safeops.check()
 
 
 def test_a_kernel_that_gives_a_wrong_answer_is_not_used(gpu, monkeypatch, caplog):
-    monkeypatch.setattr(KEEPER, "_devices", {})
-    monkeypatch.setattr(KEEPER, "failure", None)
+    monkeypatch.setattr(RECORDS, "_devices", {})
+    monkeypatch.setattr(RECORDS, "failure", None)
     monkeypatch.setattr(gpu.panel, "spoil", 1)
     safeops.enable(native="auto")
     for form in ("gather", "embedding"):

@@ -10,7 +10,7 @@ import torch
 
 import safeops
 from safeops._backends.torch.intercept import reads
-from safeops._backends.torch.native.keeper import KEEPER
+from safeops._backends.torch.native.records import RECORDS
 from tests.backends.torch.calls import at, data
 from tests.backends.torch.native.stand_in import GLOBAL, RELAXED, THREAD_LOCAL
 
@@ -61,13 +61,13 @@ def test_the_driver_refuses_what_cuda_does_beside_another_threads_capture(gpu, o
 @pytest.mark.parametrize("capture", [GLOBAL, THREAD_LOCAL])
 @pytest.mark.parametrize("mode", ["raise", "defer"])
 def test_calls_and_faults_leave_another_threads_capture_alone(gpu, other_thread, monkeypatch, mode, capture):
-    monkeypatch.setattr(KEEPER, "_devices", {})  # so that the kernel is loaded, and records are made, meanwhile
+    monkeypatch.setattr(RECORDS, "_devices", {})  # so that the kernel is loaded, and records are made, meanwhile
     safeops.enable(mode=mode)
     with capturing(gpu, other_thread, capture):
         take(1).sum().backward()
         refuses(7)
         refuses(8)
-    assert KEEPER._devices["npu:0"] and gpu.panel.refusals == 0
+    assert RECORDS._devices["npu:0"] and gpu.panel.refusals == 0
 
 
 @pytest.mark.parametrize("mode", ["raise", "defer"])
@@ -102,7 +102,7 @@ def test_a_new_thread_is_left_with_no_context(gpu, other_thread, monkeypatch, mo
         safeops.check()
         return current_context(gpu)
 
-    monkeypatch.setattr(KEEPER, "_devices", {})
+    monkeypatch.setattr(RECORDS, "_devices", {})
     safeops.enable(mode=mode)
     assert other_thread(first_call) is None and gpu.panel.launches
 

@@ -1,4 +1,4 @@
-"""A stand-in for one of torch's built-in functions, which the rest of torch takes for the original."""
+"""A wrapper of one of torch's built-in functions, which the rest of torch takes for the original."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ from safeops._backends.torch import internals
 from safeops._backends.torch.training.passes import Pass
 from safeops._core.errors import ConfigError, SafeOpsError
 from safeops._core.identity import ByIdentity
-from safeops._core.runtime import gradients, steps
+from safeops._training import gradients, steps
 
 ROLL_CALL_SECONDS = 30.0
 _ADVICE = "Use SAFEOPS_MODE=async for this job."

@@ -8,18 +8,19 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from safeops._causes.rows import datasets, in_use, proof, reloading
+from safeops._causes.rows.batches import Batch, recent
+from safeops._causes.rows.datasets import Sample
+from safeops._causes.rows.fields import Field
+from safeops._causes.rows.in_use import Window
+from safeops._causes.rows.loaders import Source
+from safeops._causes.rows.matching import Match, Offence
+from safeops._causes.rows.proof import Delivery, Proof, Question
 from safeops._core.backend import NumpyBackend
 from safeops._core.errors import BadInputError, add_line
 from safeops._core.evidence.arguments import Argument
 from safeops._core.evidence.causes import Refusal
 from safeops._core.runtime.state import state
-from safeops._core.samples import datasets, in_use, proof, reloading
-from safeops._core.samples.batches import Batch
-from safeops._core.samples.datasets import Sample
-from safeops._core.samples.in_use import Window
-from safeops._core.samples.loaders import Source
-from safeops._core.samples.matching import Match, Offence
-from safeops._core.samples.proof import Delivery, Proof, Question
 from safeops._core.terminal import inert
 
 SECONDS = 20.0  # for all the loading that one error causes; `skip`'s other ranks wait 30 at their first vote
@@ -39,12 +40,13 @@ class _Finding(NamedTuple):
     is_annotated: bool = False  # the dataset's own annotations show its rows to be bad
 
 
-def explain(refusal: Refusal, for_dump: bool) -> list[Argument]:
-    """Returns what a dump should save of the batch."""
+def explain(refusal: Refusal) -> None:
+    if not recent().batches():
+        return
     error, offence = refusal.error, Offence(refusal.violation, _checked(refusal))
-    windows = in_use.windows(state.recent, refusal.order, state.step, offence.spans_step)
+    windows = in_use.windows(recent(), refusal.order, state.step, offence.spans_step)
     live = [window for window in windows if window.reach][:_MOST_LOADERS]
-    ask = functools.partial(_ask, offence, for_dump, time.monotonic() + SECONDS)
+    ask = functools.partial(_ask, offence, refusal.to_dump is not None, time.monotonic() + SECONDS)
     findings = list(map(ask, live[:1]))
     if not any(finding.is_annotated for finding in findings):
         findings += [finding for finding in map(ask, live[1:]) if finding.failure != _GONE]
@@ -52,7 +54,7 @@ def explain(refusal: Refusal, for_dump: bool) -> list[Argument]:
         finished = [ask(window) for window in [window for window in windows if not window.reach][:1]]
         findings += [finding for finding in finished if finding.answer.match is not None]
     for window in live:  # only a step's first fault is read, so its other batches may be bad too
-        for batch in state.recent.batches():
+        for batch in recent().batches():
             batch.excused |= batch.feed is window.feed and batch.order >= window.in_use[0].order
 
     best = _best(findings)
@@ -64,12 +66,13 @@ def explain(refusal: Refusal, for_dump: bool) -> list[Argument]:
         add_line(error, f"The batch was already not finite: {_shown(best.answer.place)} is {value}.")
     elif not offence.is_finite and findings and all(finding.answer.was_finite for finding in findings):
         add_line(error, "The batch was finite when it was loaded again.")
-    return [
-        Argument(_shown(each.name), f"{each.dtype} as loaded", values.shape, values.nbytes, values, NumpyBackend())
-        for finding in ([best] if best else findings[:1])
-        for each in finding.answer.contents
-        if (values := each.values) is not None
-    ]
+    if refusal.to_dump is not None and findings:
+        refusal.to_dump.extend(map(_for_dump, (best or findings[0]).answer.contents))
+
+
+def _for_dump(field: Field) -> Argument:
+    values, text = field.values, f"{field.dtype} as loaded"
+    return Argument(_shown(field.name), text, values.shape, values.nbytes, values, NumpyBackend())
 
 
 def _checked(refusal: Refusal) -> Any:
@@ -95,7 +98,7 @@ def _ask(offence: Offence, for_dump: bool, deadline: float, window: Window) -> _
         drawn = {key for batch in batches[-window.reach :] for key in batch.keys or ()}
         answer = Proof(Match.EQUAL, samples=[each for each in holders if each.key in drawn] or holders)
         return _Finding(window, answer, is_annotated=True)
-    turns = [each.turn for each in state.recent.feeds.values() if each.dataset.address == feed.dataset.address]
+    turns = [each.turn for each in recent().feeds.values() if each.dataset.address == feed.dataset.address]
     try:
         if not feed.is_too_slow:
             answer = reloading.run(job, reloading.Reloader(feed.loaders, found, deadline), turns)

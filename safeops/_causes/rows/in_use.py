@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import NamedTuple
 
-from safeops._core.samples.batches import Batch, Feed, Recent
+from safeops._causes.rows.batches import Batch, Feed, Recent
 
 _MOST_AHEAD = 16
 _MOST_STEPS = 8

@@ -14,9 +14,10 @@ from safeops._core.evidence import events
 from safeops._core.evidence.origins import Origin
 from safeops._core.identity import ByIdentity
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, gradients, location
+from safeops._core.runtime import checkpoints, location
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
+from safeops._training import gradients
 
 _ON_RANK = "\n  The bad input was on rank"
 
@@ -142,6 +143,10 @@ class Steps:
     def before_write(self, tensor: Any, op: str, mode: Mode) -> str | None:
         """An op is about to change `tensor` in place. Returns why a fault cannot wait past that."""
         return None
+
+    def weight_addresses(self) -> set[int]:
+        """Where the weights are in memory, for a gate that tells a write to one without Python."""
+        return set()
 
     def wait(self, optimizer: Any) -> None:
         """The checkpoint. With `skip` switched off, nothing else would read what it recorded."""

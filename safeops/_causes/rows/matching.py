@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from safeops._causes.rows.fields import Field
 from safeops._core.checks import violations
 from safeops._core.checks.rules import KINDS
 from safeops._core.checks.violations import Violation
-from safeops._core.samples.fields import Field
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

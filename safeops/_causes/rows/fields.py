@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeops._core.samples.loaders import Loaders
+from safeops._causes.rows.loaders import Loaders
 
 _MOST_PARTS = 4096
 _MOST_DEPTH = 8

@@ -15,10 +15,10 @@ from typing import Any, Callable, TypeVar
 
 import numpy as np
 
+from safeops._causes.rows import draws, fields
+from safeops._causes.rows.fields import Contents
+from safeops._causes.rows.loaders import Loaders, Source
 from safeops._core.runtime import nesting
-from safeops._core.samples import draws, fields
-from safeops._core.samples.fields import Contents
-from safeops._core.samples.loaders import Loaders, Source
 
 Result = TypeVar("Result")
 

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+from safeops._causes.rows.loaders import Loaders, Source
 from safeops._core.identity import ByIdentity
-from safeops._core.samples.loaders import Loaders, Source
+from safeops._core.runtime.state import state
 
 if TYPE_CHECKING:
-    from safeops._core.samples.draws import Draw
-    from safeops._core.samples.fields import Field
+    from safeops._causes.rows.draws import Draw
+    from safeops._causes.rows.fields import Field
 
 MOST_BATCHES = 128
 MOST_BYTES = 4 * 2**20
@@ -99,6 +100,12 @@ class Batch:
         self.size = draw.size if draw else 0
         self.blamed = False  # a refusal has named a sample of it
         self.excused = False  # it was in use at some refusal, so it may be bad although it was not refused
+
+
+def recent() -> Recent:
+    """This process's. It starts afresh after a fork, and after `disable`."""
+    found: Recent = state.notes.get(Recent) or state.notes.setdefault(Recent, Recent())
+    return found
 
 
 class Recent:

@@ -9,12 +9,14 @@ import threading
 from types import FrameType
 from typing import Any, Callable
 
+from safeops._causes.rows import draws, fields
+from safeops._causes.rows.batches import Batch, Feed, recent
+from safeops._causes.rows.draws import Draw
+from safeops._causes.rows.loaders import Loaders
+from safeops._core.evidence import console
+from safeops._core.evidence.causes import Refusal
 from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.state import state
-from safeops._core.samples import draws, fields
-from safeops._core.samples.batches import Batch, Feed
-from safeops._core.samples.draws import Draw
-from safeops._core.samples.loaders import Loaders
 
 HOOK = "DataLoader"
 _MOST_AWAITED = 8 * 2**20  # bytes of the draws that workers have yet to answer
@@ -32,10 +34,22 @@ def is_on() -> bool:
 
 def begin(iterator: Any, loaders: Loaders) -> Feed:
     """A new pass. The iterator may have made others, if its workers persist."""
-    if iterator in state.recent.feeds:
-        state.recent.feeds[iterator].end()
-    feed = state.recent.feeds[iterator] = Feed(loaders, iterator, state.clock)
+    if _explain not in state.explainers:
+        state.explainers.insert(0, _explain)
+    if iterator in recent().feeds:
+        recent().feeds[iterator].end()
+    feed = recent().feeds[iterator] = Feed(loaders, iterator, state.clock)
     return feed
+
+
+def _explain(refusal: Refusal) -> None:
+    """Whatever fails here, the user must still get the error."""
+    try:
+        from safeops._causes.rows import blame
+
+        blame.explain(refusal)
+    except Exception as error:
+        console.notice("samples", f"safeops could not trace a refusal back to its sample ({error!r}).")
 
 
 def note_draw(feed: Feed, number: int, drawn: Any) -> None:
@@ -67,7 +81,7 @@ def _note_batch(feed: Feed, draw: Draw | None, data: Any) -> None:
     feed.delivered += 1
     if draw is None:
         batch.copies, batch.size = fields.small_copies(feed.loaders, data)
-    state.recent.add(batch)
+    recent().add(batch)
 
 
 def _is_plain_loop() -> bool:

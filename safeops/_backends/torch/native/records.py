@@ -45,7 +45,7 @@ LETTERS = {
 }
 
 
-class NativeKeeper:
+class GateRecords:
     def __init__(self) -> None:
         self.library: GateLibrary | None = None
         self.vendors = {} if torch.version.hip else {"cuda": cuda.NVIDIA}  # ROCm's torch calls its devices cuda too
@@ -233,4 +233,4 @@ def _raise_for(problem: bytes | None, device: str) -> None:
         raise DeviceFaultError(f"the native checks on {device} failed ({first_line(problem)}); set SAFEOPS_NATIVE=off")
 
 
-KEEPER = NativeKeeper()
+RECORDS = GateRecords()

@@ -10,9 +10,9 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
+from safeops._causes.rows.loaders import Loaders, Source
+from safeops._causes.rows.reloading import Reloader
 from safeops._core.checks.violations import Violation
-from safeops._core.samples.loaders import Loaders, Source
-from safeops._core.samples.reloading import Reloader
 
 # The frameworks' folders of images have the first, of paths or of (path, class).
 _PATH_LISTS = ("samples", "im_files")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeops._core.samples.loaders import Loaders
+from safeops._causes.rows.loaders import Loaders
 
 MOST_BYTES = 4 * 2**20
 _MARSHAL_VERSION = 2  # later ones look for repeated objects, which takes longer than the copy

@@ -9,13 +9,12 @@ from safeops._core import containers
 from safeops._core.backend import Backend
 from safeops._core.checks.guards import Guard, Launch
 from safeops._core.checks.rules import KINDS
-from safeops._core.errors import DeviceFaultError
+from safeops._core.errors import DeviceFaultError, is_out_of_memory
 from safeops._core.evidence import events
 from safeops._core.runtime import location, nesting
 from safeops._core.runtime.location import Line
 from safeops._core.runtime.state import state
 
-_OUT_OF_MEMORY = re.compile(r"out ?of ?memory|not enough memory|memory not enough|ResourceExhausted|ALLOC_FAILED", re.I)
 _DEVICE_ERROR = re.compile(
     r"(CUDA|HIP|cuDNN|XPU|NPU|ACL)\W+(error|stream|function)|aclnn\w+ failed|Sync\w* ?stream", re.I
 )
@@ -61,7 +60,7 @@ def watch(
     run: Callable[[], Any],
 ) -> Any:
     """Make a checked call, wait for it and compare its result. `run` is `launch` on the arguments, or its rewrite."""
-    from safeops._core.debug import agreement  # it imports NumPy, which other modes may never need
+    from safeops._causes.kernels import agreement  # it imports NumPy, which other modes may never need
 
     call, arguments = _Watched(backend, guard, device, origin, args, kwargs), (args, kwargs)
     # First, because a faulted device has nothing left to copy, and an in-place op changes its input.
@@ -142,10 +141,6 @@ def _indices(call: _Watched) -> list[Any] | None:
                 return None
             indices.append(values + (values < 0) * -bound.rule.low)
     return indices
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}") is not None
 
 
 def _is_fault(backend: Backend, device: str, error: Exception, trust_text: bool) -> bool:

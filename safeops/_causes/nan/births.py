@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from safeops._core.debug.lineage import BORN, PLACED, Reading, Suspect, Taint
+from safeops._causes.nan.lineage import BORN, PLACED, Reading, Suspect, Taint
 from safeops._core.errors import BadValueError, add_line
 from safeops._core.evidence.origins import Origin
 from safeops._core.terminal import inert

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeops._core.samples import datasets, fields, matching
-from safeops._core.samples.datasets import Sample
-from safeops._core.samples.fields import Contents, Field
-from safeops._core.samples.matching import Match, Offence, Sighting
-from safeops._core.samples.reloading import Reloader
+from safeops._causes.rows import datasets, fields, matching
+from safeops._causes.rows.datasets import Sample
+from safeops._causes.rows.fields import Contents, Field
+from safeops._causes.rows.matching import Match, Offence, Sighting
+from safeops._causes.rows.reloading import Reloader
 
 _MOST_ROWS = 256  # that one error names
 _PARTS = 32  # into which a large batch is split at a time

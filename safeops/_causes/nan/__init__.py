@@ -1,0 +1,1 @@
+"""Find the op in which a NaN or an infinity was born."""

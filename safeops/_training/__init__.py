@@ -1,0 +1,1 @@
+"""Optimizer steps and schedules, for every framework. The core's call path imports none of this."""
