@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Callable, NoReturn
 
 import safeops
-from safeops._causes.kernels import watching
 from safeops._core import catalog
+from safeops._core.errors import is_out_of_memory
 from safeops._core.evidence.history import History
 from safeops._core.policy import patches
 from safeops._core.runtime.state import state
@@ -143,7 +143,7 @@ class Worker:
             difference = cases.run(self.kit, case)
             self.kit.backend.synchronize(kind)
         except Exception as error:
-            if watching.is_out_of_memory(error):
+            if is_out_of_memory(error):
                 self._end(failed=f"ran out of memory, so free the device and try again: {_described(error)}")
             try:
                 self._round_trip(kind)
