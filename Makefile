@@ -70,7 +70,7 @@ bench: .venvs/torch/bench-ready .venvs/mindspore/ready .venvs/paddle/ready $(KER
 
 # The other torch environments have none of the libraries that the whole suite trains with.
 TORCH_ALONE := tests/core tests/contract $(patsubst %,tests/backends/torch/test_%.py,\
-	checks reports rewrite fallback defer schedule subscripts every_release activation owners valid_calls no_harm reloading)
+	checks reports rewrite fallback defer schedule subscripts every_release activation owners valid_calls no_harm reloading scan)
 NOT_CURRENT := -m "not slow and not current"
 $(addprefix test-torch-,$(PARTS)): SELECT = $(PATHS_$(@:test-torch-%=%))
 test-torch-rest: SELECT = $(addprefix --ignore=,$(foreach part,$(PARTS),$(PATHS_$(part))))

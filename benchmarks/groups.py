@@ -14,6 +14,7 @@ FRAMEWORKS = ("torch", "mindspore", "paddle")
 IDLE_TARGET = 1.01  # for ops that are not guarded, and for SAFEOPS_MODE=off
 SAMPLES_TARGET = 1.01
 LOADER_TARGET, LOADER_BYTES_TARGET = 1.05, 16 * 2**20
+SCAN_TARGETS, SCAN_ROWS = {"clean": 1.1, "one_in_a_hundred": 2}, (20_000, 200_000)
 TRACE_TARGET = 3
 COMPILED_TARGET, COLD_COMPILE_TARGET = 1.02, 1.10
 DLRM_TARGET = 1.03
@@ -115,6 +116,17 @@ def loaders(run: Run) -> Iterator[Row]:
         grown = run.call(comparisons.counts, workload, {name: ["grown_bytes"] for name in ("stock", path)})
         held = grown[path]["grown_bytes"] - grown["stock"]["grown_bytes"]
         yield {**row, "table": "loaders", "held_bytes": held, "held_target": LOADER_BYTES_TARGET}
+
+
+def scan(run: Run) -> Iterator[Row]:
+    """Here stock is a plain pass under `no_grad`, over clean data."""
+    for workload, target in SCAN_TARGETS.items():
+        path = run.paths("torch")[0]
+        (row,) = run.resolve(f"torch.scanned:{workload}", {path: run.target(target)}, 70)
+        yield {**row, "table": "scan"}
+    setup = "from benchmarks.workloads.torch import scanned"
+    peaks = {rows: children.evaluate("torch", setup, f"scanned.peak_bytes({rows})") for rows in SCAN_ROWS}
+    yield {"table": "scan memory", "peaks": peaks}
 
 
 def trace(run: Run) -> Iterator[Row]:
@@ -248,6 +260,7 @@ GROUPS: dict[str, Group] = {
     "modes": modes,
     "samples": samples,
     "loaders": loaders,
+    "scan": scan,
     "trace": trace,
     "compiled": compiled,
     "torch-ops": functools.partial(ops, "torch", 8),

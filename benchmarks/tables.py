@@ -216,6 +216,10 @@ def op_summary(rows: Sequence[Row]) -> Iterator[Cells]:
         yield cells
 
 
+def _scan_memory(row: Row) -> Cells:
+    return {f"{int(rows):,} rows": f"{peak / 2**20:.1f} MiB" for rows, peak in row["peaks"].items()}
+
+
 def _loader(row: Row) -> Cells:
     held, most = row["held_bytes"] / 2**20, row["held_target"] / 2**20
     outcome = resolution.MET if held <= most else resolution.MISSED
@@ -230,6 +234,8 @@ _TABLES: dict[str, tuple[str, Callable[[Row], Cells]]] = {
     "loaders": ("A DataLoader alone, with batches of 131,072 rows", _loader),
     "gate": ("Host time that the gate adds on the simulated device, without its kernels", gate),
     "gate step": ("The gate in the step that is hardest for it", _plain_step),
+    "scan": ("`safeops.scan`, over a plain pass under `no_grad`", _plain_step),
+    "scan memory": ("A scan's peak memory", _scan_memory),
     "trace": ("Tracing NaN", _plain_step),
     "compiling": ("The first compiled step, with an empty cache, once in each variant", compiling),
     "compiled": ("Compiled steps", _plain_step),

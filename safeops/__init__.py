@@ -21,6 +21,7 @@ from safeops._core.errors import (
 )
 from safeops._decorators import guard, safe_loss
 from safeops._process import check, disable, enable, events
+from safeops._scanning import scan, without
 
 __all__ = [
     "BadIndexError",
@@ -37,6 +38,8 @@ __all__ = [
     "events",
     "guard",
     "safe_loss",
+    "scan",
+    "without",
 ]
 
 if _typing.TYPE_CHECKING:

@@ -16,7 +16,7 @@ from tests.process import ROOT
 
 NAMES = {
     "safeops": "BadIndexError BadInputError BadValueError ConfigError DeviceFaultError SafeOpsError SafeOpsWarning "
-    "ScheduleError check disable enable events guard safe_loss",
+    "ScheduleError check disable enable events guard safe_loss scan without",
     "safeops.ops": "batched_nms nms",
     "safeops.testing": "simulate",
 }
@@ -27,6 +27,8 @@ PARAMETERS = {
     safeops.events: "",
     safeops.guard: "target options",
     safeops.safe_loss: "target labels num_classes ignore options",
+    safeops.scan: "loader step report backward",
+    safeops.without: "dataset rows",
     safeops.ops.nms: "boxes scores iou_threshold",
     safeops.ops.batched_nms: "boxes scores idxs iou_threshold",
     safeops.testing.simulate: "device missing faulting wrong",
@@ -69,7 +71,7 @@ def test_attributes():
 
 
 def test_settings_and_their_page():
-    names = "mode devices fallback disable schedule patches max_skips report dump native trace"
+    names = "mode devices fallback disable schedule patches max_skips report dump native trace gradients"
     assert public(settings.Options.__annotations__) == public(settings._PARSERS) == names
     assert tuple(settings.MODES) == ("raise", "async", "defer", "skip", "debug", "off")
     documented = re.findall(r"^\| `SAFEOPS_(\w+)`", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)

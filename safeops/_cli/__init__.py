@@ -24,7 +24,7 @@ _COMMANDS = {
     "demo": "train a small detector on a simulated faulting device, without safeops and with it",
     "doctor": "check the installation: drivers, toolkits, libraries and frameworks",
     "probe": "test a device's kernels against the CPU, and write patches for the bad ones",
-    "explain": "read a crash log and say what to try next",
+    "explain": "read a crash log and say what to try next, or sum up a report",
     "replay": "show a saved bad input and reproduce its error",
 }
 

@@ -1,4 +1,4 @@
-"""`safeops explain`: read a crash log and say what to try next."""
+"""`safeops explain`: read a crash log and say what to try next, or sum up a report."""
 
 from __future__ import annotations
 
@@ -8,14 +8,19 @@ import sys
 from collections.abc import Iterator
 
 from safeops._core import settings
+from safeops._core.evidence import report
 from safeops._core.policy import patches
+from safeops._core.terminal import inert
+from safeops._doctor import reports
 from safeops._doctor.logs import stream
 from safeops._doctor.logs.advice import Diagnosis, diagnose
 from safeops._doctor.text import paragraph, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", default="-", metavar="FILE", help="the log (default: standard input)")
+    parser.add_argument(
+        "file", nargs="?", default="-", metavar="FILE", help="the log or report (default: standard input)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -26,6 +31,9 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Paste the log, then press {end}.", file=sys.stderr)
     try:
         with open(0 if piped else arguments.file, "rb", closefd=not piped) as file:
+            if reports.is_report(file):
+                print("\n".join(map(inert, reports.summary(report.lines(file)))) or "The report is empty.")
+                return 0
             diagnosis = diagnose(stream.blocks(file), known)
     except (OSError, stream.UnreadableError) as error:
         problem = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error

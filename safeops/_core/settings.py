@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     dump: _Path | None
     native: str | bool | None
     trace: str | None
+    gradients: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Settings:
     dump: str | None = None
     native: str = "auto"
     trace: str = "off"
+    gradients: str = "any"
 
 
 def _text(value: Any) -> str:
@@ -110,6 +112,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "dump": _path,
     "native": _native,
     "trace": lambda value, source: catalog.choice(str(value), ("nan", "off"), source),
+    "gradients": lambda value, source: catalog.choice(str(value), ("any", "finite"), source),
 }
 _VARIABLES = {_PREFIX + name.upper(): name for name in _PARSERS}
 

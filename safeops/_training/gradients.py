@@ -1,4 +1,4 @@
-"""`skip`'s last check of a step: that its gradients are finite."""
+"""The last check of a step: that its gradients are finite."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from safeops._core.runtime.sites import Fault
 from safeops._core.runtime.state import Scope, state
 
 OP = "step"
+_TOLD = "a NaN reached a step"
 Pairs = Sequence[tuple[Any, Any]]
 """Weights, each with its gradient."""
 
@@ -28,6 +29,8 @@ def check(backend: Backend, policy: Policy, pairs: Pairs, totals: Sequence[Any],
     group = state.ledger_groups[policy.mode]
     ledger = checkpoints.ledger_in(group, state.owner())
     look = functools.partial(_first_bad, backend, policy, pairs, name_of)
+    if not policy.mode.votes and policy.settings.gradients != "finite":
+        return _warn_once(backend, totals, look)
     with nesting.unguarded():
         for total in totals:
             bound, device = rules.gradient(total, "gradients"), backend.device(total)
@@ -41,6 +44,16 @@ def check(backend: Backend, policy: Policy, pairs: Pairs, totals: Sequence[Any],
                 assert error is not None
                 return checkpoints.hold(ledger, fault.order, error)
     return None
+
+
+def _warn_once(backend: Backend, totals: Sequence[Any], look: Callable[[], Fault | None]) -> None:
+    """Tracing refuses nothing, but it does say where a NaN was born. Once that is in the weights, all steps have it."""
+    if _TOLD not in state.history.said:
+        with nesting.unguarded():
+            fault = backend.suspects([rules.gradient(total, "gradients") for total in totals]) and look()
+        if fault:
+            state.history.said.add(_TOLD)
+            refusals.record(fault.site, fault.violation, fault.settings, values=fault.values, only_warn=True)
 
 
 def _first_bad(backend: Backend, policy: Policy, pairs: Pairs, name_of: Callable[[Any], str]) -> Fault | None:

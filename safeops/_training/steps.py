@@ -10,13 +10,13 @@ from typing import Any, Callable
 from safeops._core import catalog, errors
 from safeops._core.backend import Backend
 from safeops._core.errors import BadInputError, SafeOpsError
-from safeops._core.evidence import events
+from safeops._core.evidence import console, events
 from safeops._core.evidence.origins import Origin
 from safeops._core.identity import ByIdentity
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import checkpoints, location
 from safeops._core.runtime.modes import Mode
-from safeops._core.runtime.state import state
+from safeops._core.runtime.state import innermost, state
 from safeops._training import gradients
 
 _ON_RANK = "\n  The bad input was on rank"
@@ -51,8 +51,10 @@ class Steps:
         The optimizers that follow one backward pass share a vote. `undo` takes back what the step has done so far.
         `judge` is False where gradients that are not finite are someone else's to deal with, such as a loss scaler.
         """
-        self.wait(optimizer)
         policy = state.skip_policy()
+        if policy is None and judge:
+            self._look_at_gradients(optimizer)
+        self.wait(optimizer)
         if policy is None:
             return True
         fault, latest = None, self.round()
@@ -92,11 +94,26 @@ class Steps:
     def _judge_gradients(self, policy: Policy, optimizer: Any) -> None:
         if state.owner() is None or any(ledger.held for ledger in checkpoints.pending(votes=True, step=True)):
             return
-        pairs = self.gradients_of(optimizer)
+        self._check_gradients(policy, self.gradients_of(optimizer))
+
+    def _check_gradients(self, policy: Policy, pairs: gradients.Pairs) -> None:
         pairs = [pair for pair in pairs if self._guards(policy, pair[1])] if policy.settings.devices else pairs
         if pairs:
             totals = self.totals([gradient for _, gradient in pairs])
             gradients.check(self.backend, policy, pairs, totals, self.name_of)
+
+    def _look_at_gradients(self, optimizer: Any) -> None:
+        """Outside `skip`, if a setting asks for it. The wait that follows reads the answer, with the other checks."""
+        policies = [scope.policy for scope in (innermost.get(), state.process) if scope] or state.lingering
+        wanted = [policy for policy in policies if policy.reads_gradients]
+        if not wanted or state.owner() is None or any(ledger.held for ledger in checkpoints.pending(step=True)):
+            return
+        policy = next((policy for policy in wanted if policy.settings.gradients == "finite"), wanted[0])
+        pairs, backend = self.own_gradients(optimizer), self.backend
+        if all(backend.may_sync(catalog.device_type(backend.device(gradient))) for _, gradient in pairs[:1]):
+            self._check_gradients(policy, pairs)
+        else:
+            console.notice("captured step", "safeops: the gradients of a step in a captured graph are not checked.")
 
     def _guards(self, policy: Policy, tensor: Any) -> bool:
         return policy.guards_device(catalog.device_type(self.backend.device(tensor)))
@@ -157,6 +174,10 @@ class Steps:
     def gradients_of(self, optimizer: Any) -> gradients.Pairs:
         """Those that this vote decides on."""
         return ()
+
+    def own_gradients(self, optimizer: Any) -> gradients.Pairs:
+        """Those that this optimizer will apply."""
+        return self.gradients_of(optimizer)
 
     def totals(self, gradients: Sequence[Any]) -> Sequence[Any]:
         """A few small tensors, which hold a value that is not finite if any of the gradients does."""

@@ -20,7 +20,7 @@ def install() -> None:
 def prepare(policy: Policy) -> None:
     from safeops._backends.paddle.training import optimizer, steps
 
-    if policy.mode.waits:
+    if policy.stops_steps:
         optimizer.watch_users_classes()
         steps.watch_backward()
     if policy.mode.votes:

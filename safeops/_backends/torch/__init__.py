@@ -30,7 +30,7 @@ def prepare(policy: Policy) -> None:
     from safeops._backends.torch.native import activation
     from safeops._backends.torch.training import hooks
 
-    hooks.prepare(policy.mode)
+    hooks.prepare(policy)
     tracing.prepare(policy)
     if policy.mode.at_reads:
         reads.install()

@@ -57,6 +57,11 @@ def is_built(module: Module) -> bool:
     return "_modules" in vars(module)
 
 
+def is_sharded(module: Module) -> bool:
+    """Whether FSDP, of either generation, has wrapped it."""
+    return any(base.__name__ in ("FullyShardedDataParallel", "FSDPModule") for base in type(module).__mro__)
+
+
 def join_config(module: Module) -> Any:
     """How a distributed model takes part in `Join`, or None."""
     return vars(module).get("_join_config")
@@ -437,6 +442,9 @@ MODULE_CALL = _find("nn.Module._call_impl.__code__")
 count_dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 0)
 no_subclasses = _find("_C.DisableTorchFunction")  # in every release
 is_lazy_zero = _find("Tensor._is_zerotensor", lambda tensor: False)  # such a tensor has no memory
+
+
+DISTRIBUTION_CHECKS = ("__init__", "_validate_sample")  # where `torch.distributions` refuses a value
 
 
 def can_trace() -> bool:

@@ -60,6 +60,10 @@ def _given(noun: str, suspect: Suspect) -> str:
     return f"The {noun} was already there when {name} read it, {_place(suspect)}."
 
 
+def is_born(suspect: Suspect) -> bool:
+    return suspect.kind == BORN
+
+
 def _origin(suspect: Suspect) -> Origin:
     operation = suspect.operation
     layer, where = operation.place.find_layer(), str(operation.place.location.user)

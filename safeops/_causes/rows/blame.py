@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from safeops._causes.rows import datasets, in_use, proof, reloading
 from safeops._causes.rows.batches import Batch, recent
-from safeops._causes.rows.datasets import Sample
+from safeops._causes.rows.datasets import shown
 from safeops._causes.rows.fields import Field
 from safeops._causes.rows.in_use import Window
 from safeops._causes.rows.loaders import Source
@@ -20,14 +20,13 @@ from safeops._core.backend import NumpyBackend
 from safeops._core.errors import BadInputError, add_line
 from safeops._core.evidence.arguments import Argument
 from safeops._core.evidence.causes import Refusal
+from safeops._core.evidence.events import LENGTH_ATTRIBUTE
 from safeops._core.runtime.state import state
-from safeops._core.terminal import inert
 
 SECONDS = 20.0  # for all the loading that one error causes; `skip`'s other ranks wait 30 at their first vote
 _MOST_NAMED = 8
 _MOST_CANDIDATES = 64
 _MOST_LOADERS = 3
-_LONGEST_TEXT = 300
 _UNNAMED = "No sample is shown to be the cause"
 _GONE = "its loader is gone"
 
@@ -63,7 +62,7 @@ def explain(refusal: Refusal) -> None:
             add_line(error, _candidates(finding, several=len(findings) > 1))
     if best and best.answer.place and not offence.is_finite:
         value = "NaN" if math.isnan(best.answer.value) else best.answer.value
-        add_line(error, f"The batch was already not finite: {_shown(best.answer.place)} is {value}.")
+        add_line(error, f"The batch was already not finite: {shown(best.answer.place)} is {value}.")
     elif not offence.is_finite and findings and all(finding.answer.was_finite for finding in findings):
         add_line(error, "The batch was finite when it was loaded again.")
     if refusal.to_dump is not None and findings:
@@ -72,7 +71,7 @@ def explain(refusal: Refusal) -> None:
 
 def _for_dump(field: Field) -> Argument:
     values, text = field.values, f"{field.dtype} as loaded"
-    return Argument(_shown(field.name), text, values.shape, values.nbytes, values, NumpyBackend())
+    return Argument(shown(field.name), text, values.shape, values.nbytes, values, NumpyBackend())
 
 
 def _checked(refusal: Refusal) -> Any:
@@ -87,7 +86,11 @@ def _checked(refusal: Refusal) -> Any:
 def _ask(offence: Offence, for_dump: bool, deadline: float, window: Window) -> _Finding:
     feed, source = window.feed, Source(None, None, False)
     batches = list(map(_delivery, window.batches))
-    question = Question(offence, batches, window.reach, feed.direct, feed.is_stacked, for_dump)
+    # A device records only the first fault of a step, and `skip` goes on without reading the others.
+    is_dropped = window.reach and offence.checked is None and state.skip_policy() is not None
+    later = [each for each in recent().batches() if is_dropped and each.feed is feed and each not in window.batches]
+    traits = (window.reach, feed.direct, feed.is_stacked, for_dump)
+    question = Question(offence, batches, *traits, list(map(_delivery, later)))
     job = functools.partial(proof.answer, question)
     if all(batch.draw is None for batch in window.batches):
         return _Finding(window, job(reloading.Reloader(feed.loaders, source, deadline)))
@@ -97,7 +100,7 @@ def _ask(offence: Offence, for_dump: bool, deadline: float, window: Window) -> _
     if window.reach and (holders := datasets.annotated(found.dataset, offence.violation)):
         drawn = {key for batch in batches[-window.reach :] for key in batch.keys or ()}
         answer = Proof(Match.EQUAL, samples=[each for each in holders if each.key in drawn] or holders)
-        return _Finding(window, answer, is_annotated=True)
+        return _Finding(window, answer, found.dataset, is_annotated=True)
     turns = [each.turn for each in recent().feeds.values() if each.dataset.address == feed.dataset.address]
     try:
         if not feed.is_too_slow:
@@ -106,7 +109,7 @@ def _ask(offence: Offence, for_dump: bool, deadline: float, window: Window) -> _
     except TimeoutError:
         feed.is_too_slow = True
     except Exception as error:
-        return _Finding(window, Proof(), failure=f"loading it again failed with {_shown(repr(error))}")
+        return _Finding(window, Proof(), failure=f"loading it again failed with {shown(repr(error))}")
     return _Finding(window, Proof(), failure=f"loading it again takes over {SECONDS:g} s")
 
 
@@ -132,10 +135,15 @@ def _best(findings: Sequence[_Finding]) -> _Finding | None:
 def _name(error: BadInputError, finding: _Finding, is_finite: bool) -> bool:
     answer = finding.answer
     batches = [batch for batch in finding.window.batches if batch.number in answer.numbers]
-    where = f", at {_shown(answer.place)}" if answer.place and is_finite else ""
+    where = f", at {shown(answer.place)}" if answer.place and is_finite else ""
     if answer.samples:
-        error.samples = tuple(dict.fromkeys(each.key for each in answer.samples if not isinstance(each.key, tuple)))
-        add_line(error, f"from {_listed(list(dict.fromkeys(map(_text, answer.samples))), _MOST_NAMED)}{where}")
+        named = (*answer.samples, *answer.later_samples)
+        error.samples = tuple(dict.fromkeys(each.key for each in named if not isinstance(each.key, tuple)))
+        vars(error)[LENGTH_ATTRIBUTE] = datasets.whole_length(finding.window.feed.loaders, finding.dataset)
+        add_line(error, f"from {_listed(list(dict.fromkeys(map(str, answer.samples))), _MOST_NAMED)}{where}")
+        if answer.later_samples:
+            more = _listed(list(map(str, answer.later_samples)), _MOST_NAMED)
+            add_line(error, f"The batches after it have bad rows too: {more}")
     elif batches[0].draw is None:
         rows = [f"row {row} of batch {batches[0].number}" for row in answer.rows] or [f"batch {batches[0].number}"]
         add_line(error, f"from {_listed(rows, _MOST_NAMED)}{where} (counted from 0)")
@@ -146,17 +154,13 @@ def _name(error: BadInputError, finding: _Finding, is_finite: bool) -> bool:
     return True
 
 
-def _text(sample: Sample) -> str:
-    return f"dataset[{_shown(repr(sample.key))}]{f' ({_shown(sample.path)})' if sample.path else ''}"
-
-
 def _candidates(finding: _Finding, several: bool) -> str:
     """A list is offered only if a row that is to blame is surely in it."""
     window, answer, feed = finding.window, finding.answer, finding.window.feed
     seen = [batch for batch in window.batches if batch.number in answer.numbers]
     is_located = answer.match is Match.EQUAL
     batches = seen if is_located else sorted({*seen, *window.in_use}, key=lambda batch: batch.order)
-    whose = f" of {_shown(feed.name)}" if several else ""
+    whose = f" of {shown(feed.name)}" if several else ""
     if finding.failure is not None:
         return f"{_UNNAMED}: the batch{whose} cannot be examined, since {finding.failure}."
     if not (is_located or window.is_complete):
@@ -167,17 +171,12 @@ def _candidates(finding: _Finding, several: bool) -> str:
     if not answer.is_repeatable:
         return f"{_UNNAMED}. The rows{whose} are loaded with random changes, which may mix in any other row."
     keys = [key for batch in batches if batch.draw for key in batch.draw.keys(feed.loaders)]
-    shown = [repr(datasets.under_subsets(feed.loaders, finding.dataset, key)) for key in keys[:_MOST_CANDIDATES]]
+    texts = [repr(datasets.under_subsets(feed.loaders, finding.dataset, key)) for key in keys[:_MOST_CANDIDATES]]
     which = "the batch" if len(batches) == 1 else f"{len(batches)} recent batches"
-    indices = _listed(list(map(_shown, shown)), _MOST_CANDIDATES, len(keys))
+    indices = _listed(list(map(shown, texts)), _MOST_CANDIDATES, len(keys))
     return f"{_UNNAMED}. Candidates, from {which}{whose}: dataset indices {indices}"
 
 
 def _listed(words: Sequence[str], most: int, count: int = 0) -> str:
     more = (count or len(words)) - most
     return ", ".join(words[:most]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def _shown(text: str) -> str:
-    """Inert, and short."""
-    return inert(text if len(text) <= _LONGEST_TEXT else f"...{text[-_LONGEST_TEXT:]}")

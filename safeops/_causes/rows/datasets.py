@@ -13,22 +13,40 @@ import numpy as np
 from safeops._causes.rows.loaders import Loaders, Source
 from safeops._causes.rows.reloading import Reloader
 from safeops._core.checks.violations import Violation
+from safeops._core.terminal import inert
 
 # The frameworks' folders of images have the first, of paths or of (path, class).
 _PATH_LISTS = ("samples", "im_files")
 _MOST_NESTED = 256
+_LONGEST_TEXT = 300
 
 
 class Sample(NamedTuple):
     key: Any  # its index in the dataset under any subsets
     path: str | None = None
 
+    def __str__(self) -> str:
+        return f"dataset[{shown(repr(self.key))}]{f' ({shown(self.path)})' if self.path else ''}"
+
+
+def shown(text: str) -> str:
+    """Inert, and short."""
+    return inert(text if len(text) <= _LONGEST_TEXT else f"...{text[-_LONGEST_TEXT:]}")
+
+
+def whole_length(loaders: Loaders, dataset: Any) -> int | None:
+    """That of the dataset under any subsets."""
+    subset: Any = loaders.subset
+    while isinstance(dataset, subset):
+        dataset = dataset.dataset
+    return len(dataset) if hasattr(dataset, "__len__") else None
+
 
 def under_subsets(loaders: Loaders, dataset: Any, key: Any) -> Any:
     subset: Any = loaders.subset
     while isinstance(dataset, subset):
         dataset, key = dataset.dataset, dataset.indices[key]
-    return key if isinstance(key, (str, tuple)) else operator.index(key)
+    return operator.index(key) if hasattr(key, "__index__") else key
 
 
 def spread(source: Source, like: Sequence[Any], count: int) -> list[int]:

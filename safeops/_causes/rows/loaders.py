@@ -45,8 +45,14 @@ class Loaders(abc.ABC):
     def to_tensor(self, array: Any) -> Any: ...
 
     @abc.abstractmethod
-    def become_worker(self, source: Source) -> None:
-        """Make this process look like the loader's first worker."""
+    def prepare_worker(self, source: Source, number: int) -> None:
+        """Set up what the framework does in each worker."""
+
+    def become_worker(self, source: Source, number: int) -> None:
+        """Make this process look like one of the loader's workers."""
+        self.prepare_worker(source, number)
+        if source.start_worker is not None:
+            source.start_worker(number)
 
     @abc.abstractmethod
     def random_state(self) -> Any:

@@ -44,6 +44,8 @@ def begin(iterator: Any, loaders: Loaders) -> Feed:
 
 def _explain(refusal: Refusal) -> None:
     """Whatever fails here, the user must still get the error."""
+    if state.rehearsal:  # a scan knows its own rows
+        return
     try:
         from safeops._causes.rows import blame
 

@@ -45,12 +45,14 @@ class Question(NamedTuple):
     is_direct: bool  # a plain `for` took them, so the last is most likely the one
     is_stacked: bool  # the framework's own collate function made them
     wants_contents: bool
+    later: Sequence[Delivery] = ()  # those that followed the refused call, if their faults will never be read
 
 
 class Proof(NamedTuple):
     match: Match | None = None
     numbers: Sequence[int] = ()  # of the batches that show the offender
     samples: Sequence[Sample] = ()
+    later_samples: Sequence[Sample] = ()  # those of the later batches that break the rule in the same field
     rows: Sequence[int] = ()  # in place of `samples`, for a batch that has no indices
     place: str | None = None  # of the first offender, as in `batch[1][5]`
     value: float = 0  # that offender
@@ -100,7 +102,8 @@ class _Search:
         numbers, value = [self._batches[at].number for at in seen], float(first.field.values[first.marked].flat[0])
         answer = Proof(first.match, numbers, place=place, value=value)
         if self._batches[min(seen)].keys is not None:
-            return answer._replace(samples=[sample for at in seen for sample in self._samples(at, seen[at])])
+            samples = [sample for at in seen for sample in self._samples(self._batches[at], seen[at])]
+            return answer._replace(samples=samples, later_samples=list(self._later_samples(first)) if samples else ())
         is_by_row = self._question.is_stacked and len(sightings) == 1 and first.marked.ndim
         return answer._replace(rows=np.unique(np.nonzero(first.marked)[0]).tolist() if is_by_row else ())
 
@@ -192,10 +195,18 @@ class _Search:
         except Exception:
             return []
 
-    def _samples(self, at: int, sightings: list[Sighting]) -> list[Sample]:
-        batch, accounts = self._batches[at], []
+    def _later_samples(self, proved: Sighting) -> Iterator[Sample]:
+        for batch in _for_a_while(self._question.later, self._reloader.seconds_left() / 2):
+            alike = [field for field in self._load(batch).fields if batch.keys and field.is_like(proved.field)]
+            found = [
+                proved._replace(field=field, marked=self._offence.offenders(field, proved.part)) for field in alike
+            ]
+            yield from self._samples(batch, [sighting for sighting in found if sighting.marked.any()])
+
+    def _samples(self, batch: Delivery, sightings: list[Sighting]) -> list[Sample]:
+        accounts = []
         for kind in matching.by_field(sightings):
-            guilty = self._guilty(at, kind)
+            guilty = self._guilty(batch, kind)
             if guilty or kind[0].field.name not in self._varying:
                 accounts.append(guilty)
         if self._offence.is_finite and any(account != accounts[0] for account in accounts):
@@ -203,8 +214,7 @@ class _Search:
         reloader, keys = self._reloader, dict.fromkeys(itertools.chain(*accounts))
         return [datasets.sample(reloader, key, lambda key: self._alone(batch, [key])) for key in keys]
 
-    def _guilty(self, at: int, sightings: list[Sighting]) -> list[Any]:
-        batch = self._batches[at]
+    def _guilty(self, batch: Delivery, sightings: list[Sighting]) -> list[Any]:
         keys = list(dict.fromkeys(batch.keys or ()))
 
         def shows(loaded: list[Field]) -> bool:
@@ -230,7 +240,7 @@ class _Search:
 
         # A row that is loaded with random changes may have taken the offender from another, as a mosaic does.
         # Then other rows show it now and then too, or it is gone once they have pushed it out of a cache.
-        passed = [key for each in self._passed(at) for key in each.keys or ()]
+        passed = [key for each in self._passed(len(self._batches) - 1) if each is not batch for key in each.keys or ()]
         others = [key for key in keys if key not in found] or passed
         if not others and len(keys) > 1:
             return []
@@ -242,8 +252,8 @@ class _Search:
         return found if is_steady and not showings(others, _TRIES) else []
 
 
-def _for_a_while(items: Any) -> Iterator[Any]:
-    end = time.monotonic() + _SPARE_SECONDS
+def _for_a_while(items: Any, seconds: float = _SPARE_SECONDS) -> Iterator[Any]:
+    end = time.monotonic() + seconds
     return itertools.takewhile(lambda _: time.monotonic() < end, items)
 
 

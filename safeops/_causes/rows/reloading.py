@@ -46,15 +46,17 @@ class Reloader:
     def random_state(self) -> tuple[Any, Any, Any]:
         return random.getstate(), np.random.get_state(), self.loaders.random_state()
 
-    @contextlib.contextmanager
-    def random_streams_kept(self) -> Iterator[None]:
-        pythons, numpys, frameworks = self.random_state()
-        try:
-            yield
-        finally:
-            random.setstate(pythons)
-            np.random.set_state(numpys)
-            self.loaders.set_random_state(frameworks)
+
+@contextlib.contextmanager
+def random_streams_kept(get_state: Callable[[], Any], set_state: Callable[[Any], None]) -> Iterator[None]:
+    """Those of Python, of NumPy, and of the framework whose two functions are given."""
+    pythons, numpys, frameworks = random.getstate(), np.random.get_state(), get_state()
+    try:
+        yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        set_state(frameworks)
 
 
 Job = Callable[[Reloader], Result]
@@ -69,7 +71,7 @@ def run(job: Job[Result], reloader: Reloader, turns: Sequence[Any]) -> Result:
             if not turn.acquire(timeout=reloader.seconds_left()):
                 raise TimeoutError
             stack.callback(turn.release)
-        stack.enter_context(reloader.random_streams_kept())
+        stack.enter_context(random_streams_kept(reloader.loaders.random_state, reloader.loaders.set_random_state))
         try:
             return _on_a_thread(job, reloader)
         except TimeoutError:
@@ -121,9 +123,7 @@ def _serve(job: Job[Any], reloader: Reloader, sender: Any) -> None:
         signal.signal(number, signal.SIG_DFL)
     try:
         with nesting.unguarded():
-            reloader.loaders.become_worker(reloader.source)
-            if reloader.source.start_worker is not None:
-                reloader.source.start_worker(0)
+            reloader.loaders.become_worker(reloader.source, 0)
             result = job(reloader)
     except Exception as error:  # the user's own error may not pickle
         result = TimeoutError() if isinstance(error, TimeoutError) else RuntimeError(repr(error))

@@ -9,6 +9,7 @@ from safeops._core import catalog
 from safeops._core.checks.violations import Violation
 
 _POSITION_TABLE = re.compile(r"(^|[._])(wpe|pos|positions?|positional)($|[._])")
+_TYPE_TABLE = re.compile(r"token_type")
 _DIVERGED = "NaN usually comes from an earlier overflow or a diverged model; look at what produced it."
 _BY_KIND = {
     "batch_index": "Column 0 of each box is the number of its image within this batch.",
@@ -19,7 +20,7 @@ _BY_KIND = {
     "row_total": "Every entry of this row is zero, as when a mask or a filter removes all choices.",
     "soft_target": "Targets are 0 or 1, or between. Class ids need one_hot first.",
     "box": "NMS runs, but a NaN can keep duplicates or drop good boxes. The model may have diverged.",
-    "gradient": "The loss can be finite where its gradient is not, as with sqrt, norm or log at 0.",
+    "gradient": "Check the loss first. If that is finite, look for sqrt, norm or log at 0, or for an overflow.",
     "loss": "The inputs held no NaN, so look in the loss for an overflow, log(0) or a division by zero.",
     "first_pointer": "Pointers start at 0. After slicing, subtract the first pointer from them all.",
     "last_pointer": "The last pointer is the number of stored values. After slicing, subtract the first from them all.",
@@ -33,6 +34,8 @@ _BY_KIND = {
 
 def hint(op: str, violation: Violation, module: str | None) -> str:
     kind, value = violation.rule.kind, violation.value
+    if (op, kind) == ("scan", "loss"):
+        return ""  # nothing is known of its inputs
     if kind in _BY_KIND:
         return _BY_KIND[kind]
     if kind == "weight":
@@ -47,6 +50,8 @@ def hint(op: str, violation: Violation, module: str | None) -> str:
         return text
     if kind == "probability":
         return _probability_hint(violation)
+    if kind in ("id", "index") and (too_long := _too_long(violation, module)):
+        return too_long
     if kind == "id":
         return _id_hint(violation, module)
     if kind == "index":
@@ -66,12 +71,24 @@ def _probability_hint(violation: Violation) -> str:
     return "These look like logits. Apply sigmoid first, or use the loss that takes logits."
 
 
+def _too_long(violation: Violation, module: str | None) -> str | None:
+    """Positions count up along a sequence, from 0 or, as in BART and RoBERTa, from 2."""
+    size, shape = violation.rule.high, violation.shape
+    fitting = violation.position[-1] if shape else 0
+    counts_up = bool(shape) and violation.value == size and fitting > 0 and 0 <= size - fitting <= 2
+    ends_each_row = len(shape) > 1 and fitting == shape[-1] - 1 >= 8 and violation.offenders == math.prod(shape[:-1])
+    is_named = violation.value >= size and _POSITION_TABLE.search(module or "")
+    if counts_up and (violation.consecutive or ends_each_row or is_named):
+        limit = f"table's {size} positions" if fitting == size else f"{fitting} positions that fit"
+        return f"The sequence is longer than the {limit}. Truncate it."
+    return "The sequence is longer than this table of positions allows. Truncate it." if is_named else None
+
+
 def _id_hint(violation: Violation, module: str | None) -> str:
     if violation.value < 0:
         return "A negative id is usually padding or an ignored label. Replace it with a real id first."
-    positions = violation.consecutive and violation.value == violation.rule.high == violation.position[-1]
-    if positions or _POSITION_TABLE.search(module or ""):
-        return f"The sequence is longer than the table's {violation.rule.high} positions. Truncate it."
+    if _TYPE_TABLE.search(module or ""):
+        return "The model has fewer token types than the tokenizer gives. Leave token_type_ids out."
     if violation.value == violation.rule.high:
         return "The id equals the table's size. If tokens were added, resize the embedding."
     return "The table is too small for these ids. Check that the vocabulary matches the model."

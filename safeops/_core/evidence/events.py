@@ -17,6 +17,7 @@ from safeops._core.settings import Settings
 # The other kinds are remedies, which may fire on every call.
 _REPEATS = {"fault": logging.INFO, "skip": logging.INFO, "suspect": logging.DEBUG}
 MOST_DROPPED = 200  # samples that the summary lists
+LENGTH_ATTRIBUTE = "_dataset_length"  # of an error that names samples
 
 
 def record(
@@ -43,8 +44,8 @@ def record(
         event = state.history.events.setdefault(key, new)
         first = event is new  # or another thread's came first
     event.count += 1
-    if kind == "skip" and isinstance(error, BadInputError) and len(state.history.dropped) <= MOST_DROPPED:
-        state.history.dropped.update(dict.fromkeys(error.samples))
+    if isinstance(error, BadInputError):
+        _note_samples(kind, error)
     message = describe() if kind in _REPEATS and not first else event.message
     sources = state.settings_in_force() if settings is None else [settings]
     if kind == "skip" and settings is not None:  # the dropped step is also that of each scope that ran in it
@@ -53,11 +54,21 @@ def record(
     for path in dict.fromkeys(paths) if len(paths) > 1 else paths:
         count = state.history.counts[path, key] = state.history.counts.get((path, key), 0) + 1
         if count == 1 or kind in _REPEATS:
-            _write(path, key, message=message, **_details(error), **({"dump": dump} if dump else {}))
+            _write(path, key, message=message, **details(error), **({"dump": dump} if dump else {}))
     if first:
         _announce(key, message, asked)
     elif kind in _REPEATS:
         _log(_REPEATS[kind], key, message)
+
+
+def _note_samples(kind: str, error: BadInputError) -> None:
+    """A dropped step has one error, but each of its batches may have had a fault."""
+    history = state.history
+    step, samples = history.refused
+    samples = [*(samples[-MOST_DROPPED:] if step == state.step else ()), *error.samples]
+    history.refused = (state.step, samples)
+    if kind == "skip" and len(history.dropped) <= MOST_DROPPED:
+        history.dropped.update(dict.fromkeys(samples))
 
 
 def _announce(key: Key, message: str, asked: bool) -> None:
@@ -82,11 +93,13 @@ def _log(level: int, key: Key, message: str) -> None:
         console.log(level, f"{_when()} {message}", line, rank=ranks.rank(), step=state.step, kind=kind, op=op)
 
 
-def _details(error: Exception | None) -> dict[str, Any]:
+def details(error: Exception | None) -> dict[str, Any]:
     if not isinstance(error, BadInputError):
         return {}
     names = ("argument", "value", "position", "valid", "device", "module")
     samples = {"samples": error.samples} if error.samples else {}
+    if vars(error).get(LENGTH_ATTRIBUTE) is not None:
+        samples[report.LENGTH] = vars(error)[LENGTH_ATTRIBUTE]
     return {**{name: getattr(error, name) for name in names}, "offenders": error.count, **samples}
 
 

@@ -30,4 +30,5 @@ class History:
         self.counts: dict[tuple[str, Key], int] = {}  # by report, since scopes may each have their own
         self.written: dict[tuple[str, Key], int] = {}  # the count on each one's last line
         self.dropped: dict[object, None] = {}  # the samples that `skip` dropped steps for, in order
+        self.refused: tuple[int, list[object]] = (0, [])  # the latest step with a fault, and its samples
         self.said: set[object] = set()  # the subjects that the console mentions only once

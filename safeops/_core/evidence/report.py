@@ -1,15 +1,19 @@
-"""Append to a report: a JSON Lines file that many processes share. docs/evidence.md gives the format."""
+"""Write and read a report: a JSON Lines file that many processes share. docs/evidence.md gives the format."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
 from typing import Any
 
+from safeops._core.errors import ConfigError
 from safeops._core.evidence import console, ranks, stored
 
 FORMAT = 1
+LENGTH = "dataset_length"
+SCAN_BEGAN = "scan"  # the kind of a scan's first line
 _PATIENCE = 1.0  # seconds; a writer that was suspended while it held the lock must not stall the job
 
 
@@ -19,6 +23,34 @@ def write(path: str, fields: dict[str, Any]) -> None:
         _append(path, stored.encode({"format": FORMAT, **ranks.stamp(), **fields}) + b"\n")
     except (OSError, ValueError, ImportError) as error:
         console.trouble(path, f"safeops cannot write its report to {path} ({console.reason(error)}). The run goes on.")
+
+
+def lines(file: io.BufferedReader) -> Iterator[dict[str, Any]]:
+    """Without any line that a kill has torn. An editor may have saved the file in another encoding."""
+    import json
+
+    for text in io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace"):
+        try:
+            line = json.loads(text)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(line, dict) and isinstance(line.get("kind"), str) and "format" in line:
+            if line["format"] != FORMAT:
+                raise ConfigError(f"this report has format {line['format']!r}, which needs a later safeops.")
+            yield line
+
+
+def read(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+    name, count = os.fspath(path), 0
+    try:
+        with open(os.path.expanduser(name), "rb") as file:
+            is_empty = not file.peek(1)
+            for count, line in enumerate(lines(file), 1):  # noqa: B007 - the count is read below
+                yield line
+    except OSError as error:
+        raise ConfigError(f"the report {name!r} cannot be read ({console.reason(error)}).") from None
+    if not (count or is_empty):
+        raise ConfigError(f"{name!r} is not a safeops report.")
 
 
 def _append(path: str, line: bytes) -> None:

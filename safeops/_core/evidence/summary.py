@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from safeops._core.evidence import console, events, ranks
+from safeops._core.evidence.digest import counted, in_order
 from safeops._core.evidence.history import Event
 from safeops._core.runtime import location
 from safeops._core.runtime.state import state
@@ -34,12 +35,12 @@ def _text(happened: Sequence[Event]) -> str:
     ranked = sorted(groups.values(), key=lambda group: (_GRAVEST_FIRST.index(group[0].kind), -_total(group)))
     rows = [_row(group) for group in ranked[:_MOST_ROWS]]
     widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = [f"safeops summary ({_who()}): {_counted(_total(happened), 'event')}"]
+    lines = [f"safeops summary ({_who()}): {counted(_total(happened), 'event')}"]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if rest := [event for group in ranked[_MOST_ROWS:] for event in group]:
-        lines.append(f"  and {_counted(_total(rest), 'other event')}; SAFEOPS_REPORT lists them all")
+        lines.append(f"  and {counted(_total(rest), 'other event')}; SAFEOPS_REPORT lists them all")
     if dropped := list(state.history.dropped):
-        shown = sorted(dropped[: events.MOST_DROPPED], key=lambda index: (isinstance(index, str), index))
+        shown = in_order(dropped[: events.MOST_DROPPED])
         more = " and more; SAFEOPS_REPORT lists them all" if len(dropped) > len(shown) else ""
         lines.append(f"  steps were dropped for these dataset indices: {shown}{more}")
     return "\n".join(lines)
@@ -47,8 +48,8 @@ def _text(happened: Sequence[Event]) -> str:
 
 def _row(group: Sequence[Event]) -> tuple[str, ...]:
     busiest = max(group, key=lambda event: event.count)
-    others = f" and {_counted(len(group) - 1, 'other line')}" if len(group) > 1 else ""
-    times = _counted(_total(group), "time")
+    others = f" and {counted(len(group) - 1, 'other line')}" if len(group) > 1 else ""
+    times = counted(_total(group), "time")
     # The mode decides what becomes of bad input, but no mode mends it.
     advice = "" if busiest._setting == "SAFEOPS_MODE" else f"to change: {busiest._setting}"
     return busiest.kind, busiest.op, times, f"at {busiest.where}{others}", advice
@@ -63,7 +64,3 @@ def _who() -> str:
 
 def _total(group: Sequence[Event]) -> int:
     return sum(event.count for event in group)
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

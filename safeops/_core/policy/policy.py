@@ -25,6 +25,9 @@ class Policy:
         self.settings = settings
         self.mode = MODES[settings.mode]
         self.traces = self.mode.guards and settings.trace == "nan"
+        self.reads_gradients = self.traces or (self.mode.guards and settings.gradients == "finite")
+        self.stops_steps = self.mode.waits or self.reads_gradients
+        """Whether each optimizer step must first be admitted."""
         self.patches = patches.load(settings.patches) if self.mode.guards else ()
         if self.mode.guards:
             allowed = (*catalog.OPS, catalog.COMPILED, *(patch.name for patch in self.patches))

@@ -32,7 +32,7 @@ def _policy(base: settings.Settings, options: Mapping[str, Any]) -> Policy:
 def _changed() -> None:
     active = [scope.policy for scope in (innermost.get(), state.process) if scope]
     policies = (*active, *state.lingering, *state.scope_policies())
-    state.waits = bool(any(policy.mode.waits for policy in policies) or state.declared_skip or state.busy)
+    state.waits = bool(any(policy.stops_steps for policy in policies) or state.declared_skip or state.busy)
     state.waits |= state.late
     for training in state.training.values():
         training.follow_policy()
@@ -108,6 +108,20 @@ def _linger(policy: Policy) -> None:
     if state.process is None:
         state.outside = Scope(policy, state.ledger_groups[policy.mode], checks=False)
     state.drop_plans()
+
+
+@contextmanager
+def leaving_no_remedies() -> Iterator[None]:
+    """For scopes that hold their own backward passes, so that nothing of theirs need stay on afterwards."""
+    lingering = state.lingering
+    try:
+        yield
+    finally:
+        state.lingering = lingering
+        if state.process is None and state.outside is not None and state.outside.policy not in lingering:
+            earlier = (Scope(last, state.ledger_groups[last.mode], checks=False) for last in lingering)
+            state.outside = next(earlier, None)
+        state.drop_plans()
 
 
 def _open(scope: Scope) -> Token[Scope | None]:

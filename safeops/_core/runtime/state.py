@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,14 @@ from safeops._core.runtime.modes import MODES, Mode
 from safeops._core.runtime.records import Waiting
 from safeops._core.runtime.signals import ACTIVE, GENERATION, NEWS, TAINTED, Unread, signals
 from safeops._core.runtime.sites import Fault, Sites
+
+
+class Rehearsal(enum.IntEnum):
+    """Whether a scan is running steps. It expects their faults, so those are no events."""
+
+    NONE = 0
+    SILENT = 1
+    EXPLAINED = 2  # their causes are still looked into
 
 
 class Scope(NamedTuple):
@@ -129,6 +138,7 @@ class State:
         self.on_waiting_check: list[Callable[[int, Any], None]] = []
         """Called with the order and the bound of each check that Python leaves on a device, if its policy traces."""
         self.debugger: Debugger  # set before any policy that watches kernels comes into force
+        self.rehearsal = Rehearsal.NONE
         self.sites = Sites()
         self.clock: Iterator[int] = itertools.count()
         """Numbers the checks that wait, so that the first fault wins."""

@@ -52,8 +52,8 @@ class PaddleLoaders(Loaders):
     def to_tensor(self, array: Any) -> Any:
         return paddle.to_tensor(array, place=paddle.CPUPlace())
 
-    def become_worker(self, source: Source) -> None:
-        worker._worker_info = worker.WorkerInfo(id=0, num_workers=source.workers, dataset=source.dataset, seed=0)
+    def prepare_worker(self, source: Source, number: int) -> None:
+        worker._worker_info = worker.WorkerInfo(id=number, num_workers=source.workers, dataset=source.dataset, seed=0)
 
     def random_state(self) -> Any:
         return paddle.framework.core.default_cpu_generator().get_state()
@@ -62,7 +62,7 @@ class PaddleLoaders(Loaders):
         paddle.framework.core.default_cpu_generator().set_state(saved)
 
 
-_LOADERS = PaddleLoaders()
+LOADERS = PaddleLoaders()
 
 
 class _Draws:
@@ -92,7 +92,7 @@ def _fetch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _begin(iterator: Any) -> None:
     # With several places, one step takes several batches.
     if loading.is_on() and paddle.in_dynamic_mode() and len(iterator._places) == 1:
-        feed = loading.begin(iterator, _LOADERS)
+        feed = loading.begin(iterator, LOADERS)
         if iterator not in _out_of_step and not issubclass(type(iterator._dataset), paddle.io.IterableDataset):
             iterator._sampler_iter = _Draws(iterator._sampler_iter, feed, not iterator._num_workers)
 

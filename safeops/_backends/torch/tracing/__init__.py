@@ -29,11 +29,12 @@ def install() -> None:
 
 @functools.cache
 def _install_tracer() -> None:
-    from safeops._backends.torch.tracing import attachment, tracer
+    from safeops._backends.torch.tracing import attachment, foreign, tracer
 
     state.explainers.append(functools.partial(_for_non_finite, tracer.explain))
     state.on_waiting_check.append(tracer.note_check)
     attachment.install()
+    foreign.install()
 
 
 def prepare(policy: Policy) -> None:

@@ -41,12 +41,16 @@ def _roots(candidates: Any) -> list[Module]:
     return [model for key, model in found.items() if key not in inner and any(True for _ in model.parameters())]
 
 
+def in_sight() -> list[Module]:
+    return _roots(_variables())
+
+
 def _models(values: Any) -> list[Module]:
     """Those that the values are computed from, or else those that are running, or else all that are in sight."""
-    in_sight = _roots(_variables())
+    seen = in_sight()
     leaves = passes.leaves([passes.Pass(values, {})]) if isinstance(values, Tensor) else {}
-    fed = [model for model in in_sight if any(id(weight) in leaves for weight in model.parameters())]
-    return fed or _roots(location.selves()) or in_sight
+    fed = [model for model in seen if any(id(weight) in leaves for weight in model.parameters())]
+    return fed or _roots(location.selves()) or seen
 
 
 def _weights(model: Module) -> Iterator[tuple[str, Tensor, bool]]:

@@ -15,9 +15,9 @@ from safeops._backends.torch.training import loader, optimizer, scaler
 from safeops._backends.torch.training.skip import buffers, phase
 from safeops._backends.torch.training.steps import STEPS
 from safeops._core import patching
+from safeops._core.policy.policy import Policy
 from safeops._core.runtime import nesting, workers
 from safeops._core.runtime.installation import attempt
-from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
 
 _Original = Callable[..., Any]
@@ -83,10 +83,10 @@ def _install_for_skipping() -> None:
         patching.wrap(internals.loader_iterator(), "__next__", phase.loading)
 
 
-def prepare(mode: Mode) -> None:
-    if mode.waits:
+def prepare(policy: Policy) -> None:
+    if policy.stops_steps:
         _install_for_waiting()
-    if mode.votes:
+    if policy.mode.votes:
         _install_for_skipping()
 
 

@@ -38,9 +38,10 @@ class TorchLoaders(Loaders):
     def to_tensor(self, array: Any) -> Any:
         return torch.from_numpy(array)
 
-    def become_worker(self, source: Source) -> None:
+    def prepare_worker(self, source: Source, number: int) -> None:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-        internals.set_worker_info(id=0, num_workers=source.workers, seed=torch.initial_seed(), dataset=source.dataset)
+        seed = torch.default_generator.manual_seed((torch.initial_seed() + number) % 2**63).initial_seed()
+        internals.set_worker_info(id=number, num_workers=source.workers, seed=seed, dataset=source.dataset)
 
     def random_state(self) -> Any:
         states = {"random": torch.get_rng_state().numpy()}
@@ -55,13 +56,13 @@ class TorchLoaders(Loaders):
             getattr(torch, name).set_rng_state(torch.from_numpy(values))
 
 
-_LOADERS = TorchLoaders()
+LOADERS = TorchLoaders()
 
 
 @forgiven(loading.HOOK)
 def _feed_of(iterator: Any, is_new_pass: bool = False) -> Feed | None:
     feed: Feed | None = batches.recent().feeds.get(iterator)
-    return loading.begin(iterator, _LOADERS) if (feed is None or is_new_pass) and loading.is_on() else feed
+    return loading.begin(iterator, LOADERS) if (feed is None or is_new_pass) and loading.is_on() else feed
 
 
 @forgiven(loading.HOOK)

@@ -136,9 +136,19 @@ def prepare_to_wait() -> None:
     _intercept_all()
 
 
+def _steps_taken(optimizer: Optimizer) -> int:
+    """torch also announces an optimizer whose state it has just loaded. That of Adam and its kin counts the steps."""
+    states = object.__getattribute__(optimizer, "__dict__").get("state")  # this runs none of the user's code
+    first = next(iter(dict.values(states)), None) if issubclass(type(states), dict) else None
+    count: Any = first.get("step") if type(first) is dict else None
+    is_number = type(count) is torch.Tensor and BACKEND.has_values(count) and count.numel() == 1
+    return int(count) if is_number or type(count) in (int, float) else 0
+
+
 @forgiven("optimizer")
 def _note_new(optimizer: Optimizer) -> None:
     _intercept(type(optimizer))
+    state.step = max(state.step, _steps_taken(optimizer))
     _stepped.clear()  # it may replace one that will never step again
     STEPS.optimizers.add(optimizer)
     if torch.distributed.is_available() and torch.distributed.is_initialized():

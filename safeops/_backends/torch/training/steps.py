@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.tracing import models
 from safeops._backends.torch.training import passes, weights
 from safeops._backends.torch.training.skip import buffers, modules, phase, ranks
 from safeops._backends.torch.training.skip.inheritance import Inheritance
@@ -145,11 +146,14 @@ class TorchSteps(Steps):
         others = [each for each in self.optimizers.own() if not any(self._feeds(backward, each) for backward in later)]
         return weights.gradients_of([optimizer, *others])
 
+    def own_gradients(self, optimizer: Optimizer) -> Pairs:
+        return weights.gradients_of([optimizer])
+
     def totals(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         return weights.totals(gradients)
 
     def name_of(self, weight: Tensor) -> str:
-        for model in phase.trained_models():
+        for model in (*phase.trained_models(), *models.in_sight()):
             for name, parameter in model.named_parameters():
                 if parameter is weight:
                     return str(name)

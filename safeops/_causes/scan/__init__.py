@@ -1,0 +1,1 @@
+"""`safeops.scan` and `safeops.without`: find every bad row of a dataset, and leave those rows out."""
