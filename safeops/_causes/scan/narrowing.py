@@ -20,7 +20,7 @@ EVERY_PART = "every part of them that was tried fails too, so the cause is in th
 COMBINATION = "each of them passes alone, so the cause is their combination, or chance"
 
 
-class Verdict(NamedTuple):
+class Narrowed(NamedTuple):
     bad: list[tuple[Any, Failure]]
     blameless: str | None = None
     """Why the batch fails, if that is no row's doing."""
@@ -32,13 +32,13 @@ class Narrowing:
         self._source, self._trials, self._clean = source, trials, list(clean)
         self._good: list[Any] = []  # the fewest rows that pass; they fill up any part that is smaller
 
-    def verdict(self, rows: list[Any], failure: Failure) -> Verdict:
+    def verdict(self, rows: list[Any], failure: Failure) -> Narrowed:
         likeliest = _likeliest(rows, failure) or 0
         self._good = self._passing_rows(rows[likeliest + 1 :] + rows[:likeliest])
         if not self._good:
-            return Verdict([], EVERY_PART)
+            return Narrowed([], EVERY_PART)
         bad = list(self._bad_among(rows, failure))
-        return Verdict(bad, None if bad else COMBINATION)
+        return Narrowed(bad, None if bad else COMBINATION)
 
     def _passing_rows(self, own: list[Any]) -> list[Any]:
         """The batch's own come first, since a collate function may need rows of like size."""
