@@ -34,7 +34,16 @@ def harmless(bound: Bound, source: Tensor, value: Number) -> Tensor:
         return _filled(source, bound.culprits(source, functools.partial(reading.comparable, rule)), value)
     stored = reading.stored(source)
     replaced = _in_range(rule, stored, value)
-    return replaced if stored is source else replaced.expand(source.shape)
+    return replaced if stored is source else _expanded(replaced, stored, source)
+
+
+def _expanded(replaced: Tensor, stored: Tensor, source: Tensor) -> Tensor:
+    """Beside a dimension that repeats, even the stride of one of size 1 decides the layout of an op's result."""
+    if 1 in source.shape:
+        room = torch.empty_like(stored)
+        if any(given and a != b for given, a, b in zip(source.stride(), replaced.stride(), room.stride())):
+            replaced = room.copy_(replaced)
+    return replaced.expand(source.shape)
 
 
 def _in_range(rule: Rule, values: Tensor, value: Number) -> Tensor:

@@ -7,6 +7,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -53,6 +54,16 @@ inline at::Tensor replaced(const Bound& bound, const at::Tensor& values) {
   at::Tensor kept = tested.clamp(least, most);
   const at::Tensor bad = kept.ne(tested);
   return (by_rows ? values.clone() : kept).masked_fill_(bad, harmless);
+}
+
+// Beside a dimension that repeats, even the stride of one of size 1 decides the layout of an op's result.
+inline at::Tensor replacement_for(const AppliedCheck& applied) {
+  const at::Tensor &given = applied.tensor, stored = stored_values(applied), found = replaced(applied.bound, stored);
+  if (!applied.bound.facts.repeats || !std::count(given.sizes().begin(), given.sizes().end(), 1)) return found;
+  const at::Tensor room = at::empty_like(stored);
+  for (int64_t dim = 0; dim < given.dim(); dim++)
+    if (given.stride(dim) && found.stride(dim) != room.stride(dim)) return room.copy_(found);
+  return found;
 }
 
 // For a capture that Python did not see begin. Only a recent torch can ask, and not every vendor answers.

@@ -206,7 +206,7 @@ class Gate : public c10::OperatorKernel {
     try {
       if (route.action == CHECK) return device.holds_now(applied);
       for (const AppliedCheck& each : applied)
-        if (needs_replacement(each)) substitute(each, replaced(each.bound, stored_values(each)), arguments);
+        if (needs_replacement(each)) substitute(each, replacement_for(each), arguments);
       if (ledger && device.check_later(stream, applied, ledger->number, route.warns))
         News::post(News::HAS_CHECKS, ledger->python.object);
     } catch (const std::exception& error) {

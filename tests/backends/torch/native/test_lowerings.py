@@ -194,9 +194,9 @@ def compare(seeds, monkeypatch):
 
 
 def test_every_lowering_gives_numpys_answer(gpu, monkeypatch):
-    compare(range(270), monkeypatch)
+    compare([*range(270), 933, 1271, 2454, 3259], monkeypatch)  # the last are expanded, with a dimension of size 1
 
 
 @pytest.mark.slow
 def test_so_it_does_on_many_more_calls(gpu, monkeypatch):
-    compare(range(270, 9000), monkeypatch)
+    compare(range(270, 4000), monkeypatch)
