@@ -5,7 +5,9 @@ from __future__ import annotations
 import traceback
 from typing import NamedTuple
 
+from safeops._core.checks.violations import Violation
 from safeops._core.errors import BadInputError
+from safeops._core.evidence.refusals import VIOLATION_ATTRIBUTE
 from safeops._core.runtime import location
 from safeops._core.runtime.location import Line
 from safeops._core.terminal import inert
@@ -15,15 +17,15 @@ _LONGEST_TEXT = 500
 
 class Failure(NamedTuple):
     error: BadInputError
-    share: float | None = None
-    """How far into the refused tensor the first offender was, from 0 to 1. Its row is likely as far into the batch."""
+    violation: Violation | None = None  # if a check refused it
 
 
 def failure(error: Exception, during: str) -> Failure:
     """Any other error than ours becomes a `BadInputError`, with `during` as its op."""
     if isinstance(error, BadInputError):
         attributes = dict(vars(error))
-        return Failure(type(error)(*error.args, **attributes), attributes.get("_share"))
+        violation = attributes.pop(VIOLATION_ATTRIBUTE, None)
+        return Failure(type(error)(*error.args, **attributes), violation)
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
     where = str(location.joined(*location.chosen(Line(frame.f_code.co_filename, at) for frame, at in frames)).user)
     text = inert(" ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_TEXT])

@@ -82,4 +82,6 @@ class Narrowing:
 
 
 def _likeliest(rows: list[Any], failure: Failure) -> int | None:
-    return None if failure.share is None else min(int(failure.share * len(rows)), len(rows) - 1)
+    """The row that is as far into the batch as the first offender was into the refused tensor."""
+    violation = failure.violation
+    return None if violation is None else violation.offset * len(rows) // math.prod(violation.shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import sys
 from typing import Any, Callable
 
@@ -81,6 +82,10 @@ class Scan:
 
     def _narrow(self, narrowing: Narrowing, rows: list[Any], failure: Failure) -> bool:
         """Whether some row is to blame."""
+        if holders := failure.violation and self._source.annotated(failure.violation):
+            for sample in holders:
+                self._note(sample, copy.copy(failure.error))
+            return True
         verdict = narrowing.verdict(rows, failure)
         for row, (error, _) in verdict.bad:
             self._note(self._source.sample(row), error)

@@ -23,6 +23,7 @@ from safeops._causes.rows.datasets import Sample
 from safeops._causes.rows.loaders import Loaders, Source
 from safeops._causes.rows.reloading import Reloader
 from safeops._causes.scan.failures import Failure, failure
+from safeops._core.checks.violations import Violation
 from safeops._core.runtime.state import Rehearsal, state
 
 _SPREAD = 32
@@ -45,6 +46,10 @@ class RowSource(abc.ABC):
 
     @abc.abstractmethod
     def sample(self, row: Any) -> Sample: ...
+
+    def annotated(self, violation: Violation) -> list[Sample]:
+        """The rows that hold the refused value by the dataset's own annotations, if it has any."""
+        return []
 
     def far_apart(self) -> list[Any]:
         """A few rows from all over the data, if they can be had."""
@@ -172,6 +177,9 @@ class Indexed(RowSource):
     def sample(self, row: Any) -> Sample:
         found: Sample = self._ask("sample", row).result()
         return found
+
+    def annotated(self, violation: Violation) -> list[Sample]:
+        return datasets.annotated(self._reader.source.dataset, violation)
 
     def far_apart(self) -> list[Any]:
         return datasets.spread(self._reader.source, self._first_keys, _SPREAD)

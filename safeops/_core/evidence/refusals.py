@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from safeops._core.checks import messages
@@ -16,6 +15,8 @@ from safeops._core.evidence.causes import Refusal
 from safeops._core.runtime import nesting
 from safeops._core.runtime.state import Rehearsal, state
 from safeops._core.settings import Settings
+
+VIOLATION_ATTRIBUTE = "_violation"  # of an error that a scan will catch
 
 
 def record(
@@ -36,7 +37,7 @@ def record(
         for explain in () if suspect or state.rehearsal is Rehearsal.SILENT else state.explainers:
             explain(Refusal(error, site, violation, order, values, batch if folder else None))
     if state.rehearsal:
-        vars(error)["_share"] = violation.offset / math.prod(violation.shape)  # a clue to its row
+        vars(error)[VIOLATION_ATTRIBUTE] = violation
         return None if suspect else error
     suspect |= only_warn
     inputs = (inputs or Inputs())._replace(batch=batch)

@@ -162,6 +162,7 @@ for mosaic in (0.0, 1.0):
                 loss(batch)
             except safeops.BadIndexError as error:
                 print("refused", mosaic, error.samples, "5.png" in str(error))
+print("scanned", *safeops.scan(build_dataloader(dataset, 4, 0), loss))
 """
 
 
@@ -171,6 +172,7 @@ def test_ultralytics_gives_the_images_path_and_a_mosaic_moves_no_blame(tmp_path)
     output = output_of(run_script(tmp_path, ULTRALYTICS, MPLCONFIGDIR=str(tmp_path), **offline))
     refusals = {line.removeprefix("refused ") for line in output.splitlines() if line.startswith("refused ")}
     assert refusals == {"0.0 (5,) True", "1.0 (5,) True"}
+    assert output.splitlines()[-1] == "scanned 5"
 
 
 @pytest.mark.slow
