@@ -13,11 +13,12 @@ from safeops._core.evidence import digest, report
 from safeops._core.evidence.digest import counted
 
 _MOST_OTHERS = 10
+_LINE = re.compile(r'^\{(?=.*"format"\s*:)(?=.*"kind"\s*:)(?=.*"op"\s*:)', re.MULTILINE)
 
 
 def is_report(file: io.BufferedReader) -> bool:
-    start = file.peek(64)
-    return re.match(r'\s*\{\s*"format"\s*:', start.decode(json.detect_encoding(start), "ignore")) is not None
+    start = file.peek(4096)
+    return _LINE.search(start.decode(json.detect_encoding(start), "ignore")) is not None
 
 
 def summary(lines: Iterable[dict[str, Any]]) -> Iterator[str]:

@@ -29,14 +29,18 @@ def lines(file: io.BufferedReader) -> Iterator[dict[str, Any]]:
     """Without any line that a kill has torn. An editor may have saved the file in another encoding."""
     import json
 
-    for text in io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace"):
+    for number, text in enumerate(io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace"), 1):
         try:
             line = json.loads(text)
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError) as error:
+            if text.startswith("{") and text.rstrip(", \n").endswith("}"):  # it is whole, so someone has edited it
+                raise ConfigError(f"line {number} of the report is not JSON ({error}).") from None
             continue
         if isinstance(line, dict) and isinstance(line.get("kind"), str) and "format" in line:
             if line["format"] != FORMAT:
-                raise ConfigError(f"this report has format {line['format']!r}, which needs a later safeops.")
+                raise ConfigError(
+                    f"line {number} of the report has format {line['format']!r}, and this safeops reads 1."
+                )
             yield line
 
 

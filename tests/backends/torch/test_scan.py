@@ -236,6 +236,18 @@ def test_a_report_gives_the_rows_of_its_last_scan_however_it_was_saved(encoding,
     assert "2 bad rows of 64:\n  2 rows: label 7 is outside [0, 3) (cross_entropy); see 7, 9" in capsys.readouterr().out
 
 
+def test_an_edited_report_loses_no_row_in_silence(tmp_path, capsys):
+    path = tmp_path / "bad.jsonl"
+    safeops.scan(DataLoader(table(), 8), classifier()[1], report=path)
+    began, fault = (json.dumps(json.loads(line), sort_keys=True) for line in path.read_text().splitlines())
+    path.write_text(f"# checked\n{began}\n{fault}\n")
+    assert main(["explain", str(path)]) == 0
+    assert "1 bad row of 64" in capsys.readouterr().out
+    path.write_text(f"{began}\n{fault},\n")
+    with pytest.raises(safeops.ConfigError, match="line 2 of the report is not JSON"):
+        safeops.without(table(), path)
+
+
 @pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")
 def test_the_report_of_a_skip_run_leads_to_a_clean_one(tmp_path, capsys):
     path, subset = tmp_path / "run.jsonl", data.Subset(table(BAD_ROWS), range(4, 64))
