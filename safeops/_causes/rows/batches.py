@@ -90,7 +90,7 @@ class Feed:
 
 
 class Batch:
-    __slots__ = ("blamed", "copies", "draw", "excused", "feed", "number", "order", "size", "step", "thread")
+    __slots__ = ("blamed", "copies", "draw", "excused", "feed", "misses", "number", "order", "size", "step", "thread")
 
     def __init__(self, feed: Feed, draw: Draw | None, order: int, step: int) -> None:
         self.feed, self.draw, self.order, self.step = feed, draw, order, step
@@ -98,6 +98,7 @@ class Batch:
         self.copies: list[Field] = []
         """Its small tensors, if it has no indices by which to load it again."""
         self.size = draw.size if draw else 0
+        self.misses = 0  # the refusals that showed nothing in its loader while it was the latest batch
         self.blamed = False  # a refusal has named a sample of it
         self.excused = False  # it was in use at some refusal, so it may be bad although it was not refused
 

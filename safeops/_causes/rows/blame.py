@@ -27,6 +27,7 @@ SECONDS = 20.0  # for all the loading that one error causes; `skip`'s other rank
 _MOST_NAMED = 8
 _MOST_CANDIDATES = 64
 _MOST_LOADERS = 3
+_MOST_MISSES = 3
 _UNNAMED = "No sample is shown to be the cause"
 _GONE = "its loader is gone"
 
@@ -44,8 +45,16 @@ def explain(refusal: Refusal) -> None:
         return
     error, offence = refusal.error, Offence(refusal.violation, _checked(refusal))
     windows = in_use.windows(recent(), refusal.order, state.step, offence.spans_step)
+    # A server may refuse request after request, long after its last use of a loader.
+    windows = [window for window in windows if window.batches[-1].misses < _MOST_MISSES]
     live = [window for window in windows if window.reach][:_MOST_LOADERS]
-    ask = functools.partial(_ask, offence, refusal.to_dump is not None, time.monotonic() + SECONDS)
+    deadline = time.monotonic() + SECONDS
+
+    def ask(window: Window) -> _Finding:
+        finding = _ask(offence, refusal.to_dump is not None, deadline, window)
+        window.batches[-1].misses += finding.answer.match is None
+        return finding
+
     findings = list(map(ask, live[:1]))
     if not any(finding.is_annotated for finding in findings):
         findings += [finding for finding in map(ask, live[1:]) if finding.failure != _GONE]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import marshal
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ def keep(loaders: Loaders, drawn: Any, batched: bool) -> Draw | None:
     if kind is range:
         return Draw(LIST, drawn, 0)
     if kind is np.ndarray or kind is loaders.tensor:
-        fits = len(drawn.shape) < 2 and "int" in str(drawn.dtype).lower()
+        fits = len(drawn.shape) < 2 and _holds_integers(drawn)
         if kind is np.ndarray:
             copy = drawn.copy() if fits and drawn.nbytes <= MOST_BYTES else None
         else:
@@ -44,9 +45,7 @@ def keep(loaders: Loaders, drawn: Any, batched: bool) -> Draw | None:
         return None if copy is None else Draw(form, copy, 8 * (drawn.shape[0] if drawn.shape else 1))
     form, keys = (LIST, drawn) if kind is list or (batched and kind is tuple) else (ONE, [drawn])
     if keys and not _is_plain(keys[0]):
-        keys = [_number(loaders, key) for key in keys]
-        if None in keys:
-            return None
+        keys = _numbers(loaders, keys)
     with contextlib.suppress(ValueError):  # a later key is an object of the user's
         packed = marshal.dumps(keys, _MARSHAL_VERSION)
         return Draw(form, packed, len(packed)) if keys and len(packed) <= MOST_BYTES else None
@@ -58,12 +57,16 @@ def _is_plain(key: Any) -> bool:
     return kind is int or kind is str or (kind is tuple and all(map(_is_plain, key)))
 
 
-def _number(loaders: Loaders, key: Any) -> Any:
-    kind = type(key)
-    if kind is loaders.tensor:
-        key = None if key.shape else loaders.copy(key, 8)
-        return None if key is None else key.item()
-    return key.item() if issubclass(kind, np.integer) else None
+def _numbers(loaders: Loaders, keys: Any) -> list[int]:
+    """Empty unless all the keys are integers of NumPy's, or all are integer tensors on the host."""
+    first, kind = keys[0], type(keys[0])
+    is_tensor = kind is loaders.tensor and not first.shape and _holds_integers(first)
+    is_known = issubclass(kind, np.integer) or (is_tensor and loaders.copy(first, 8) is not None)
+    return list(map(int, keys)) if is_known and operator.countOf(map(type, keys), kind) == len(keys) else []
+
+
+def _holds_integers(array: Any) -> bool:
+    return "int" in str(array.dtype).lower()
 
 
 def as_drawn(loaders: Loaders, form: str, keys: list[Any]) -> Any:

@@ -62,6 +62,22 @@ def test_a_list_is_found_again_after_its_loader_has_gone():
     assert refusal([next(iter(DataLoader(rows, 64)))], "cpu").samples == (37,)
 
 
+def test_refusals_that_have_nothing_to_do_with_a_loader_soon_stop_reading_its_dataset():
+    class Counted(Rows):
+        def __getitem__(self, index):
+            reads[-1] += 1
+            return self.table[index]
+
+    safeops.enable()
+    reads, dataset = [0], Counted()
+    next(iter(DataLoader(dataset, 8)))
+    for _ in range(6):
+        reads.append(0)
+        with pytest.raises(safeops.BadIndexError):
+            F.one_hot(torch.arange(5), 2)
+    assert [count > 0 for count in reads[1:]] == [True] * 3 + [False] * 3
+
+
 class Mosaic(Rows):
     """Each sample takes the labels of three more rows: any, or like a cache, some of those loaded lately."""
 
