@@ -79,9 +79,9 @@ def test_the_error_of_a_distribution_gets_the_origin_and_an_unrelated_one_does_n
     safeops.enable(trace="nan")
     logits = nn.Linear(4, 2)(torch.full([2, 4], -1.0).log())
     with pytest.raises(ValueError, match=r"(?s)invalid values.*The NaN was born at .*: log of -1"):
-        torch.distributions.Categorical(logits=logits)
+        torch.distributions.Categorical(logits=logits, validate_args=True)  # torch.compile turns the default off
     with pytest.raises(ValueError) as caught:
-        torch.distributions.Normal(0.0, -1.0)
+        torch.distributions.Normal(0.0, -1.0, validate_args=True)
     assert not hasattr(caught.value, "__notes__")
 
 
