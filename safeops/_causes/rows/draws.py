@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import marshal
 import operator
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from safeops._causes.rows.loaders import Loaders
 
 MOST_BYTES = 4 * 2**20
 _MARSHAL_VERSION = 2  # later ones look for repeated objects, which takes longer than the copy
+_MANY_KEYS = 2**13
+_spare: collections.deque[bytearray] = collections.deque(maxlen=1)
 
 # The form in which the dataset gets the keys.
 ONE, LIST, ARRAY, TENSOR = "one", "list", "array", "tensor"
@@ -41,6 +46,8 @@ def keep(loaders: Loaders, drawn: Any, batched: bool) -> Draw | None:
             copy = drawn.copy() if fits and drawn.nbytes <= MOST_BYTES else None
         else:
             copy = loaders.copy(drawn, MOST_BYTES) if fits else None
+        if copy is not None and drawn.shape and drawn.shape[0] >= _MANY_KEYS:
+            copy = _in_reused_memory(copy if isinstance(copy, np.ndarray) else loaders.backend.to_numpy(copy))
         form = ONE if not drawn.shape else ARRAY if kind is np.ndarray else TENSOR
         return None if copy is None else Draw(form, copy, 8 * (drawn.shape[0] if drawn.shape else 1))
     form, keys = (LIST, drawn) if kind is list or (batched and kind is tuple) else (ONE, [drawn])
@@ -50,6 +57,19 @@ def keep(loaders: Loaders, drawn: Any, batched: bool) -> Draw | None:
         packed = marshal.dumps(keys, _MARSHAL_VERSION)
         return Draw(form, packed, len(packed)) if keys and len(packed) <= MOST_BYTES else None
     return None
+
+
+def _in_reused_memory(keys: NDArray[Any]) -> NDArray[Any]:
+    """A new block for each draw would scatter the heap, and the process would hold several times as much."""
+    memory = bytearray()
+    with contextlib.suppress(IndexError):
+        memory = _spare.pop()
+    if len(memory) != keys.nbytes:
+        memory = bytearray(keys.nbytes)
+    kept = np.frombuffer(memory, keys.dtype)
+    kept[:] = keys
+    weakref.finalize(kept, _spare.append, memory)
+    return kept
 
 
 def _is_plain(key: Any) -> bool:

@@ -1,5 +1,6 @@
 """After a fault, rows are loaded again: safely, by a deadline, and believed only as far as that proves anything."""
 
+import collections
 import contextlib
 import os
 import random
@@ -14,7 +15,8 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import safeops
-from safeops._causes.rows import blame
+from safeops._backends.torch.training.loader import LOADERS
+from safeops._causes.rows import blame, draws
 from tests.backends.torch.test_samples import BAD, CLASSES, candidates, refusal, sampled_loss, table
 
 
@@ -270,3 +272,10 @@ def test_a_stream_with_a_collate_function_of_its_own_gives_the_batch_and_no_row(
     safeops.enable()
     loader = DataLoader(Stream(), 8, collate_fn=lambda rows: data.default_collate(rows[::-1]))
     assert "from batch 4, at batch[1][2]" in str(refusal(loader, "cpu"))
+
+
+def test_large_draws_that_reuse_memory_keep_their_own_keys():
+    kept = collections.deque(maxlen=3)
+    for start in range(8):
+        kept.append((start, draws.keep(LOADERS, torch.arange(start, start + 10_000), batched=False)))
+        assert all(draw.keys(LOADERS) == list(range(first, first + 10_000)) for first, draw in kept)
