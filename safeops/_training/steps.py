@@ -51,6 +51,7 @@ class Steps:
         The optimizers that follow one backward pass share a vote. `undo` takes back what the step has done so far.
         `judge` is False where gradients that are not finite are someone else's to deal with, such as a loss scaler.
         """
+        state.trainers[optimizer] = weakref.ref(state.caller())
         policy = state.skip_policy()
         if policy is None and judge:
             self._look_at_gradients(optimizer)
@@ -143,10 +144,6 @@ class Steps:
         return Round()
 
     def has_peers(self) -> bool:
-        return False
-
-    def is_differentiable(self, inputs: Any) -> bool:
-        """Whether a call with these arguments becomes part of a backward pass."""
         return False
 
     def step_follows(self, inputs: Any = None) -> bool:

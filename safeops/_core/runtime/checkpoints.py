@@ -23,10 +23,11 @@ def settle(ledger: Ledger) -> None:
     with ledger.lock, nesting.at_level(nesting.REWRITING):
         if not all(backend.may_sync(catalog.device_type(device)) for backend, device in _devices(ledger)):
             return
-        held, records, inputs, confirmations = ledger.held, ledger.records, ledger.inputs, ledger.confirmations
+        records, inputs, confirmations = ledger.records, ledger.inputs, ledger.confirmations
         _policies = ledger.policies  # kept until its faults have been worded
         ledger.clear()
-        state.busy.discard(ledger)
+        if not (ledger.held or ledger.owed):
+            state.busy.discard(ledger)
         state.replacements.clear()
         try:
             faults = [fault for record in records.values() for fault in record.faults()]
@@ -39,8 +40,6 @@ def settle(ledger: Ledger) -> None:
         if any(KINDS[fault.violation.rule.kind].harmless is not None for fault in faults):
             state.tainted = True
         state.unread.discard(ledger)
-        if held:
-            hold(ledger, *held)
         for suspected in _firsts(faults):
             fault = confirmations[suspected.order]() if suspected.order in confirmations else suspected
             error = fault and refusals.record(
@@ -59,34 +58,66 @@ def hold(ledger: Ledger, order: int, error: SafeOpsError) -> None:
     with ledger.lock:
         if ledger.held is None or order < ledger.held[0]:
             ledger.held = (order, error)
+        ledger.unseen = ledger.unseen or error
         state.busy.add(ledger)
 
 
 def first_fault(ledgers: Iterable[Ledger]) -> SafeOpsError | None:
-    """Empty the ledgers, and return the first fault among them."""
-    faults = []
+    """Empty the ledgers, and return the first fault among them.
+
+    Another owner's fault is left for that owner too, and for each other trainer, who may have used its result.
+    """
+    faults, caller = [], state.caller()
     for ledger in ledgers:
         with ledger.lock:
             settle(ledger)
-            if ledger.held is not None and not any(_devices(ledger)):
-                faults.append(ledger.held)
-                ledger.held = None
+            if any(_devices(ledger)):
+                continue
+            held, owed, owner = ledger.held, ledger.owed, ledger.owner()
+            ledger.held = ledger.unseen = None
+            if owner is caller or ledger.is_orphaned():
+                ledger.owed = None
                 state.busy.discard(ledger)
-    return min(faults, key=lambda entry: entry[0])[1] if faults else None
+        faults += [held, owed] if owner is caller else [held]
+        if held and owner is not caller:
+            for heir in filter(None, {owner, *trainers()} - {caller}):
+                _owe(ledger.group.ledger(heir), held)
+    return min(filter(None, faults), key=lambda entry: entry[0], default=(0, None))[1]
+
+
+def _owe(ledger: Ledger, fault: tuple[int, SafeOpsError]) -> None:
+    with ledger.lock:
+        if not ledger.is_orphaned():
+            ledger.owed = ledger.owed or fault
+            state.busy.add(ledger)
+
+
+def trainers() -> list[Any]:
+    """The owners that step an optimizer, and still run."""
+    found = (state.trainers.get(optimizer, type(None))() for optimizer in state.trainers)
+    return [owner for owner in found if owner is not None and not owner.done()]
+
+
+def step_answers_for(owner: Any) -> bool:
+    """Any thread may have fed the caller's step. One that steps another optimizer answers for itself."""
+    return owner is state.caller() or owner not in trainers()
 
 
 def pending(*, votes: bool = False, step: bool = False) -> list[Ledger]:
     """The caller's own ledgers that hold anything: those of `skip`, or those of the other modes.
 
-    A step also answers for threads that have ended after a share of its forward pass.
+    With `step`, all that its optimizer step answers for.
     """
     busy = [ledger for ledger in list(state.busy) if ledger.group.mode.votes == votes]
     owner = state.owner() if busy else None
+    own = [ledger for ledger in busy if owner is not None and ledger.owner() is owner]
+    others = (ledger for ledger in busy if step and ledger not in own and _has_news(ledger))
+    return own + [ledger for ledger in others if step_answers_for(ledger.owner())]
 
-    def is_inherited(ledger: Ledger) -> bool:
-        return step and (votes or ledger.feeds_gradients) and ledger.is_orphaned()
 
-    return [ledger for ledger in busy if (owner is not None and ledger.owner() is owner) or is_inherited(ledger)]
+def _has_news(ledger: Ledger) -> bool:
+    """False if all that it holds is a fault that waits for its owner alone."""
+    return ledger.held is not None or ledger.owed is None or any(_devices(ledger))
 
 
 def _sweep() -> None:
@@ -96,13 +127,13 @@ def _sweep() -> None:
         orphans.sort(key=lambda ledger: ledger.number)
         fault = first_fault(orphans[: _MOST_ORPHANS // 2])
         if fault is not None:
-            orphans[0].feeds_gradients = False
             hold(orphans[0], 0, fault)
 
 
 def ledger_in(group: LedgerGroup, owner: Any) -> Ledger:
     if id(owner) not in group.ledgers and len(state.busy) > _MOST_ORPHANS:
         _sweep()
+    state.callers[owner] = None
     return group.ledger(owner)
 
 
@@ -147,15 +178,30 @@ def check(*, step: bool = False) -> None:
 
 
 def _prompt() -> list[Ledger]:
-    """The caller's ledgers whose faults raise at a read."""
-    return [ledger for ledger in pending() if ledger.group.mode.is_prompt]
+    """The ledgers whose faults raise at the caller's read. If it computes nothing itself, it reads others' results."""
+    owner = state.owner()
+    ledgers = pending() if owner is None or owner in state.callers else list(state.busy)
+    return [ledger for ledger in ledgers if ledger.group.mode.is_prompt]
+
+
+def _refuse_read(ledgers: list[Ledger]) -> None:
+    """Another owner's fault raises at one such read, and stays for that owner's own checkpoint."""
+    caller, found = state.caller(), None
+    refuse(first_fault([ledger for ledger in ledgers if ledger.owner() is caller]))
+    for ledger in ledgers:
+        if ledger.owner() is not caller:
+            with ledger.lock:
+                settle(ledger)
+                found, ledger.unseen = found or ledger.unseen, None
+    refuse(found)
 
 
 def _shows_fault(ledger: Ledger) -> bool | None:
     """Whether a fault is already known, or None if it takes a wait to tell."""
     natives = state.native_records.values()
     shown = [native.shows_fault(ledger, device) for native in natives for device in native.devices(ledger)]
-    return True if ledger.held or any(shown) else None if ledger.records or None in shown else False
+    known = (ledger.held or ledger.owed) if ledger.owner() is state.caller() else ledger.unseen
+    return True if known or any(shown) else None if ledger.records or None in shown else False
 
 
 def before_read(*, blocking: bool = True) -> None:
@@ -169,7 +215,7 @@ def before_read(*, blocking: bool = True) -> None:
         state.adopt_launches(blocking)
     ledgers = _prompt() if state.busy else []
     if blocking or any(_shows_fault(ledger) is not False for ledger in ledgers):
-        return refuse(first_fault(ledgers))
+        return _refuse_read(ledgers)
     for ledger in ledgers:
         ledger.is_on_its_way = True
 
@@ -181,18 +227,18 @@ def after_read() -> None:
     if state.adopt_launches:
         state.adopt_launches(False)
     if state.busy:
-        refuse(first_fault(filter(_shows_fault, _prompt())))
+        _refuse_read(list(filter(_shows_fault, _prompt())))
 
 
 def on_their_way() -> list[Ledger]:
-    """The caller's ledgers whose results a copy is bringing to the host."""
-    return [ledger for ledger in pending() if ledger.is_on_its_way] if state.busy else []
+    """The ledgers whose results the caller's copy is bringing to the host."""
+    return [ledger for ledger in (*pending(), *_prompt()) if ledger.is_on_its_way] if state.busy else []
 
 
 def after_arrival(ledgers: Iterable[Ledger]) -> None:
     """Those results have reached the host, and the caller will use them. Their owner still gets the fault too."""
     after_read()
-    for ledger in filter(_shows_fault, ledgers):
+    for ledger in (each for each in ledgers if each.held or each.owed or _shows_fault(each)):
         settle(ledger)
-        if held := ledger.held:
+        if held := ledger.held or ledger.owed:
             raise held[1]

@@ -29,6 +29,8 @@ class _FailureStatus:
 def _end(in_worker: bool = False) -> None:
     """The last checkpoint, then the summary. A forked worker never clears `sys`, so it leaves at once."""
     try:
+        for ledger in list(state.busy):
+            ledger.owed = None  # it has already stopped a step
         fault = checkpoints.take(list(state.busy))
         if fault is not None:
             shown = "".join(traceback.format_exception(type(fault), fault, None)).rstrip()

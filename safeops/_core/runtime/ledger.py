@@ -26,12 +26,15 @@ class Ledger:
         self.number = next(_numbers)
         """The number that identifies this ledger in C++."""
         self.lock = threading.RLock()
-        self.feeds_gradients = False
-        """One of its calls was differentiable, so a step on another thread may depend on it."""
+        self.held: tuple[int, SafeOpsError] | None = None  # with its order
+        self.unseen: SafeOpsError | None = None
+        """A fault that no read by another owner has raised yet."""
+        self.owed: tuple[int, SafeOpsError] | None = None
+        """A fault that someone else has answered for. It waits for this ledger's owner alone."""
         self.clear()
 
     def clear(self) -> None:
-        self.held: tuple[int, SafeOpsError] | None = None  # with its order
+        """Forget the checks. The faults that they found stay."""
         self.records: dict[tuple[Backend, str], Record] = {}
         self.inputs: dict[int, Inputs] = {}  # copies for a dump, by the order of their check
         self.confirmations: dict[int, Callable[[], Fault | None]] = {}  # these find the fault that a check hints at

@@ -17,12 +17,15 @@ class Owner:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.owner = Owner()
+        self.principal: Any = None  # the owner whose optimizer step this thread is taking
 
 
 thread = _Thread()
 
 
 def running() -> Any:
+    if thread.principal is not None:
+        return thread.principal
     asyncio = sys.modules.get("asyncio.tasks")
     loop = asyncio and sys.modules["asyncio.events"]._get_running_loop()
     return (asyncio and loop and asyncio.current_task(loop)) or thread.owner

@@ -197,9 +197,6 @@ def _split(backend: Backend, bounds: Sequence[Bound]) -> tuple[list[Bound], dict
 
 def _defer(call: Call, ledger: Ledger, suspects: Sequence[Bound], later: dict[str, list[Bound]]) -> Replacements:
     replacements: Replacements = {}
-    training = state.training.get(call.backend.name)
-    if not ledger.feeds_gradients and training is not None:
-        ledger.feeds_gradients = training.is_differentiable(call.inputs)
     for device, waiting in later.items():
         leave_on_device(call, ledger, device, waiting)
         _make_harmless(call.backend, waiting, replacements)

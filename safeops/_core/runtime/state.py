@@ -15,6 +15,7 @@ from safeops._core.backend import Backend
 from safeops._core.errors import ConfigError, SafeOpsError
 from safeops._core.evidence.causes import Explainer
 from safeops._core.evidence.history import History
+from safeops._core.identity import ByIdentity
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import owners
 from safeops._core.runtime.ledger import Ledger, LedgerGroup
@@ -49,8 +50,6 @@ class Training(Protocol):
     """A framework's optimizer steps, as `steps.Steps` has them."""
 
     def step_follows(self, inputs: Any = None) -> bool: ...
-
-    def is_differentiable(self, inputs: Any) -> bool: ...
 
     def before_write(self, tensor: Any, op: str, mode: Mode) -> str | None: ...
 
@@ -163,6 +162,10 @@ class State:
         self.deliver_news(set())
         self.unread: set[Ledger] = Unread()
         """The ledgers with a portable record, which the native gate cannot look into."""
+        self.callers: ByIdentity[Any, None] = ByIdentity()
+        """The owners that have left a check waiting, now or earlier."""
+        self.trainers: ByIdentity[Any, Callable[[], Any]] = ByIdentity()
+        """For each optimizer, a weak reference to the owner of its latest step."""
         self.replacements: dict[int, Any] = {}
         """The replaced arguments of the forward pass, which its gradients use again."""
         self.late = False

@@ -25,6 +25,18 @@ def on_behalf() -> Iterator[None]:
                 ledger.owner = weakref.ref(owners.running())
 
 
+@contextmanager
+def acting_for(owner: Any) -> Iterator[None]:
+    """The caller counts as `owner` meanwhile."""
+    outer, owners.thread.principal = owners.thread.principal, owner
+    state.note_new_caller()
+    try:
+        yield
+    finally:
+        owners.thread.principal = outer
+        state.note_new_caller()
+
+
 def _job(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     outer, owners.thread.owner = owners.thread.owner, owners.Owner()
     state.note_new_caller()

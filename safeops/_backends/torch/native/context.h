@@ -53,7 +53,6 @@ struct Ledger {
 
   const i64 number;
   const Reference python;
-  bool feeds_gradients = false;  // Python has been told so
 };
 
 // What `answers.code` says of a function: its rank as `location.origin` gives it, then three flags.

@@ -53,12 +53,6 @@ inline Placement placement_of(c10::ArrayRef<c10::IValue> arguments) {
   return found;
 }
 
-inline bool is_differentiable(c10::ArrayRef<c10::IValue> arguments) {
-  bool found = false;
-  if (at::GradMode::is_enabled()) each_tensor(arguments, [&](const at::Tensor& tensor) { found |= tensor.requires_grad(); });
-  return found;
-}
-
 // Whether a call may need its op's adaptation; `Sign` in guards.py.
 inline bool shows(i64 sign, c10::ArrayRef<c10::IValue> arguments, const Placement& placement) {
   if (sign == MIXED_DEVICES) return !placement.device.is_cpu() && arguments[0].toTensor().is_cpu();
@@ -182,8 +176,6 @@ class Gate : public c10::OperatorKernel {
     if (!in_graph && (route.action == DEFER || route.action == VOTE)) {
       const bool step_surely_follows = at::GradMode::is_enabled() && learning;
       if ((route.action == VOTE && !step_surely_follows) || !(ledger = context.ledger())) return false;
-      if (!ledger->feeds_gradients && (ledger->feeds_gradients = is_differentiable(given)))
-        News::post(News::FEEDS_GRADIENTS, ledger->python.object);
     }
     if (ledger || (in_graph && route.action != DISARM)) context.describe(route, applied);
     return route.gpu ? with_kernel(*route.gpu, route, applied, arguments, ledger.get(), in_graph)

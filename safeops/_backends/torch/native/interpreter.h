@@ -11,7 +11,7 @@
 
 struct _object;
 extern "C" {
-extern _object _Py_NoneStruct, _Py_TrueStruct;
+extern _object _Py_NoneStruct;
 int Py_IsInitialized();
 int PyGILState_Ensure();
 void PyGILState_Release(int);
@@ -24,7 +24,6 @@ int PyErr_ExceptionMatches(_object*);
 extern _object* PyExc_Exception;
 void PyErr_SetInterrupt();
 _object* PyObject_CallMethod(_object*, const char*, const char*, ...);
-int PyObject_SetAttrString(_object*, const char*, _object*);
 _object* PyObject_GetAttrString(_object*, const char*);
 long long PyLong_AsLongLong(_object*);
 int PyBytes_AsStringAndSize(_object*, char**, std::ptrdiff_t*);
@@ -97,7 +96,7 @@ class Answer {
 
 // What the gate has to tell Python about an object. It waits in a list until Python next looks at `state.busy`.
 struct News {
-  enum Kind { HAS_CHECKS, FEEDS_GRADIENTS, RELEASED } kind;
+  enum Kind { HAS_CHECKS, RELEASED } kind;
   _object* object;
   News* next;
 
@@ -112,10 +111,8 @@ struct News {
   // It needs the GIL. Releasing an object can let another thread run, so that comes last.
   static void deliver(_object* busy) {
     News* all = __atomic_exchange_n(list(), nullptr, __ATOMIC_ACQUIRE);
-    for (News* news = all; news; news = news->next) {
+    for (News* news = all; news; news = news->next)
       if (news->kind == HAS_CHECKS) PySet_Add(busy, news->object);
-      if (news->kind == FEEDS_GRADIENTS) PyObject_SetAttrString(news->object, "feeds_gradients", &_Py_TrueStruct);
-    }
     while (all) {
       if (all->kind == RELEASED) Py_DecRef(all->object);
       delete std::exchange(all, all->next);

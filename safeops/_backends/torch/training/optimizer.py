@@ -8,6 +8,7 @@ when they mean it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import threading
@@ -24,7 +25,7 @@ from safeops._backends.torch.training.steps import STEPS
 from safeops._core import classes, patching
 from safeops._core.identity import ByIdentity
 from safeops._core.patching import Interposed
-from safeops._core.runtime import nesting
+from safeops._core.runtime import nesting, workers
 from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.state import state
 
@@ -50,9 +51,11 @@ def _count(optimizer: Optimizer) -> None:
 
 
 def _admit(optimizer: Optimizer, undo: Callable[[], None] | None = None, judge: bool = True) -> bool:
-    STEPS.optimizers.add(optimizer)
-    thread.decisions += 1
-    thread.dropped = not STEPS.admit(optimizer, undo, judge=judge and not nesting.thread.scaling)
+    feeder = STEPS.feeder_of(optimizer)
+    with contextlib.nullcontext() if feeder is None else workers.acting_for(feeder):
+        STEPS.optimizers.add(optimizer)
+        thread.decisions += 1
+        thread.dropped = not STEPS.admit(optimizer, undo, judge=judge and not nesting.thread.scaling)
     return not thread.dropped
 
 

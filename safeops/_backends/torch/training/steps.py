@@ -77,11 +77,19 @@ class TorchSteps(Steps):
         self.in_unwrapped_step = bool(running)
         return running
 
+    def feeder_of(self, optimizer: Optimizer) -> Any:
+        """Another owner that ran the backward passes for this step, as when a loop hands its steps to a pool."""
+        if self.round().passes or len(self._rounds) < 2:
+            return None
+        own = set(map(id, weights_of(optimizer)))
+        for owner in filter(None, (reference() for reference in self._rounds.keyrefs())):
+            latest: Any = self._rounds[owner]
+            if optimizer in latest.emptied or not own.isdisjoint(passes.leaves(latest.passes)):
+                return owner
+        return None
+
     def has_peers(self) -> bool:
         return ranks.has_peers()
-
-    def is_differentiable(self, inputs: Any) -> bool:
-        return phase.is_differentiable(inputs)
 
     def step_follows(self, inputs: Any = None) -> bool:
         return phase.step_follows(inputs)

@@ -1,13 +1,25 @@
 """Whatever the loop and wherever the fault, a run raises with its state clean, or ends as if without the bad steps."""
 
+import functools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import safeops
 from tests.backends.torch.skip.generated import Run, draw
 
 MODES = ("skip", "async", "skip", "defer", "skip", "raise")
+
+
+def as_a_trainer(everyone, run):
+    """A thread answers for its own faults once it has taken a step, and until the others have ended."""
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    optimizer.step()
+    everyone.wait()
+    run()
+    everyone.wait()
 
 
 def check(seed, device):
@@ -20,7 +32,7 @@ def check(seed, device):
         runs[0]()
     else:
         with ThreadPoolExecutor(len(runs)) as pool:
-            list(pool.map(Run.__call__, runs))
+            list(pool.map(functools.partial(as_a_trainer, threading.Barrier(len(runs), timeout=60)), runs))
     safeops.disable()
     for run, model in zip(runs, models):
         run.assert_right(model, mode)

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from safeops._backends.torch import internals
 from safeops._backends.torch.training.skip import hook_states
 from safeops._backends.torch.training.skip.copies import Copies
+from safeops._core.runtime import checkpoints
 from safeops._core.runtime.state import state
 
 _MOST_WEIGHT = 2**24  # elements; a larger weight that an op writes to is not copied at every step
@@ -69,13 +70,18 @@ _compiled: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionar
 
 
 def _own_saves() -> list[_Save]:
-    """The caller's, and those of threads that have ended."""
-    saves, owners_now = (reference() for reference in list(_saves)), (state.caller(), None)
-    return [each for each in saves if each is not None and each.level != UNSAVED and each.owner() in owners_now]
+    """Those that the caller's step answers for."""
+    saves = (reference() for reference in list(_saves))
+    return [each for each in saves if each and each.level != UNSAVED and checkpoints.step_answers_for(each.owner())]
 
 
 def _undos() -> dict[object, Callable[[], None]]:
     return _other_state.setdefault(state.caller(), {})
+
+
+def _own_undos() -> list[dict[object, Callable[[], None]]]:
+    found = filter(None, (reference() for reference in _other_state.keyrefs()))
+    return [_other_state[owner] for owner in found if checkpoints.step_answers_for(owner)]
 
 
 def are_saved() -> bool:
@@ -117,8 +123,9 @@ def save_compiled(module: Module) -> None:
 
 
 def restore() -> None:
-    for undo in reversed(_undos().values()):
-        undo()
+    for undos in _own_undos():
+        for undo in reversed(list(undos.values())):
+            undo()
     own = set(_own_saves())
     saved = [
         (module, layer.earlier.copies_of(module) + layer.latest.copies_of(module))
@@ -150,7 +157,8 @@ def _put_back(module: Module, copy: _Copy) -> None:
 
 
 def begin_step() -> None:
-    _undos().clear()
+    for undos in _own_undos():
+        undos.clear()
     for each in _own_saves():
         each.end()
     if _compiled:
