@@ -58,6 +58,12 @@ class Guard:
     """The CPU kernel refuses all that `checks` would, before it writes. So there they run only after it has failed."""
     writes: bool = False
     """The op changes its first argument in place."""
+    cancel: Callable[..., tuple[Launch, tuple[Any, ...], dict[str, Any]]] | None = None
+    """For a write whose indices were replaced: a call that does the same if they were valid, and else nothing.
+
+    It takes each index paired with its replacement, then the launch, the arguments and the keywords. It returns the
+    last three anew.
+    """
     backward: bool = False
     """Only autograd calls it, with input that the forward op was checked for."""
     stricter: Callable[..., Any] | None = None

@@ -110,7 +110,7 @@ class Plan:
         checked = remedy is not None or (wanted and not (device == "cpu" and guard.cpu_checks))
         failure = None
         if checked:
-            args, kwargs, failure = self._screened(scope, device, args, kwargs)
+            launch, args, kwargs, failure = self._screened(scope, device, launch, args, kwargs)
         try:
             if watched and (remedy is None or remedy.kind == "rewrite"):
                 result = self._watched(remedy, launch, args, kwargs)
@@ -120,7 +120,7 @@ class Plan:
             missing = device != "cpu" and backend.is_missing_kernel(error)
             original = args
             if not checked and (missing or wanted):
-                args, kwargs, _ = self._screened(scope, device, args, kwargs)
+                launch, args, kwargs, _ = self._screened(scope, device, launch, args, kwargs)
             if not missing and args is original:
                 raise
         else:
@@ -144,27 +144,27 @@ class Plan:
         return state.debugger.watch(self.backend, self.guard, self.device, self.origin, launch, args, kwargs, chosen)
 
     def _screened(
-        self, scope: Scope, device: str, args: _Args, kwargs: _Keywords
-    ) -> tuple[_Args, _Keywords, str | None]:
-        """Arguments that are safe to launch with: the same objects, unless a waiting mode replaced one.
+        self, scope: Scope, device: str, launch: Launch, args: _Args, kwargs: _Keywords
+    ) -> tuple[Launch, _Args, _Keywords, str | None]:
+        """A call that is safe to launch: the same objects, unless a waiting mode replaced one.
 
-        The third item is what went wrong, if the op's rule could not be applied.
+        The last item is what went wrong, if the op's rule could not be applied.
         """
         backend, guard = self.backend, self.guard
         gradient = (self.gradient or guard.backward) and not guard.stricter
         if guard.checks is None or (guard.only_in_loss and not scope.in_loss):
-            return args, kwargs, None
+            return launch, args, kwargs, None
         captured = device != "cpu" and not backend.may_sync(device)
         if captured and not screening.is_carried(backend, scope, device):
-            return args, kwargs, None
+            return launch, args, kwargs, None
         if gradient and not (captured or state.busy or state.tainted):
-            return args, kwargs, None
+            return launch, args, kwargs, None
         try:
             bounds = guard.bounds(backend, args, kwargs)
         except Exception as error:  # most likely a malformed call, which the framework refuses in its own words
-            return args, kwargs, repr(error)
+            return launch, args, kwargs, repr(error)
         if not bounds:
-            return args, kwargs, None
+            return launch, args, kwargs, None
         kept = args[:1] if guard.writes else ()
         if gradient:
             replacements = screening.disarm(backend, bounds)
@@ -174,9 +174,14 @@ class Plan:
             call = screening.Call(backend, scope, guard.op, inputs, written=written, point=guard.point, place=place)
             replacements = (screening.capture if captured else screening.apply)(call, bounds)
         if not replacements:
-            return args, kwargs, None
+            return launch, args, kwargs, None
         rest, kwargs = screening.substitute(replacements, (args[len(kept) :], kwargs))
-        return (*kept, *rest), kwargs, None
+        if gradient or not kept or guard.cancel is None:
+            return launch, (*kept, *rest), kwargs, None
+        given = {id(bound.source): bound.source for bound in bounds}
+        pairs = [(backend.stored(given[key]), backend.stored(new)) for key, new in replacements.items()]
+        with nesting.at_level(REWRITING):
+            return (*guard.cancel(pairs, launch, (*kept, *rest), kwargs), None)
 
     def _say_rule_failed(self, failure: str) -> None:
         """The framework took a call that our rule failed on, so it was not malformed."""

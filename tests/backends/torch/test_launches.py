@@ -117,6 +117,12 @@ def test_an_expanded_index_is_never_materialised(npu, mode, rows):
         torch.zeros(10, width, device="npu").scatter_add_(0, index, messages).gather(0, index).sum().backward()
         optimizer.step()
 
-    sizes = [work.size for work in added_by(mode, npu, step)]
+    added = added_by(mode, npu, step)
+    if mode != "raise":  # one launch turns the values of the write into zeros if its index is bad
+        (zeroing,) = [
+            work for work in added if work.kernel == "aten::where" and work.writes == torch.float32 and work.size > rows
+        ]
+        added.remove(zeroing)
+    sizes = [work.size for work in added]
     # A checkpoint joins the copies of both calls. With the gradient's norm, which is a float, they travel as bytes.
     assert rows <= max(sizes) <= (2 * rows * 8 + 4 if mode == "skip" else 2 * rows)

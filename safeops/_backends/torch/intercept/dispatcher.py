@@ -20,6 +20,7 @@ import torch
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.intercept import writes
 from safeops._backends.torch.internals import (
     Key,
     KeySet,
@@ -111,6 +112,7 @@ class Kernels:
             guard,
             kernel=catalog.kernel_name(op.name()),
             writes=first is not None and first.is_write,
+            cancel=writes.canceller(op),
             # A kernel that fails halfway has written to its in-place or `out=` argument.
             cpu_checks=guard.cpu_checks and not schema_of(op).is_mutable,
         )

@@ -112,7 +112,14 @@ class Fuser:
                 passed = self._checked(mode, op, guard, meta, (args, kwargs))
                 if not passed:
                     return NotImplemented
+                given = [
+                    leaf for _, leaf in containers.leaves((args[1:], kwargs)) if passed.get(id(leaf), leaf) is not leaf
+                ]
                 args, kwargs = screening.substitute(passed, (args, kwargs))
+                # By now a write in place looks like one to a copy. A gradient's write goes to fresh memory.
+                if given and guard.cancel is not None and not BACKEND.in_backward():
+                    with forgiving(guard.op):
+                        op, args, kwargs = guard.cancel([(each, passed[id(each)]) for each in given], op, args, kwargs)
                 return op(*args, **kwargs)
         finally:
             self._busy = False

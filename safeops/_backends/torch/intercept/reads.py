@@ -35,6 +35,13 @@ def _synchronize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return result
 
 
+def _synchronize_event(original: Callable[..., Any], event: Any, /) -> Any:
+    """An event answers only for the copies that it follows, so the caller reads nobody else's result here."""
+    if not internals.is_compiling() and not state.adopt_launches and state.owner() not in state.callers:
+        return original(event)
+    return _synchronize(original, event)
+
+
 def _record(original: Callable[..., Any], event: Any, /, *args: Any, **kwargs: Any) -> Any:
     ledgers = [] if internals.is_compiling() else checkpoints.on_their_way()
     if ledgers:
@@ -62,7 +69,8 @@ def _print(original: Callable[..., Any], tensor: Any, /, **kwargs: Any) -> Any:
 def _watch_device(module: Any) -> None:
     event = getattr(module, "Event", None)
     wrappers = [(event, "record", _record), (event, "query", _await_event), (event, "synchronize", _await_event)]
-    wrappers += [(owner, "synchronize", _synchronize) for owner in (module, getattr(module, "Stream", None), event)]
+    wrappers += [(owner, "synchronize", _synchronize) for owner in (module, getattr(module, "Stream", None))]
+    wrappers += [(event, "synchronize", _synchronize_event)]
     for owner, name, wrapper in wrappers:
         if hasattr(owner, name):
             with contextlib.suppress(TypeError):  # a built-in class

@@ -126,7 +126,8 @@ def _plan_route(scope: Scope, guard: Guard, kind: _Kind) -> CRoute:
     writes = guard.writes and kind.waits(policy) and scope.checks and not kind.gradient
     if writes and guard.op == "embedding":  # it always writes to a weight
         return CRoute(Action.TO_PYTHON)
-    route = CRoute(_action(scope, guard, kind), hides_inner_ops=scope.checks, sign=sign, writes=writes, count=NONE)
+    route = CRoute(_action(scope, guard, kind), hides_inner_ops=scope.checks, sign=sign, count=NONE)
+    route.spares_weights, route.cancels = writes, guard.writes and guard.cancel is not None
     # CUDA's kernels read through `nonzero` or a copy, which `async` sees. Another vendor's need not.
     route.gpu, route.other, route.reads = gpu, other, bool(other) and guard.kernel in dispatcher.READS
     if guard.point is not None:

@@ -32,7 +32,7 @@ inline auto& stricter_gradient = *new std::string;  // `STRICTER_GRADIENT` in ad
 
 // What to do with the calls of one op, on one device, under one policy.
 struct Route {
-  i64 action, provisional, hides_inner_ops, sign, warns, writes, reads;
+  i64 action, provisional, hides_inner_ops, sign, warns, spares_weights, cancels, reads;
   Gpu* gpu;  // one of these two is set, unless the call is on the CPU
   AtenDevice* other;
   i64 count;  // NONE if the op's checks are a Python function

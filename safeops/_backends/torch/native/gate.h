@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "context.h"
+#include "writes.h"
 
 namespace at {
 TORCH_API std::vector<int64_t> infer_dense_strides(IntArrayRef sizes, IntArrayRef strides);  // its header is slow to compile
@@ -122,12 +123,14 @@ class Gate : public c10::OperatorKernel {
     };
     Context context;
     const Route* route;
+    Writing writing;
     try {
       _object* guard = guard_ ? guard_ : context.guard_of(arguments.back().toStringRef());
       if (!guard) return false;
       route = signal(ACTIVE) ? context.route(guard, placement) : nullptr;
       if (route && (route->action == TRY || route->device())) given.assign(arguments.begin(), arguments.end());
-      if (route && !screen(context, *route, placement, stack->data() + start, given.empty() ? arguments : given))
+      if (route && route->cancels) writing = Writing(op, arguments);
+      if (route && !screen(context, *route, writing, placement, stack->data() + start, given.empty() ? arguments : given))
         return start_over();
     } catch (const PythonError&) {
       return start_over();
@@ -141,6 +144,14 @@ class Gate : public c10::OperatorKernel {
       stack->push_back(is_replacement ? passed.contiguous() : passed.clone(at::MemoryFormat::Contiguous));
       return true;
     }
+    if (writing.form != Write::FOR_PYTHON && !given.empty() && route->action != DISARM) {
+      try {
+        const AtLevel ours(CHECKED);
+        if (cancel_if_bad(writing, given, stack->data() + start)) return stack->resize(start + 1), true;
+      } catch (const std::exception&) {  // the call is malformed, or the device lacks a kernel
+        return start_over();
+      }
+    }
     const AtLevel inside(route && route->hides_inner_ops ? CHECKED : OUTSIDE);
     try {
       launch(op, keys, stack);
@@ -152,10 +163,10 @@ class Gate : public c10::OperatorKernel {
   }
 
   // True if the op may now be launched, perhaps on replacements.
-  static bool screen(Context& context, const Route& route, const Placement& placement, c10::IValue* arguments,
-                     c10::ArrayRef<c10::IValue> given) {
+  static bool screen(Context& context, const Route& route, const Writing& writing, const Placement& placement,
+                     c10::IValue* arguments, c10::ArrayRef<c10::IValue> given) {
     if (route.action == TO_PYTHON || shows(route.sign, given, placement)) return false;
-    if (route.writes && context.is_weight(given[0].toTensor())) return false;
+    if (route.spares_weights && context.is_weight(given[0].toTensor())) return false;
     if (route.action == PASS || route.action == TRY) return true;
     const bool in_graph = route.gpu && route.gpu->captures && Gpu::Stream(*route.gpu).capturing;
     // A checkpoint marks a fault before it gives the record back, so the two are read in the opposite order.
@@ -171,6 +182,8 @@ class Gate : public c10::OperatorKernel {
       if (each.tensor.is_cpu() && !holds_on_host(each.bound)) return false;
     applied.erase(std::remove_if(applied.begin(), applied.end(), [](auto& each) { return each.tensor.is_cpu(); }), applied.end());
     if (applied.empty()) return true;
+    const bool replaces = route.action != DISARM && (in_graph || route.action != CHECK);
+    if (route.cancels && replaces && writing.form == Write::FOR_PYTHON) return false;
 
     std::shared_ptr<Ledger> ledger;
     if (!in_graph && (route.action == DEFER || route.action == VOTE)) {

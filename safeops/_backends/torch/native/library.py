@@ -70,7 +70,7 @@ class CCheck(ctypes.Structure):
 
 class CRoute(ctypes.Structure):
     _fields_ = (
-        *_fields(c_longlong, "action provisional hides_inner_ops sign warns writes reads"),
+        *_fields(c_longlong, "action provisional hides_inner_ops sign warns spares_weights cancels reads"),
         *_fields(c_void_p, "gpu other"),
         ("count", c_longlong),
         ("checks", CCheck * MOST_CHECKS),

@@ -195,3 +195,16 @@ def test_a_graph_without_checks_is_said_once_unless_that_was_asked_for(caplog, d
     assert [said in message for message in caplog.messages if "graph" in message] == [True] * bool(said)
     with pytest.raises(RuntimeError, match="507018"):
         lookup(3).cpu()
+
+
+def test_a_replay_s_refused_write_changes_nothing():
+    safeops.enable(**NO_REMEDY)
+    cache, ids, new = torch.zeros(4, device="npu"), at("npu", 1), torch.ones(2, device="npu")
+    graph, _ = capture(lambda: cache.index_copy_(0, ids, new))
+    graph.replay()
+    ids.copy_(at("cpu", 99))
+    new.fill_(7)
+    graph.replay()
+    with pytest.raises(safeops.BadIndexError, match="99"):
+        cache.cpu()
+    assert cache.tolist() == [1, 1, 0, 0]
