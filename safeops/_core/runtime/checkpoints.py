@@ -173,8 +173,13 @@ def check(*, step: bool = False) -> None:
     if state.adopt_launches:
         state.adopt_launches(True)
     refuse(take(pending(step=step)))
-    for training in state.training.values():
-        training.trust_gradients()
+    _trust_gradients()
+
+
+def _trust_gradients() -> None:
+    if not pending(step=True):
+        for training in state.training.values():
+            training.trust_gradients()
 
 
 def _prompt() -> list[Ledger]:
@@ -194,6 +199,8 @@ def _refuse_read(ledgers: list[Ledger]) -> None:
                 settle(ledger)
                 found, ledger.unseen = found or ledger.unseen, None
     refuse(found)
+    if ledgers:
+        _trust_gradients()
 
 
 def _shows_fault(ledger: Ledger) -> bool | None:

@@ -1,10 +1,12 @@
 """The backward passes that no checkpoint has cleared yet, and the weights whose gradients they wrote.
 
-Walking a graph is slow, so only its roots are kept, and it is walked after a fault.
+Walking a graph is slow, so only its roots are kept, and it is walked after a fault. A graph keeps its inputs alive,
+so one that no step is about to clear is walked and released.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,6 +20,7 @@ from safeops._core import containers
 class Pass:
     def __init__(self, outputs: Any, counts: dict[Any, int | None]) -> None:
         self.roots: list[Any] = []
+        self.released: list[weakref.ref[Tensor]] = []  # the leaves of the roots that it no longer keeps
         self.counts = counts
         """Each process group's collectives when it began."""
         self.final_counts: dict[Any, int | None] | None = None
@@ -33,6 +36,11 @@ class Pass:
                 with torch.enable_grad():
                     root = output.view_as(output).grad_fn
             self.roots.append(root)
+
+    def release(self) -> None:
+        """Let go of the graph, which keeps its inputs alive, and remember only its leaves."""
+        if self.roots:
+            self.released, self.roots = list(map(weakref.ref, leaves([self]).values())), []
 
 
 def nodes(passes: Iterable[Pass]) -> Iterator[Any]:
@@ -50,4 +58,5 @@ def leaves(passes: Iterable[Pass]) -> dict[int, Tensor]:
     passes = list(passes)
     found = [node.variable for node in nodes(passes) if hasattr(node, "variable")]
     found += [root for each in passes for root in each.roots if isinstance(root, Tensor)]
+    found += [leaf for each in passes for reference in each.released if (leaf := reference()) is not None]
     return {id(leaf): leaf for leaf in found}

@@ -32,6 +32,7 @@ from safeops._training.steps import Round, Steps, undroppable
 _Mark = tuple[Callable[[], Any], int]
 """A weak reference to a gradient, and its version."""
 _MOST_PASSES = 1024  # a loop may call backward for ever and never step
+_MOST_GRAPHS = 32  # of those passes, the latest keep their graphs, so that accumulation walks none
 
 
 class _Round(Round):
@@ -122,6 +123,9 @@ class TorchSteps(Steps):
         latest.close_pass()
         backward = passes.Pass(outputs, ranks.counts() if self.skipping else {})
         latest.passes = [*latest.passes[-_MOST_PASSES:], backward]
+        for earlier in latest.passes[-_MOST_GRAPHS - 1 : -_MOST_GRAPHS]:
+            earlier.release()
+        is_evaluation = self.skipping and phase.why_no_vote() is not None
         if self.skipping:
             phase.note_backward()
             ranks.announce(idle=not phase.process.has_optimizer)
@@ -135,6 +139,8 @@ class TorchSteps(Steps):
             latest.passes.append(backward)
             self.discard_gradients()
             raise
+        if is_evaluation:
+            backward.release()
         if not self.skipping and not checkpoints.pending(step=True):
             latest.passes.clear()
         elif any(ledger.held for ledger in checkpoints.pending(votes=True, step=True)):

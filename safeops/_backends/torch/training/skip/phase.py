@@ -92,6 +92,8 @@ def note_vote() -> None:
 def is_stray(order: int, backward: Sequence[passes.Pass]) -> bool:
     """Whether a check belongs to an early call of a model that no backward pass went through, as for features."""
     calls = process.first_calls or []
+    if any(each.released for each in backward):  # their nodes are no longer known
+        return False
     for (began, start), (ended, end) in zip(calls, calls[1:]):
         if began < order < ended:
             return start < end and not any(
