@@ -35,3 +35,30 @@ def test_a_pass_whose_graph_was_released_still_loses_its_gradients():
     with pytest.raises(safeops.BadIndexError):
         safeops.check()
     assert early.grad is None
+
+
+class Flat(torch.optim.Optimizer):
+    """Like torch_npu's fused optimizers, it clears and applies one buffer, which the gradient is a view of."""
+
+    def __init__(self, weight):
+        super().__init__([weight], {})
+        self.weight, self.buffer = weight, torch.zeros(weight.numel(), device=weight.device)
+        weight.grad = self.buffer.view_as(weight)
+
+    def zero_grad(self):
+        self.buffer.zero_()
+
+    def step(self):
+        self.weight.data.sub_(self.buffer.view_as(self.weight))
+
+
+def test_a_fused_optimizer_goes_on_training_after_a_fault(device):
+    safeops.enable(mode="async")
+    weight = torch.zeros(3, device=device, requires_grad=True)
+    optimizer = Flat(weight)
+    weight[torch.tensor([7]).to(device)].sum().backward()
+    with pytest.raises(safeops.BadIndexError):
+        optimizer.step()
+    weight[torch.tensor([1]).to(device)].sum().backward()
+    optimizer.step()
+    assert weight.tolist() == [0, -1, 0]

@@ -255,8 +255,16 @@ class TorchSteps(Steps):
 
     def discard_gradients(self) -> None:
         latest: _Round = self.round()
-        for tensor in self.optimizers.reached_by(latest.passes)[1]:
-            tensor.grad = None
+        reached, tensors = self.optimizers.reached_by(latest.passes)
+        # An optimizer with a `zero_grad` of its own may step from memory that the gradients share.
+        # Ascend's fused ones do.
+        keepers = (each for each in reached if type(each).zero_grad is not Optimizer.zero_grad)
+        kept = {id(weight) for optimizer in keepers for weight in weights_of(optimizer)}
+        for tensor in tensors:
+            if id(tensor) in kept and tensor.grad is not None:
+                tensor.grad.detach().zero_()
+            else:
+                tensor.grad = None
         latest.passes = []
 
     def trust_gradients(self) -> None:
