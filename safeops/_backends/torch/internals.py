@@ -85,6 +85,10 @@ BACKWARD_ENTRIES = ["_engine_run_backward"] if _find("autograd._engine_run_backw
 ON_NEW_OPTIMIZER = "_patch_step_function" if _find("optim.Optimizer._patch_step_function") else "_hook_for_profile"
 
 
+NORM_LAYER = torch.nn.modules.batchnorm._NormBase  # of BatchNorm and InstanceNorm, in every release
+CALL_METHOD = "_call_impl"  # `Module.__call__` looks it up on the module since 2.1
+
+
 def step_cell(function: Any) -> Any:
     """If this is torch's wrapper of an optimizer's step: the cell that holds the step. In every release."""
     code = getattr(function, "__code__", None)

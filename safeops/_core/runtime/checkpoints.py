@@ -52,6 +52,8 @@ def settle(ledger: Ledger) -> None:
             )
             if error:
                 hold(ledger, suspected.order, error)
+        if ledger.held is None:
+            ledger.undos = {}
 
 
 def hold(ledger: Ledger, order: int, error: SafeOpsError) -> None:
@@ -75,6 +77,9 @@ def first_fault(ledgers: Iterable[Ledger]) -> SafeOpsError | None:
                 continue
             held, owed, owner = ledger.held, ledger.owed, ledger.owner()
             ledger.held = ledger.unseen = None
+            with nesting.unguarded():
+                while ledger.undos:
+                    ledger.undos.popitem()[1]()
             if owner is caller or ledger.is_orphaned():
                 ledger.owed = None
                 state.busy.discard(ledger)

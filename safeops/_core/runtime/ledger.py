@@ -31,6 +31,8 @@ class Ledger:
         """A fault that no read by another owner has raised yet."""
         self.owed: tuple[int, SafeOpsError] | None = None
         """A fault that someone else has answered for. It waits for this ledger's owner alone."""
+        self.undos: dict[int, Callable[[], None]] = {}
+        """If a check fails, these take back what was changed while it waited. By the `id` of what each restores."""
         self.clear()
 
     def clear(self) -> None:

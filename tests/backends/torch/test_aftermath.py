@@ -10,6 +10,7 @@ from torch import nn
 
 import safeops
 from tests.backends.torch.calls import at
+from tests.backends.torch.skip.training import Net, assert_same, batch, state_of
 
 
 @pytest.mark.parametrize(("mode", "most"), [("async", 0), ("skip", 0), ("defer", 32)])
@@ -62,3 +63,35 @@ def test_a_fused_optimizer_goes_on_training_after_a_fault(device):
     weight[torch.tensor([1]).to(device)].sum().backward()
     optimizer.step()
     assert weight.tolist() == [0, -1, 0]
+
+
+@pytest.mark.parametrize("mode", ["async", "defer"])
+def test_a_norm_keeps_good_batches_and_forgets_one_with_made_up_values(device, mode):
+    expected, model = Net().to(device), Net().to(device)
+    expected(*batch(0, device=device)[:2])
+    safeops.enable(mode=mode)
+    model(*batch(0, device=device)[:2])
+    safeops.check()
+    model(*batch(1, "id", device)[:2])
+    with pytest.raises(safeops.BadIndexError):
+        safeops.check()
+    assert_same(state_of(model), state_of(expected))
+
+
+def test_statistics_that_were_loaded_meanwhile_are_kept():
+    model, saved = Net(), Net()
+    saved.norm.running_mean += 5
+    safeops.enable(mode="defer")
+    model(*batch(1, "id")[:2])
+    model.load_state_dict(saved.state_dict())
+    with pytest.raises(safeops.BadIndexError):
+        safeops.check()
+    assert_same(state_of(model), state_of(saved))
+
+
+def test_a_watched_norm_still_compiles_whole_and_scripts():
+    safeops.enable(mode="async")
+    model, values = nn.Sequential(nn.BatchNorm1d(4)), torch.randn(3, 4)
+    for form in (torch.compile(model, backend="aot_eager", fullgraph=True), torch.jit.script(model)):
+        torch.testing.assert_close(form(values), model(values))
+    assert model[0].num_batches_tracked == 4

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
-from safeops._backends.torch.training import loader, optimizer, scaler
+from safeops._backends.torch.training import layers, loader, optimizer, scaler, statistics
 from safeops._backends.torch.training.skip import buffers, phase
 from safeops._backends.torch.training.steps import STEPS
 from safeops._core import patching
@@ -43,6 +43,7 @@ def _load_state_dict(original: _Original, model: Module, /, *args: Any, **kwargs
     try:
         return original(model, *args, **kwargs)
     finally:
+        statistics.reloaded(model)
         if STEPS.skipping:
             buffers.reloaded(model)
 
@@ -69,6 +70,9 @@ def _install_for_waiting() -> None:
     with attempt("torch", ["backward pass"]):
         for name in internals.BACKWARD_ENTRIES:
             patching.wrap(torch.autograd, name, _backward)
+    with attempt("torch", ["norm statistics"]):
+        layers.watch(internals.NORM_LAYER, statistics.save)
+        patching.wrap(Module, "load_state_dict", _load_state_dict)
     with attempt("torch", ["DataParallel"]):
         for module in (torch.nn.parallel, sys.modules["torch.nn.parallel.data_parallel"]):
             patching.wrap(module, "parallel_apply", _parallel_apply)
@@ -77,7 +81,6 @@ def _install_for_waiting() -> None:
 @functools.cache
 def _install_for_skipping() -> None:
     with attempt("torch", ["skip mode"]):
-        patching.wrap(Module, "load_state_dict", _load_state_dict)
         patching.wrap(Module, "state_dict", _state_dict)
         patching.wrap(Module, "named_buffers", _named_buffers)
         patching.wrap(internals.loader_iterator(), "__next__", phase.loading)
