@@ -145,7 +145,7 @@ def joined(user: Line | None, library: Line | None) -> Location:
 
 
 def selves() -> list[object]:
-    """The `self` of each method on the stack, innermost first. Slow: for the failing path only."""
+    """The `self` of each method on the stack, innermost first. Too slow for every call."""
     found = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

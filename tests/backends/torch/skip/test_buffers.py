@@ -132,3 +132,27 @@ def test_the_model_s_own_state_holds_nothing_of_ours():
     model(torch.randn(3, 2))
     assert set(vars(model)) == before
     assert not model._forward_pre_hooks
+
+
+def test_a_module_that_is_entered_through_another_method_is_put_back(place):
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.queue = Net(), nn.Module()
+            self.register_buffer("centre", torch.zeros(3))
+            self.queue.register_buffer("latest", torch.zeros(3))
+
+        def training_step(self, ids, noise):
+            scores = self.net(ids, noise)
+            self.centre.lerp_(scores.detach()[0], 0.1)
+            self.queue.latest += scores.detach()[1]
+            return scores - self.centre
+
+    def train(plan):
+        model = Centred().to(place)
+        optimizer = adam(model)
+        for seed, fault in plan:
+            step(model.training_step, optimizer, batch(seed, fault, place))
+        return state_of(model, optimizer)
+
+    assert_drops_exactly(train, {0: "nan", 2: "id"})

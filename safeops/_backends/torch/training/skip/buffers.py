@@ -96,8 +96,8 @@ def save_weight(tensor: Tensor) -> bool:
     return key in _undos()
 
 
-def save(models: Iterable[Module], level: int) -> list[Module]:
-    """Copy the buffers of these models and of the modules in them. Returns the modules that had not been copied."""
+def save(models: Iterable[Module], level: int, *, children: bool = True) -> list[Module]:
+    """Copy the buffers of these models and of their children. Returns the modules that had not been copied."""
     this, modules, saved = _Save(level, weakref.ref(state.caller())), list(models), []
     _saves.add(weakref.ref(this, _saves.discard))
     for module in modules:  # several times faster than `model.modules()`
@@ -108,8 +108,8 @@ def save(models: Iterable[Module], level: int) -> list[Module]:
         saved.append(module)
         if buffers := internals.buffers_of(module):
             this.buffers[id(module)] = dict(buffers)
-        if children := internals.children_of(module):
-            modules += [child for _, child in children.items() if child is not None]  # a script's have no `values`
+        if children and (parts := internals.children_of(module)):
+            modules += [child for _, child in parts.items() if child is not None]  # a script's have no `values`
             if isinstance(module, DistributedDataParallel):
                 _undos().setdefault(id(module), hook_states.snapshot(internals.hook_states(module)))
     if this.buffers:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Callable
+from typing import Any, Callable, cast
 
 import torch
 from torch.nn import Module
@@ -11,6 +11,7 @@ from torch.nn import Module
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.training.skip import buffers, phase, ranks
+from safeops._core.runtime import location
 
 _on_model_call: list[Callable[[], None]] = []
 
@@ -49,6 +50,26 @@ def _observe(module: Module, level: int, *, is_model: bool) -> None:
         if gradients or level == buffers.UNSAVED:
             level = buffers.FINAL if phase.step_follows(None) else buffers.PROVISIONAL
             phase.note_parts(module, buffers.save([module], level))
+            _save_callers(level)
+
+
+def _save_callers(level: int) -> None:
+    """No hook sees a module that is entered through another method, such as `training_step`, so find it on the stack.
+
+    Its parts that have no weights to train are saved with it, since a queue or a running mean may never be called.
+    """
+    for caller in location.selves():
+        if issubclass(type(caller), Module) and internals.is_built(caller):
+            layer = buffers.layers.get(id(caller))
+            if layer is None or layer.latest.level < level:
+                module = cast(Module, caller)
+                parts = [part for part in module.modules() if internals.buffers_of(part) and not _learns(part)]
+                buffers.save([module, *parts], level, children=False)
+                phase.note_entered(module)
+
+
+def _learns(module: Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
 
 
 def _is_real() -> bool:

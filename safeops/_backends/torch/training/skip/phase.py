@@ -71,6 +71,12 @@ def note_call(module: Module, gradients: bool) -> None:
         process.first_calls.append((next(state.clock), internals.next_node_number()))
 
 
+def note_entered(module: Module) -> None:
+    """Its buffers were saved without a call, so a call that follows must still be observed."""
+    if id(module) not in models:
+        models[id(module)] = _Model(module)
+
+
 def note_parts(whole: Module, parts: Iterable[Module]) -> None:
     """A layer that was once called by itself, as when a model probes its own strides, need not stay a model."""
     for key in filter(models.__contains__, map(id, parts)):
