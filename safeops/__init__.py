@@ -20,7 +20,7 @@ from safeops._core.errors import (
     ScheduleError,
 )
 from safeops._decorators import guard, safe_loss
-from safeops._process import check, disable, enable, events
+from safeops._process import check, disable, enable, events, step_was_dropped
 from safeops._scanning import scan, without
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "guard",
     "safe_loss",
     "scan",
+    "step_was_dropped",
     "without",
 ]
 

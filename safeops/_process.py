@@ -38,6 +38,13 @@ def check() -> None:
     checkpoints.check()
 
 
+def step_was_dropped() -> bool:
+    """Whether `skip` dropped the latest optimizer step. A thread or task that trains is told about its own."""
+    caller, decisions = state.caller(), state.decisions
+    dropped = decisions.latest_of.get(caller, False) if caller in checkpoints.trainers() else decisions.latest
+    return bool(dropped) and state.skip_policy() is not None
+
+
 def events() -> list[Event]:
     """What safeops has done in this process: one item per kind, op and call site, oldest first."""
     return _events.snapshot()

@@ -16,7 +16,7 @@ from tests.process import ROOT
 
 NAMES = {
     "safeops": "BadIndexError BadInputError BadValueError ConfigError DeviceFaultError SafeOpsError SafeOpsWarning "
-    "ScheduleError check disable enable events guard safe_loss scan without",
+    "ScheduleError check disable enable events guard safe_loss scan step_was_dropped without",
     "safeops.ops": "batched_nms nms",
     "safeops.testing": "simulate",
 }
@@ -25,6 +25,7 @@ PARAMETERS = {
     safeops.disable: "",
     safeops.check: "",
     safeops.events: "",
+    safeops.step_was_dropped: "",
     safeops.guard: "target options",
     safeops.safe_loss: "target labels num_classes ignore options",
     safeops.scan: "loader step report backward",
@@ -71,7 +72,7 @@ def test_attributes():
 
 
 def test_settings_and_their_page():
-    names = "mode devices fallback disable schedule patches max_skips report dump native trace gradients"
+    names = "mode devices fallback disable schedule patches max_skips max_skipped report dump native trace gradients"
     assert public(settings.Options.__annotations__) == public(settings._PARSERS) == names
     assert tuple(settings.MODES) == ("raise", "async", "defer", "skip", "debug", "off")
     documented = re.findall(r"^\| `SAFEOPS_(\w+)`", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -31,6 +32,7 @@ class Options(TypedDict, total=False):
     schedule: str | None
     patches: _Path | Iterable[_Path] | None
     max_skips: int | None
+    max_skipped: float | str | None
     report: _Path | None
     dump: _Path | None
     native: str | bool | None
@@ -47,6 +49,7 @@ class Settings:
     schedule: str | None = None  # None lets a patch file decide
     patches: tuple[str, ...] = ()
     max_skips: int = 10
+    max_skipped: float = 0.5
     report: str | None = None
     dump: str | None = None
     native: str = "auto"
@@ -95,6 +98,15 @@ def _count(value: Any, source: str) -> int:
     return int(text)
 
 
+def _share(value: Any, source: str) -> float:
+    text = str(value).strip()
+    with contextlib.suppress(ValueError):
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if 0 <= share <= 1:
+            return share
+    raise ConfigError(f"{source}: expected a share from 0 to 1, such as 0.05 or 5%, got {value!r}.")
+
+
 def _native(value: Any, source: str) -> str:
     switches = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
     return switches.get(str(value).strip().lower()) or catalog.choice(str(value), ("auto", "on", "off"), source)
@@ -108,6 +120,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "schedule": lambda value, source: catalog.choice(str(value), ("raise", "hold"), source),
     "patches": _paths,
     "max_skips": _count,
+    "max_skipped": _share,
     "report": _path,
     "dump": _path,
     "native": _native,

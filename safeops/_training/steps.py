@@ -64,11 +64,14 @@ class Steps:
                 self._judge_gradients(policy, optimizer)
             fault = self.vote(optimizer)
             latest.voters, latest.bad = ByIdentity(), fault is not None
+            state.decisions.note_vote(dropped=latest.bad, most=policy.settings.max_skipped)
             self.end(optimizer, dropped=latest.bad)
             if fault is None:
                 self._streaks.pop(self.model_of(optimizer), None)
         latest.voters[optimizer] = None
-        if not self.is_spoilt(optimizer) and not latest.bad:
+        dropped = self.is_spoilt(optimizer) or latest.bad
+        state.decisions.note_step(state.caller(), dropped=dropped)
+        if not dropped:
             return True
         self.drop(optimizer)
         if undo is not None:

@@ -32,6 +32,9 @@ def test_case_and_spaces_are_forgiven_and_empty_means_unset(monkeypatch):
         ("SAFEOPS_DISABLE", "ascend-indexput", "Did you mean 'ascend-index-put'"),
         ("SAFEOPS_SCHEDULE", "hld", "Did you mean 'hold'"),
         ("SAFEOPS_MAX_SKIPS", "-1", "whole number"),
+        ("SAFEOPS_MAX_SKIPPED", "5", "share from 0 to 1"),
+        ("SAFEOPS_MAX_SKIPPED", "nan", "share from 0 to 1"),
+        ("SAFEOPS_MAX_SKIPPED", "half", "share from 0 to 1"),
     ],
 )
 def test_an_unknown_value_names_its_variable_and_the_way_out(monkeypatch, variable, value, said):

@@ -13,6 +13,7 @@ from typing import Callable
 from safeops._core.evidence import console, summary
 from safeops._core.evidence.history import History
 from safeops._core.runtime import checkpoints
+from safeops._core.runtime.decisions import Decisions
 from safeops._core.runtime.state import state
 
 
@@ -37,7 +38,10 @@ def _end(in_worker: bool = False) -> None:
             console.say(f"safeops: a fault was still pending at exit:\n{shown}")
     finally:
         summary.end_run()
-    if fault is None:
+    complaint, state.decisions = state.decisions.complaint(), Decisions()
+    if complaint is not None:
+        console.say(complaint)
+    elif fault is None:
         return
     if in_worker:
         with contextlib.suppress(AttributeError, OSError, ValueError):  # it may be absent, full or closed

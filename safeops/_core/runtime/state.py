@@ -18,6 +18,7 @@ from safeops._core.evidence.history import History
 from safeops._core.identity import ByIdentity
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import owners
+from safeops._core.runtime.decisions import Decisions
 from safeops._core.runtime.ledger import Ledger, LedgerGroup
 from safeops._core.runtime.location import Line
 from safeops._core.runtime.modes import MODES, Mode
@@ -154,6 +155,7 @@ class State:
         """As in a new process, but for what is installed."""
         # What has happened. The user may still ask for it after `disable`.
         self.history = History()
+        self.decisions = Decisions()
         self.step = 0  # the optimizer hooks count it
         self.rank: int | None = None  # if a backend knows better than the launcher's variables
         self.ledger_groups = {mode: LedgerGroup(mode) for mode in MODES.values()}
@@ -207,6 +209,7 @@ class State:
         for group in {*self.ledger_groups.values(), *(ledger.group for ledger in self.busy)}:
             group.ledgers.clear()
         self.history, self._busy, self.unread = History(), set(), Unread()
+        self.decisions = Decisions()
         self.note_change()
         self.notes.clear()
 

@@ -181,7 +181,7 @@ def test_a_script_that_turns_skip_on_late_is_covered(tmp_path):
         optimizer.step()
         print(len(optimizer.state), [event.kind for event in safeops.events()])
     """
-    assert output_of(run_script(tmp_path, source)).strip() == "0 ['fault', 'skip']"
+    assert output_of(run_script(tmp_path, source, SAFEOPS_MAX_SKIPPED="100%")).strip() == "0 ['fault', 'skip']"
 
 
 @pytest.mark.parametrize("mode", ["skip", "defer"])
