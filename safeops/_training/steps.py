@@ -28,6 +28,8 @@ class Round:
     def __init__(self) -> None:
         self.voters: ByIdentity[Any, None] = ByIdentity()  # the optimizers that have had its verdict
         self.bad = False
+        self.stepped: ByIdentity[Any, None] = ByIdentity()  # in this batch, which ends when one of them steps again
+        self.fault: SafeOpsError | None = None  # of this batch; any later step of it may use its detached results
 
 
 class Steps:
@@ -59,6 +61,9 @@ class Steps:
         if policy is None:
             return True
         fault, latest = None, self.round()
+        if optimizer in latest.stepped:
+            latest.stepped, latest.fault = ByIdentity(), None
+        latest.stepped[optimizer] = None
         if not latest.voters or optimizer in latest.voters or self.needs_own_vote(optimizer):
             if judge:
                 self._judge_gradients(policy, optimizer)
@@ -76,7 +81,8 @@ class Steps:
         self.drop(optimizer)
         if undo is not None:
             undo()
-        if fault is not None:
+        if fault is not None and fault is not latest.fault:  # a bad batch counts once
+            latest.fault = fault
             self._count(policy, fault, self.model_of(optimizer))
         return False
 
@@ -191,7 +197,10 @@ class Steps:
         return bool(checkpoints.pending(votes=True, step=True))
 
     def vote(self, optimizer: Any) -> SafeOpsError | None:
-        """The step's fault, if it had one."""
+        """The step's fault, if it had one, or else that of an earlier step of its batch."""
+        return self.own_fault() or self.round().fault
+
+    def own_fault(self) -> SafeOpsError | None:
         return checkpoints.first_fault(checkpoints.pending(votes=True, step=True))
 
     def end(self, optimizer: Any, *, dropped: bool) -> None:

@@ -12,7 +12,7 @@ from torch.nn import Module
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.training import layers, loader, optimizer, scaler, statistics
-from safeops._backends.torch.training.skip import buffers, phase
+from safeops._backends.torch.training.skip import buffers, carried, phase
 from safeops._backends.torch.training.steps import STEPS
 from safeops._core import patching
 from safeops._core.policy.policy import Policy
@@ -84,6 +84,8 @@ def _install_for_skipping() -> None:
         patching.wrap(Module, "state_dict", _state_dict)
         patching.wrap(Module, "named_buffers", _named_buffers)
         patching.wrap(internals.loader_iterator(), "__next__", phase.loading)
+        for family in (torch.nn.RNNBase, torch.nn.RNNCellBase):
+            layers.watch(family, carried.refuse_spoilt, carried.note_result)
 
 
 def prepare(policy: Policy) -> None:

@@ -17,7 +17,7 @@ from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.tracing import models
 from safeops._backends.torch.training import passes, weights
-from safeops._backends.torch.training.skip import buffers, modules, phase, ranks
+from safeops._backends.torch.training.skip import buffers, carried, modules, phase, ranks
 from safeops._backends.torch.training.skip.inheritance import Inheritance
 from safeops._backends.torch.training.weights import weights_of
 from safeops._core.errors import ConfigError, SafeOpsError
@@ -71,6 +71,7 @@ class TorchSteps(Steps):
             self._hook = None
             buffers.forget()
             phase.forget()
+            carried.forget()
 
     def note_unwrapped_step(self) -> list[Optimizer]:
         """The optimizer whose step began before safeops was first used, as by a decorator in its closure, if any."""
@@ -190,17 +191,19 @@ class TorchSteps(Steps):
         latest: _Round = self.round()
         latest.decided, latest.passes = self._divide(optimizer)
         stray = any(phase.is_stray(order, latest.decided + latest.passes) for order in _orders_of_faults())
-        own, inherited = super().vote(optimizer) or latest.owed, latest.inheritance.fault_of(optimizer)
+        own = self.own_fault() or latest.owed
+        inherited = latest.inheritance.fault_of(optimizer) or latest.fault
         sharing = set().union(*map(ranks.sharing, latest.decided))
         fault = ranks.vote(own or inherited, optimizer, sharing, everyone=latest.pipelined)
         latest.inheritance.note_vote(None if inherited and not own else fault)
         is_owed = latest.passes and getattr(own, "op", None) != GRADIENT_CHECK
         latest.owed, latest.pipelined = own if is_owed else None, False
         phase.note_vote()
+        carried.note_vote(fault)
         if own is not None and stray:
             self.end(optimizer, dropped=True)
             raise undroppable(own, "that call of the model had no backward pass, so its result may still be in use")
-        return fault
+        return latest.fault if latest.fault is not None and own is None else fault
 
     def _divide(self, optimizer: Optimizer) -> tuple[list[passes.Pass], list[passes.Pass]]:
         """The passes that this optimizer's vote decides, and those that it leaves.

@@ -96,7 +96,7 @@ def test_an_infinite_loss_drops_its_step(place):
 
 
 @pytest.mark.parametrize("reuses_forward", [True, False])
-def test_a_gan_s_second_optimizer_drops_if_it_reuses_the_bad_forward_pass(reuses_forward):
+def test_a_gan_s_second_optimizer_drops_with_the_first(reuses_forward):
     safeops.enable(mode="skip")
     generator, critic = Net(), nn.Linear(3, 1)
     for_generator, for_critic = adam(generator), adam(critic)
@@ -112,8 +112,7 @@ def test_a_gan_s_second_optimizer_drops_if_it_reuses_the_bad_forward_pass(reuses
         for_generator.step()
         return [not torch.equal(*pair) for pair in zip(before, [generator.head.weight, critic.weight])]
 
-    numbered = hasattr(torch.autograd, "_get_sequence_nr")
-    assert [moved(None), moved("id"), moved(None)] == [[True] * 2, [numbered and not reuses_forward, False], [True] * 2]
+    assert [moved(None), moved("id"), moved(None)] == [[True] * 2, [False] * 2, [True] * 2]
 
 
 def test_good_steps_of_another_model_do_not_hide_a_broken_data_set():
