@@ -172,6 +172,12 @@ def remedies(run: Run) -> Iterator[Row]:
         yield {**row, "table": "fallback"}
 
 
+def votes(run: Run) -> Iterator[Row]:
+    from benchmarks.votes import counts  # it imports torch
+
+    yield from ({**row, "table": "votes"} for row in children.call("torch", counts))
+
+
 def costs(run: Run) -> Iterator[Row]:
     """Syncs, launches and host time of the portable checks, on the simulated device."""
     run, names = run._replace(device=workers.SIMULATED), variants.in_each_mode("portable")
@@ -270,6 +276,7 @@ GROUPS: dict[str, Group] = {
     "remedies": remedies,
     "costs": costs,
     "gate": gate,
+    "votes": votes,
     "imports": imports,
     "nms": nms,
 }

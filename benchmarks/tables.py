@@ -220,6 +220,10 @@ def _scan_memory(row: Row) -> Cells:
     return {f"{int(rows):,} rows": f"{peak / 2**20:.1f} MiB" for rows, peak in row["peaks"].items()}
 
 
+def _vote(row: Row) -> Cells:
+    return {"Ranks": row["ranks"], "Sent or received by the busiest rank": row["busiest"], "In a row": row["hops"]}
+
+
 def _loader(row: Row) -> Cells:
     held, most = row["held_bytes"] / 2**20, row["held_target"] / 2**20
     outcome = resolution.MET if held <= most else resolution.MISSED
@@ -236,6 +240,7 @@ _TABLES: dict[str, tuple[str, Callable[[Row], Cells]]] = {
     "gate step": ("The gate in the step that is hardest for it", _plain_step),
     "scan": ("`safeops.scan`, over a plain pass under `no_grad`", _plain_step),
     "scan memory": ("A scan's peak memory", _scan_memory),
+    "votes": ("A clean vote of `skip`, in messages", _vote),
     "trace": ("Tracing NaN", _plain_step),
     "compiling": ("The first compiled step, with an empty cache, once in each variant", compiling),
     "compiled": ("Compiled steps", _plain_step),

@@ -521,7 +521,8 @@ def added_device_type() -> str:
 
 
 def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
+    """That of the default group, with its prefix."""
+    return torch.distributed.distributed_c10d._pg_map[torch.distributed.group.WORLD][1]
 
 
 def hook_states(module: Module) -> list[Any]:

@@ -25,6 +25,8 @@ class Pass:
         """Each process group's collectives when it began."""
         self.final_counts: dict[Any, int | None] | None = None
         """And when the next forward or backward pass did."""
+        self.has_exchanged = False
+        """One of those collectives was inside the pass, and so surely carried its gradients."""
         self.add(outputs)
 
     def add(self, outputs: Any) -> None:

@@ -140,6 +140,9 @@ class TorchSteps(Steps):
             latest.passes.append(backward)
             self.discard_gradients()
             raise
+        if self.skipping:  # a backend that counts nothing may have exchanged anything
+            counts = ranks.counts()
+            backward.has_exchanged = counts != backward.counts or None in counts.values()
         if is_evaluation:
             backward.release()
         if not self.skipping and not checkpoints.pending(step=True):
@@ -193,8 +196,7 @@ class TorchSteps(Steps):
         stray = any(phase.is_stray(order, latest.decided + latest.passes) for order in _orders_of_faults())
         own = self.own_fault() or latest.owed
         inherited = latest.inheritance.fault_of(optimizer) or latest.fault
-        sharing = set().union(*map(ranks.sharing, latest.decided))
-        fault = ranks.vote(own or inherited, optimizer, sharing, everyone=latest.pipelined)
+        fault = ranks.vote(own or inherited, optimizer, latest.decided, everyone=latest.pipelined)
         latest.inheritance.note_vote(None if inherited and not own else fault)
         is_owed = latest.passes and getattr(own, "op", None) != GRADIENT_CHECK
         latest.owed, latest.pipelined = own if is_owed else None, False

@@ -1,6 +1,7 @@
 """What each rank runs under torchrun: every scenario for the job's size, as starting a job takes seconds."""
 
 import datetime
+import importlib
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safeops
 from safeops._core.evidence.history import History
+from safeops._core.runtime.decisions import Decisions
 from safeops._core.runtime.state import state
 from tests.backends.torch.skip import generated, trainers
 from tests.backends.torch.skip.training import (
@@ -30,6 +32,8 @@ from tests.backends.torch.skip.training import (
 )
 
 SCENARIOS = {2: {}, 4: {}}
+VOTING = "safeops._backends.torch.training.skip.ranks"
+STORES = []  # one that is written in Python must be kept alive
 FAULTS = {0: "id", 2: "nan", 3: "label"}
 
 
@@ -177,6 +181,24 @@ def an_optimizer_on_one_rank_alone_waits_for_nobody_while_both_accumulate():
 
 
 @on(2)
+def a_collective_for_the_log_does_not_tie_a_lone_optimizer_to_the_others():
+    safeops.enable(mode="skip")
+    shared, probe = DistributedDataParallel(Net()), Net()
+    optimizer, own, first = adam(shared), adam(probe), dist.get_rank() == 0
+    for seed, fault in enumerate([None, "id", None]):
+        step(shared, optimizer, own_batch(seed))
+        if first:
+            own.zero_grad()
+            loss_of(probe, batch(seed, fault)).backward()
+        dist.all_reduce(torch.ones(1))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(f"{VOTING}.ROLL_CALL_SECONDS", 0.1)
+            if first:
+                own.step()
+    assert (shared.module.norm.num_batches_tracked, skips()) == (3, first)
+
+
+@on(2)
 def a_communication_hook_forgets_a_dropped_step():
     from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
 
@@ -319,7 +341,7 @@ def a_rank_that_never_steps_is_refused_after_a_wait():
     optimizer = adam(model)
     loss_of(model, own_batch(0)).backward()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("safeops._backends.torch.training.skip.ranks.ROLL_CALL_SECONDS", 0.2)
+        patch.setattr(f"{VOTING}.ROLL_CALL_SECONDS", 0.5)
         if dist.get_rank() != 3:
             with pytest.raises(safeops.ConfigError, match="reached an optimizer step"):
                 optimizer.step()
@@ -341,6 +363,8 @@ def subgroups_decide_apart_and_may_take_different_numbers_of_steps():
 @on(2)
 def generated_loops_end_as_if_without_their_bad_steps():
     for seed in range(int(os.environ["GENERATED_LOOPS"])):
+        if seed % 3 == 2:
+            restart()
         loop, place = generated.draw(seed, "skip", ["cpu"], generated.IN_A_STEP), (dist.get_rank(), seed % 2)
         safeops.disable()
         model = generated.Run(loop, True, DistributedDataParallel, *place)()
@@ -352,6 +376,73 @@ def generated_loops_end_as_if_without_their_bad_steps():
 def hybrid_sharding_drops_on_the_whole_mesh():
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
     assert_drops_exactly(training(sharded(mesh)), FAULTS)
+
+
+class Lasting(dist.Store):
+    """It keeps safeops' keys across restarts, as torchrun's does, and cannot `check`, like Ascend's `parallel://`."""
+
+    def __init__(self, attempt):
+        super().__init__()
+        self.attempt, self.file, self.calls = attempt, dist.FileStore("store"), 0
+
+    def kept(self, key):
+        self.calls += 1
+        return key if "safeops/" in key else f"{self.attempt}/{key}"
+
+    def set(self, key, value):
+        self.file.set(self.kept(key), value)
+
+    def get(self, key):
+        return self.file.get(self.kept(key))
+
+    def add(self, key, amount):
+        return self.file.add(self.kept(key), amount)
+
+    def wait(self, keys, *timeout):
+        self.file.wait(list(map(self.kept, keys)), *timeout)
+
+    def check(self, keys):
+        raise RuntimeError("unsupported check operation.")
+
+
+def restart():
+    rank = dist.get_rank()
+    dist.barrier()
+    dist.destroy_process_group()
+    STORES.append(Lasting(len(STORES)))
+    dist.init_process_group("gloo", store=STORES[-1], rank=rank, world_size=2, timeout=datetime.timedelta(seconds=120))
+
+
+@on(2)
+def a_restarted_job_reads_none_of_the_old_votes():
+    for faults in ({}, FAULTS, {1: "id"}):
+        restart()
+        assert_drops_exactly(training(DistributedDataParallel), faults)
+
+
+@on(2)
+def only_the_first_vote_uses_the_store():
+    safeops.enable(mode="skip")
+    model = DistributedDataParallel(Net())
+    optimizer, calls = adam(model), []
+    for seed, fault in enumerate([None, None, "id", None]):
+        step(model, optimizer, own_batch(seed, fault))
+        calls.append(STORES[-1].calls)
+    assert len(set(calls)) == 1 and skips() == 1
+
+
+@on(2)
+def a_vote_that_a_rank_stays_away_from_has_a_deadline():
+    safeops.enable(mode="skip")
+    model = DistributedDataParallel(Net())
+    optimizer = adam(model)
+    step(model, optimizer, own_batch(0))
+    loss_of(model, own_batch(1)).backward()
+    if dist.get_rank() == 0:
+        (team,) = importlib.import_module(VOTING)._job().teams.values()
+        team.links[1]._timeout = datetime.timedelta(seconds=0.1)
+        with pytest.raises(safeops.ConfigError, match="did not reach this optimizer step within"):
+            optimizer.step()
 
 
 def main(folder):
@@ -369,7 +460,7 @@ def main(folder):
         finally:
             Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
         safeops.disable()
-        state.history = History()
+        state.history, state.decisions = History(), Decisions()
     dist.destroy_process_group()
 
 

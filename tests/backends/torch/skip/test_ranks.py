@@ -11,6 +11,8 @@ import pytest
 from tests.backends.torch.skip import ranks
 from tests.process import environment
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
 
 def torchrun(size, folder, loops=8):
     with socket.socket() as probe:
@@ -18,7 +20,7 @@ def torchrun(size, folder, loops=8):
         port = probe.getsockname()[1]
     options = [f"--nproc-per-node={size}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", ranks.__name__, str(folder)]
-    variables = environment(GENERATED_LOOPS=str(loops))
+    variables = environment(GENERATED_LOOPS=str(loops), GLOO_SOCKET_IFNAME=LOOPBACK)
     with subprocess.Popen(command, env=variables, cwd=folder, stderr=subprocess.PIPE, text=True) as job:
         try:
             return job.communicate(timeout=500)[1], job.returncode

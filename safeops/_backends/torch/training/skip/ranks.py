@@ -4,15 +4,18 @@ Which ranks those are is observed, not declared: a process group counts its coll
 count moved during a backward pass, or right after it, have carried gradients. That covers DDP, FSDP, tensor
 parallelism and hand-written all-reduces alike, and leaves an optimizer that shares nothing to itself.
 
-The vote goes through the job's store. A collective of ours could overtake one that another thread of the user's
-issues on the same group.
+The vote goes along a tree of connections of our own. A collective on one of the user's groups could overtake one that
+another thread issues there.
 """
 
 from __future__ import annotations
 
 import hashlib
+import os
 import time
 import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,13 +24,16 @@ from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.training.passes import Pass
+from safeops._backends.torch.training.skip import links, tree
+from safeops._backends.torch.training.weights import weights_of
 from safeops._core.errors import ConfigError, SafeOpsError
+from safeops._core.evidence import console
 from safeops._core.identity import ByIdentity
+from safeops._core.runtime import nesting
 from safeops._training import gradients, steps
 
 ROLL_CALL_SECONDS = 30.0
 _ADVICE = "Use SAFEOPS_MODE=async for this job."
-_FAULTY = 2**32  # what a rank with a fault adds to the tally, beside its 1
 
 
 class _Team:
@@ -35,16 +41,19 @@ class _Team:
 
     def __init__(self, ranks: frozenset[int], store: Any) -> None:
         self.ranks, self.store = ranks, store
-        self.key = f"safeops/{hashlib.sha256(repr(sorted(ranks)).encode()).hexdigest()[:16]}"
-        self.votes = 0
+        name = hashlib.sha256(repr(sorted(ranks)).encode()).hexdigest()[:16]
+        self.key = f"safeops/{name}"
+        # torchrun's store outlives a restart. These counts only say why a rank is missing.
+        self.counts = f"{self.key}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self.idle = False  # this rank has told the team that it has no optimizer
-        self.present = False  # after a successful roll call
+        self.links: dict[int, tree.Link] = {}  # after a successful roll call
+        self.voters: ByIdentity[Optimizer, bool] = ByIdentity()  # False for one that no other rank turned out to have
+        self.lone_calls = 0  # this rank's roll calls for such an optimizer
 
 
 class _Job:
     def __init__(self) -> None:
-        store = internals.default_store()
-        self.store = store.clone() if hasattr(store, "clone") else store  # a wait blocks the others who use a client
+        self.store = internals.default_store()
         self.teams: dict[frozenset[int], _Team] = {}
         self.groups: weakref.WeakKeyDictionary[Any, tuple[str, _Team]] = weakref.WeakKeyDictionary()
         self.last_teams: ByIdentity[Optimizer, _Team] = ByIdentity()
@@ -94,7 +103,7 @@ def announce(idle: bool) -> None:
     for team in _job().teams.values() if has_peers() else ():
         if team.idle != idle:
             team.idle = idle
-            team.store.add(f"{team.key}/idle", 1 if idle else -1)
+            team.store.add(f"{team.counts}/idle", 1 if idle else -1)
 
 
 def _team(optimizer: Optimizer, ranks: set[int]) -> _Team:
@@ -106,57 +115,79 @@ def _team(optimizer: Optimizer, ranks: set[int]) -> _Team:
     return job.last_teams[optimizer]
 
 
-def _roll_call(team: _Team) -> None:
-    """Make sure, once, that the whole team votes. A missing rank hangs nobody."""
-    store, key, size = team.store, team.key, len(team.ranks)
-    present, deadline = store.add(f"{key}/present", 1), time.monotonic() + ROLL_CALL_SECONDS
-    while present < size and not store.add(f"{key}/idle", 0) and time.monotonic() < deadline:
-        time.sleep(0.01 if size < 64 else 0.25)
-        present = store.add(f"{key}/present", 0)
-    if present < size:
-        store.add(f"{key}/present", -1)  # so that a latecomer is refused too
+@contextmanager
+def _talking(team: _Team) -> Iterator[None]:
+    try:
+        with nesting.unguarded():
+            yield
+    except ConfigError:
+        raise
+    except RuntimeError as error:
+        team.links = {}
+        raise ConfigError(
+            f"skip mode's vote among {len(team.ranks)} ranks failed on rank {dist.get_rank()}. Another rank has "
+            f"died, or did not reach this optimizer step within {team.store.timeout.total_seconds():g} s, or gloo "
+            f"cannot connect to it, which GLOO_SOCKET_IFNAME may mend. {_ADVICE}"
+        ) from error
+
+
+def _roll_call(team: _Team, *, surely_shared: bool) -> bool:
+    """Connect the team, and make sure that all of it votes. False if this optimizer turns out to be this rank's alone.
+
+    A collective that follows a backward pass may have carried its gradients, or only a loss for the log. It was the
+    latter if no other rank comes to vote, now or later.
+    """
+    store, rank, deadline = team.store, dist.get_rank(), time.monotonic() + ROLL_CALL_SECONDS
+    idle, waiting, peers = f"{team.counts}/idle", f"{team.counts}/waiting", tree.neighbours(rank, sorted(team.ranks))
+    store.add(waiting, 1)
+    met = links.meet(store, team.key, rank, peers, lambda: time.monotonic() > deadline or bool(store.add(idle, 0)))
+    if not (surely_shared or met or store.add(idle, 0)) and store.add(waiting, 0) == team.lone_calls + 1:
+        team.lone_calls += 1  # it stays in the count, so that a latecomer is refused
+        console.notice(
+            ("lone optimizer", team.lone_calls),
+            f"safeops: no other rank reached this optimizer's step within {ROLL_CALL_SECONDS:g} s, so rank {rank} "
+            "decides its steps alone from now on.",
+        )
+        return False
+    connected: dict[int, tree.Link] = {peer: links.GlooLink(store, met[peer], rank, peer) for peer in sorted(met)}
+    missing = next((tree.Ballot(tree.ABSENCE, peer, "") for peer in peers if peer not in met), None)
+    absent = tree.agree(rank, missing, connected)
+    if absent is not None:
         why = (
             "some of them have no optimizer"
-            if store.add(f"{key}/idle", 0)
-            else f"only {present} reached an optimizer step in skip mode within {ROLL_CALL_SECONDS:g} s"
+            if store.add(idle, 0)
+            else f"rank {absent.rank} had not reached an optimizer step in skip mode after {ROLL_CALL_SECONDS:g} s"
         )
         raise ConfigError(
-            f"skip mode cannot drop steps safely here: {size} ranks share these gradients and must vote at every "
-            f"step, but {why}. {_ADVICE}"
+            f"skip mode cannot drop steps safely here: {len(team.ranks)} ranks share these gradients and must vote at "
+            f"every step, but {why}. {_ADVICE}"
         )
-    team.present = True
+    store.add(waiting, -1)
+    team.links = connected
+    return True
 
 
-def vote(fault: SafeOpsError | None, optimizer: Optimizer, ranks: set[int], everyone: bool) -> SafeOpsError | None:
-    """The fault of the lowest rank that has one, on every rank that shares the gradients."""
+def vote(
+    fault: SafeOpsError | None, optimizer: Optimizer, decided: Sequence[Pass], everyone: bool
+) -> SafeOpsError | None:
+    """The fault of the lowest rank that has one, on every rank that shares the gradients of these passes."""
+    ranks = set().union(*map(sharing, decided))
     if not has_peers() or not (ranks or everyone):
         return fault
-    team = _team(optimizer, set(range(dist.get_world_size())) if everyone else ranks)
-    if not team.present:
-        for device in {weight.device for group in optimizer.param_groups for weight in group["params"]}:
-            torch.zeros(1, device=device).item()  # when the gradients have arrived, no rank is far behind
-        _roll_call(team)
-    team.votes += 1
-    store, ballot, earlier = team.store, f"{team.key}/{team.votes}", f"{team.key}/{team.votes - 1}"
-    if fault is not None:
-        store.set(f"{ballot}/{dist.get_rank()}", steps.encode(fault))
-    faulty, arrived = divmod(store.add(f"{ballot}/tally", 1 + _FAULTY * (fault is not None)), _FAULTY)
-    if arrived == len(team.ranks):
-        holders = [rank for rank in sorted(team.ranks) if faulty and store.check([f"{ballot}/{rank}"])]
-        texts = {rank: store.get(f"{ballot}/{rank}").decode() for rank in holders}
-        # One rank's bad input spoils the gradients of all, and is the better answer.
-        cause = min(
-            holders, key=lambda rank: getattr(steps.decode(texts[rank], rank), "op", "") == gradients.OP, default=None
-        )
-        outcome = "-" if cause is None else f"{cause} {texts[cause]}"
-        store.set(f"{ballot}/outcome", outcome)
-        # Every rank has read the last vote's outcome, or it would not be here.
-        for key in (f"{earlier}/tally", f"{earlier}/outcome", *(f"{ballot}/{rank}" for rank in holders)):
-            store.delete_key(key)
-    else:
-        outcome = store.get(f"{ballot}/outcome").decode()
-    holder, _, text = outcome.partition(" ")
-    return steps.decode(text, int(holder)) if text else None
+    team, rank = _team(optimizer, set(range(dist.get_world_size())) if everyone else ranks), dist.get_rank()
+    surely_shared = everyone or any(backward.has_exchanged for backward in decided)
+    if not (surely_shared or team.voters.get(optimizer, True)):
+        return fault
+    needs_roll_call = not team.links or not (surely_shared or optimizer in team.voters)
+    for device in {weight.device for weight in weights_of(optimizer)} if needs_roll_call else ():
+        torch.zeros(1, device=device).item()  # when the gradients have arrived, no rank is far behind
+    kind = tree.GRADIENT if getattr(fault, "op", None) == gradients.OP else tree.INPUT
+    with _talking(team):
+        team.voters[optimizer] = not needs_roll_call or _roll_call(team, surely_shared=surely_shared)
+        if not team.voters[optimizer]:
+            return fault
+        verdict = tree.agree(rank, tree.Ballot(kind, rank, steps.encode(fault)) if fault else None, team.links)
+    return steps.decode(verdict.text, verdict.rank) if verdict else None
 
 
 def refuse_uneven_inputs(module: torch.nn.Module) -> None:
