@@ -24,7 +24,8 @@ def as_a_trainer(everyone, run):
 
 def check(seed, device):
     mode = MODES[seed % len(MODES)]
-    loops = [draw(2 * seed + thread, mode, ("cpu", device.type)) for thread in range(1 + (seed % 5 == 0))]
+    alone = seed % 5 > 0  # a worker's fault stops every trainer, so loops that run side by side have no workers
+    loops = [draw(2 * seed + thread, mode, ("cpu", device.type), threads=alone) for thread in range(2 - alone)]
     models = [Run(loop, is_model=True)() for loop in loops]
     safeops.enable(mode=mode)
     runs = [Run(loop) for loop in loops]
