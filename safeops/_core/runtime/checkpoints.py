@@ -18,42 +18,50 @@ from safeops._core.runtime.state import state
 _MOST_ORPHANS = 128
 
 
-def settle(ledger: Ledger) -> None:
-    """Read a ledger's checks, and leave only its first fault in it. It never syncs in a capture."""
+def settle(ledger: Ledger) -> bool:
+    """Read a ledger's checks, and leave only its first fault in it. False in a capture, where it must not sync."""
     with ledger.lock, nesting.at_level(nesting.REWRITING):
         if not all(backend.may_sync(catalog.device_type(device)) for backend, device in _devices(ledger)):
-            return
-        records, inputs, confirmations = ledger.records, ledger.inputs, ledger.confirmations
-        _policies = ledger.policies  # kept until its faults have been worded
-        ledger.clear()
-        if not (ledger.held or ledger.owed):
-            state.busy.discard(ledger)
-        state.replacements.clear()
+            return False
         try:
-            faults = [fault for record in records.values() for fault in record.faults()]
-            for native in state.native_records.values():
-                faults += [fault for device in native.devices(ledger) for fault in native.faults(ledger, device)]
-        except BaseException:
-            if any(_devices(ledger)):  # the gate announces a native record only once, when it opens it
-                state.busy.add(ledger)
-            raise
-        if any(KINDS[fault.violation.rule.kind].harmless is not None for fault in faults):
-            state.tainted = True
-        state.unread.discard(ledger)
-        for suspected in _firsts(faults):
-            fault = confirmations[suspected.order]() if suspected.order in confirmations else suspected
-            error = fault and refusals.record(
-                fault.site,
-                fault.violation,
-                fault.settings,
-                inputs.get(fault.order),
-                order=suspected.order,
-                values=fault.values,
-            )
-            if error:
-                hold(ledger, suspected.order, error)
-        if ledger.held is None:
-            ledger.undos = {}
+            _read(ledger)
+        finally:  # until now it stays busy, so that a checkpoint on another thread waits for the answer
+            _retire(ledger)
+    return True
+
+
+def _retire(ledger: Ledger) -> None:
+    if not (ledger.held or ledger.owed):
+        state.busy.discard(ledger)
+        if any(_devices(ledger)):  # the gate announces a native record only once, when it opens it
+            state.busy.add(ledger)
+
+
+def _read(ledger: Ledger) -> None:
+    records, inputs, confirmations = ledger.records, ledger.inputs, ledger.confirmations
+    _policies = ledger.policies  # kept until its faults have been worded
+    ledger.clear()
+    state.replacements.clear()
+    faults = [fault for record in records.values() for fault in record.faults()]
+    for native in state.native_records.values():
+        faults += [fault for device in native.devices(ledger) for fault in native.faults(ledger, device)]
+    if any(KINDS[fault.violation.rule.kind].harmless is not None for fault in faults):
+        state.tainted = True
+    state.unread.discard(ledger)
+    for suspected in _firsts(faults):
+        fault = confirmations[suspected.order]() if suspected.order in confirmations else suspected
+        error = fault and refusals.record(
+            fault.site,
+            fault.violation,
+            fault.settings,
+            inputs.get(fault.order),
+            order=suspected.order,
+            values=fault.values,
+        )
+        if error:
+            hold(ledger, suspected.order, error)
+    if ledger.held is None:
+        ledger.undos = {}
 
 
 def hold(ledger: Ledger, order: int, error: SafeOpsError) -> None:
@@ -72,29 +80,26 @@ def first_fault(ledgers: Iterable[Ledger]) -> SafeOpsError | None:
     faults, caller = [], state.caller()
     for ledger in ledgers:
         with ledger.lock:
-            settle(ledger)
-            if any(_devices(ledger)):
+            if not settle(ledger):
                 continue
             held, owed, owner = ledger.held, ledger.owed, ledger.owner()
             ledger.held = ledger.unseen = None
             with nesting.unguarded():
                 while ledger.undos:
                     ledger.undos.popitem()[1]()
-            if owner is caller or ledger.is_orphaned():
-                ledger.owed = None
-                state.busy.discard(ledger)
+            ledger.owed = None if owner is caller or ledger.is_orphaned() else owed or held
+            _retire(ledger)
         faults += [held, owed] if owner is caller else [held]
         if held and owner is not caller:
-            for heir in filter(None, {owner, *trainers()} - {caller}):
+            for heir in (each for each in trainers() if each is not caller):
                 _owe(ledger.group.ledger(heir), held)
     return min(filter(None, faults), key=lambda entry: entry[0], default=(0, None))[1]
 
 
 def _owe(ledger: Ledger, fault: tuple[int, SafeOpsError]) -> None:
     with ledger.lock:
-        if not ledger.is_orphaned():
-            ledger.owed = ledger.owed or fault
-            state.busy.add(ledger)
+        ledger.owed = ledger.owed or fault
+        state.busy.add(ledger)
 
 
 def trainers() -> list[Any]:
@@ -122,7 +127,8 @@ def pending(*, votes: bool = False, step: bool = False) -> list[Ledger]:
 
 def _has_news(ledger: Ledger) -> bool:
     """False if all that it holds is a fault that waits for its owner alone."""
-    return ledger.held is not None or ledger.owed is None or any(_devices(ledger))
+    with ledger.lock:
+        return ledger.held is not None or ledger.owed is None or any(_devices(ledger))
 
 
 def _sweep() -> None:

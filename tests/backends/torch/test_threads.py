@@ -1,6 +1,7 @@
 """A fault follows its result to the thread that reads it or trains on it."""
 
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import safeops
+from safeops._core.runtime import checkpoints
 from tests.backends.torch.calls import at, data
 from tests.backends.torch.skip.training import Net, adam, assert_drops_exactly, batch, loss_of, state_of, step
 
@@ -104,3 +106,32 @@ def test_a_request_that_computes_its_own_result_is_not_told_of_anothers_fault(de
     assert len(elsewhere(lambda: table[at(device, 1)].tolist())) == 2
     with pytest.raises(safeops.BadIndexError):
         bad.tolist()
+
+
+@pytest.mark.current
+def test_a_step_does_not_slip_past_checks_that_an_output_thread_is_reading(device, monkeypatch):
+    def slowly(faults):
+        reading.set()
+        assert asked.wait(60)
+        return firsts(faults)
+
+    def noting(**options):
+        found = pending(**options)
+        if options.get("step"):
+            asked.set()
+        return found
+
+    safeops.enable(mode="async")
+    weight = torch.ones(3, device=device, requires_grad=True)
+    loss = weight[at(device, 7)].sum()
+    loss.backward()
+    reading, asked, firsts, pending = threading.Event(), threading.Event(), checkpoints._firsts, checkpoints.pending
+    monkeypatch.setattr(checkpoints, "_firsts", slowly)
+    monkeypatch.setattr(checkpoints, "pending", noting)
+    with ThreadPool(1) as pool:
+        output = pool.apply_async(loss.item)
+        assert reading.wait(60)
+        with pytest.raises(safeops.BadIndexError):
+            torch.optim.SGD([weight], lr=1).step()
+        output.wait()
+    assert weight.tolist() == [1, 1, 1]
