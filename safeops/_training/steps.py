@@ -30,6 +30,7 @@ class Round:
         self.bad = False
         self.stepped: ByIdentity[Any, None] = ByIdentity()  # in this batch, which ends when one of them steps again
         self.fault: SafeOpsError | None = None  # of this batch; any later step of it may use its detached results
+        self.followers: ByIdentity[Any, None] = ByIdentity()  # the optimizers that there were at that fault
 
 
 class Steps:
@@ -61,7 +62,7 @@ class Steps:
         if policy is None:
             return True
         fault, latest = None, self.round()
-        if optimizer in latest.stepped:
+        if optimizer in latest.stepped or (latest.fault is not None and optimizer not in latest.followers):
             latest.stepped, latest.fault = ByIdentity(), None
         latest.stepped[optimizer] = None
         if not latest.voters or optimizer in latest.voters or self.needs_own_vote(optimizer):
@@ -82,7 +83,8 @@ class Steps:
         if undo is not None:
             undo()
         if fault is not None and fault is not latest.fault:  # a bad batch counts once
-            latest.fault = fault
+            latest.fault, latest.followers = fault, ByIdentity()
+            latest.followers.update((each, None) for each in self.known_optimizers())
             self._count(policy, fault, self.model_of(optimizer))
         return False
 
@@ -151,6 +153,9 @@ class Steps:
 
     def new_round(self) -> Round:
         return Round()
+
+    def known_optimizers(self) -> list[Any]:
+        return list(state.trainers)
 
     def has_peers(self) -> bool:
         return False

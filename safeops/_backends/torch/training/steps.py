@@ -90,6 +90,9 @@ class TorchSteps(Steps):
                 return owner
         return None
 
+    def known_optimizers(self) -> list[Any]:
+        return self.optimizers.all()
+
     def has_peers(self) -> bool:
         return ranks.has_peers()
 

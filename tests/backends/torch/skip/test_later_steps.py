@@ -64,3 +64,13 @@ def test_a_loop_may_go_back_to_its_earlier_state_or_zero_it():
         for reset in (lambda old, new: new.zero_(), lambda old, new: None)
     )
     torch.testing.assert_close(zeroed, cleared)
+
+
+def test_a_loop_that_makes_an_optimizer_for_each_step_goes_on_after_a_drop():
+    def train(plan):
+        model = Net()
+        for seed, fault in plan:
+            learn(adam(model), model(*batch(seed, fault)[:2]))
+        return state_of(model)
+
+    assert_drops_exactly(train, {1: "id"})

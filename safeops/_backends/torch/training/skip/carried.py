@@ -6,6 +6,7 @@ A loop keeps it in a plain variable, which cannot be put back. It is known by it
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,12 +24,13 @@ from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.state import state
 from safeops._training.steps import undroppable
 
-_returned: ByIdentity[Any, Any] = ByIdentity()  # for each block of memory since the last vote, its owner
+_returned: ByIdentity[Any, Any] = ByIdentity()  # for each block of memory since the last vote, its owner, held weakly
 _spoilt: ByIdentity[Any, SafeOpsError] = ByIdentity()
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:
-    return (leaf for _, leaf in containers.leaves(values) if type(leaf) is Tensor and BACKEND.has_values(leaf))
+    plain = (leaf for _, leaf in containers.leaves(values) if type(leaf) is Tensor)
+    return (tensor for tensor in plain if tensor.is_floating_point() and BACKEND.has_values(tensor))
 
 
 @internals.hidden_from_compiler
@@ -36,12 +38,12 @@ def _tensors(values: Any) -> Iterator[Tensor]:
 def note_result(result: Any) -> None:
     if torch.is_grad_enabled() and state.skip_policy() is not None and not BACKEND.is_tracing():
         for tensor in _tensors(result):
-            _returned[tensor.untyped_storage()] = state.caller()
+            _returned[tensor.untyped_storage()] = weakref.ref(state.caller())
 
 
 def note_vote(fault: SafeOpsError | None) -> None:
     for memory in _returned:
-        if checkpoints.step_answers_for(_returned.get(memory)):
+        if checkpoints.step_answers_for(_returned.get(memory, type(None))()):
             _returned.pop(memory, None)
             if fault is not None:
                 _spoilt[memory] = fault
