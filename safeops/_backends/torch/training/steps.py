@@ -129,7 +129,8 @@ class TorchSteps(Steps):
         latest.passes = [*latest.passes[-_MOST_PASSES:], backward]
         for earlier in latest.passes[-_MOST_GRAPHS - 1 : -_MOST_GRAPHS]:
             earlier.release()
-        is_evaluation = self.skipping and phase.why_no_vote() is not None
+        for earlier in latest.passes[-2:-1] if self.skipping and not phase.called_in_training_mode() else ():
+            earlier.release()
         if self.skipping:
             phase.note_backward()
             ranks.announce(idle=not phase.process.has_optimizer)
@@ -146,8 +147,6 @@ class TorchSteps(Steps):
         if self.skipping:  # a backend that counts nothing may have exchanged anything
             counts = ranks.counts()
             backward.has_exchanged = counts != backward.counts or None in counts.values()
-        if is_evaluation:
-            backward.release()
         if not self.skipping and not checkpoints.pending(step=True):
             latest.passes.clear()
         elif any(ledger.held for ledger in checkpoints.pending(votes=True, step=True)):

@@ -84,6 +84,11 @@ def note_parts(whole: Module, parts: Iterable[Module]) -> None:
             model.is_part = key != id(whole)
 
 
+def called_in_training_mode() -> bool:
+    """Whether any model was, with gradients on, since the last backward pass."""
+    return any(model.training for model in _thread.called.values())
+
+
 def note_backward() -> None:
     for model in _thread.called.values():
         model.always_trains = model.training and model.always_trains is not False
