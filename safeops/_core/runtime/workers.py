@@ -27,7 +27,10 @@ def on_behalf() -> Iterator[None]:
 
 @contextmanager
 def acting_for(owner: Any) -> Iterator[None]:
-    """The caller counts as `owner` meanwhile."""
+    """The caller counts as `owner` meanwhile. With None it stays who it is."""
+    if owner is None:
+        yield
+        return
     outer, owners.thread.principal = owners.thread.principal, owner
     state.note_new_caller()
     try:

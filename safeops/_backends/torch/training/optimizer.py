@@ -8,7 +8,6 @@ when they mean it.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import threading
@@ -51,8 +50,7 @@ def _count(optimizer: Optimizer) -> None:
 
 
 def _admit(optimizer: Optimizer, undo: Callable[[], None] | None = None, judge: bool = True) -> bool:
-    feeder = STEPS.feeder_of(optimizer)
-    with contextlib.nullcontext() if feeder is None else workers.acting_for(feeder):
+    with workers.acting_for(STEPS.feeder_of(optimizer)):
         STEPS.optimizers.add(optimizer)
         thread.decisions += 1
         thread.dropped = not STEPS.admit(optimizer, undo, judge=judge and not nesting.thread.scaling)

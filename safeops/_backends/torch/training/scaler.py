@@ -9,10 +9,11 @@ import torch
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.training.optimizer import admit_and_count, thread
+from safeops._backends.torch.training.steps import STEPS
 from safeops._core import classes, patching
 from safeops._core.errors import SafeOpsError
 from safeops._core.identity import ByIdentity
-from safeops._core.runtime import nesting
+from safeops._core.runtime import nesting, workers
 from safeops._core.runtime.state import state
 
 _spared_scalers: ByIdentity[Any, None] = ByIdentity()
@@ -25,9 +26,10 @@ def _scaler_step(original: Callable[..., Any], scaler: Any, args: tuple[Any, ...
     optimizer, decisions = args[0] if args else kwargs["optimizer"], thread.decisions
     nesting.thread.scaling = True
     try:
-        result = original(*args, **kwargs)
-        if thread.decisions == decisions:
-            admit_and_count(optimizer)
+        with workers.acting_for(STEPS.feeder_of(optimizer)):  # its look for an overflow is a read
+            result = original(*args, **kwargs)
+            if thread.decisions == decisions:
+                admit_and_count(optimizer)
     except SafeOpsError:
         scaler.update(scaler.get_scale())  # ends the iteration, for a loop that catches this
         raise

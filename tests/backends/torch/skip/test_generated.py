@@ -39,7 +39,7 @@ def check(seed, device):
         run.assert_right(model, mode)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(30), 127])  # the last has a scaler on a pool
 def test_a_generated_loop(device, seed):
     check(seed, device)
 
