@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import gc
 import inspect
 import operator
 from types import MethodType
@@ -22,7 +24,17 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         wrapped.__module__, wrapped.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
     else:
         wrapped.__module__, wrapped.__qualname__ = owner.__name__, name
-    setattr(owner, name, wrapped)
+    try:
+        setattr(owner, name, wrapped)
+    except TypeError:
+        _set_on_built_in(owner, name, wrapped)
+
+
+def _set_on_built_in(owner: type, name: str, value: Any) -> None:
+    """A class that is written in C refuses `setattr`. Its namespace is the dict behind its read-only view."""
+    (namespace,) = gc.get_referents(vars(owner))
+    namespace[name] = value
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 
 class Interposed:

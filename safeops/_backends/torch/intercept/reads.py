@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
 from typing import Any, Callable
@@ -42,13 +41,32 @@ def _synchronize_event(original: Callable[..., Any], event: Any, /) -> Any:
     return _synchronize(original, event)
 
 
-def _record(original: Callable[..., Any], event: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _note_recorded(event: Any) -> None:
     ledgers = [] if internals.is_compiling() else checkpoints.on_their_way()
-    if ledgers:
+    if ledgers and type(event).__weakrefoffset__:
         _events[event] = ledgers
-    elif _events:
-        _events.pop(event, None)
+    elif ledgers:  # this event cannot be remembered
+        checkpoints.before_read()
+    elif _events and event in _events:
+        del _events[event]
+
+
+def _record(original: Callable[..., Any], event: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _note_recorded(event)
     return original(event, *args, **kwargs)
+
+
+def _record_on_stream(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    event = original(*args, **kwargs)
+    _note_recorded(event)
+    return event
+
+
+def _poll_stream(original: Callable[..., Any], stream: Any, /) -> Any:
+    finished = original(stream)
+    if finished and not internals.is_compiling():
+        checkpoints.after_read()
+    return finished
 
 
 def _await_event(original: Callable[..., Any], event: Any, /) -> Any:
@@ -67,14 +85,14 @@ def _print(original: Callable[..., Any], tensor: Any, /, **kwargs: Any) -> Any:
 
 
 def _watch_device(module: Any) -> None:
-    event = getattr(module, "Event", None)
+    event, stream = getattr(module, "Event", None), getattr(module, "Stream", None)
     wrappers = [(event, "record", _record), (event, "query", _await_event), (event, "synchronize", _await_event)]
-    wrappers += [(owner, "synchronize", _synchronize) for owner in (module, getattr(module, "Stream", None))]
+    wrappers += [(owner, "synchronize", _synchronize) for owner in (module, stream)]
+    wrappers += [(stream, "record_event", _record_on_stream), (stream, "query", _poll_stream)]
     wrappers += [(event, "synchronize", _synchronize_event)]
     for owner, name, wrapper in wrappers:
         if hasattr(owner, name):
-            with contextlib.suppress(TypeError):  # a built-in class
-                patching.wrap(owner, name, wrapper)
+            patching.wrap(owner, name, wrapper)
 
 
 def _new_device(register: Callable[..., Any], name: str, module: Any) -> None:
@@ -92,6 +110,7 @@ def install() -> None:
         for name in dispatcher.READS:
             if name.startswith("aten::"):  # those that have a guard already keep it
                 kernels.guard(name, ON_DEMAND.get(name.removeprefix("aten::")) or Guard(name), composites=False)
+        _watch_device(torch)
         for name in (*_DEVICES, internals.added_device_type()):
             _watch_device(vars(torch).get(name))
         patching.wrap(*internals.PRINTING, _print)

@@ -107,22 +107,17 @@ def test_a_new_thread_is_left_with_no_context(gpu, other_thread, monkeypatch, mo
     assert other_thread(first_call) is None and gpu.panel.launches
 
 
-@pytest.fixture
-def event(gpu):
-    """It stands for a `torch.cuda.Event`. The test itself says when the stream has finished."""
+class CudaEvent(torch.Event):
+    """It stands for a `torch.cuda.Event`, since the simulated device's own cannot be waited for."""
 
-    class Event:
-        def record(self):
-            pass
+    def synchronize(self):
+        pass
 
-        def synchronize(self):
-            pass
 
-        def query(self):
-            return True
-
-    reads._watch_device(types.SimpleNamespace(Event=Event))
-    return Event()
+def recorded(kind):
+    event = kind("npu")
+    event.record()
+    return event
 
 
 def test_a_copy_that_does_not_block_adds_no_wait(gpu, simulate):
@@ -136,7 +131,6 @@ def test_a_copy_that_does_not_block_adds_no_wait(gpu, simulate):
 
 
 def test_its_fault_raises_at_the_first_such_copy_after_it_has_arrived(gpu):
-    """So a loop whose only waits are out of sight, as those of `torch.Event` are, still stops."""
     safeops.enable(mode="async")
     take(7).to("cpu", non_blocking=True)
     gpu.finish()
@@ -144,17 +138,35 @@ def test_its_fault_raises_at_the_first_such_copy_after_it_has_arrived(gpu):
         take(1).to("cpu", non_blocking=True)
 
 
-@pytest.mark.parametrize("wait", ["synchronize", "query"])
-def test_its_fault_reaches_the_thread_that_waits_for_its_event_and_its_owner_too(gpu, other_thread, event, wait):
+@pytest.mark.parametrize(
+    ("record", "wait"),
+    [
+        (lambda: recorded(CudaEvent), "synchronize"),
+        (lambda: recorded(torch.Event), "query"),
+        (lambda: torch.accelerator.current_stream().record_event(), "query"),
+    ],
+)
+def test_its_fault_reaches_the_thread_that_waits_for_its_event_and_its_owner_too(gpu, other_thread, record, wait):
     safeops.enable(mode="async")
+    reads._watch_device(types.SimpleNamespace(Event=CudaEvent))
+    earlier = record()
     take(7).to("cpu", non_blocking=True)
-    event.record()
+    event = record()
     gpu.finish()
-    other_thread(getattr(type(event)(), wait))  # any other event is none of its business
+    other_thread(getattr(earlier, wait))  # any other event is none of its business
     with pytest.raises(safeops.BadIndexError, match="index 7"):
         other_thread(getattr(event, wait))
     with pytest.raises(safeops.BadIndexError, match="index 7"):
         safeops.check()
+
+
+@pytest.mark.parametrize("wait", ["synchronize", "query"])
+def test_its_fault_raises_when_its_stream_is_seen_to_have_finished(gpu, wait):
+    safeops.enable(mode="async")
+    take(7).to("cpu", non_blocking=True)
+    gpu.finish()
+    with pytest.raises(safeops.BadIndexError, match="index 7"):
+        getattr(torch.accelerator.current_stream(), wait)()
 
 
 def test_the_result_of_a_transposed_index_can_be_viewed_as_stocks_can(gpu):
