@@ -7,12 +7,14 @@ import contextlib
 import marshal
 import operator
 import weakref
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from safeops._causes.rows.loaders import Loaders
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 MOST_BYTES = 4 * 2**20
 _MARSHAL_VERSION = 2  # later ones look for repeated objects, which takes longer than the copy
