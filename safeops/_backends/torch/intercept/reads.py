@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from typing import Any, Callable
 
 import torch
@@ -13,6 +12,7 @@ from safeops._backends.torch.bindings.indexing import ON_DEMAND
 from safeops._backends.torch.intercept import dispatcher, mechanism
 from safeops._core import catalog, patching
 from safeops._core.checks.guards import Guard
+from safeops._core.identity import ByIdentity
 from safeops._core.runtime import checkpoints
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.ledger import Ledger
@@ -21,7 +21,7 @@ from safeops._core.runtime.state import state
 _DEVICES = ("accelerator", "cuda", "mps", "xpu")
 
 
-_events: weakref.WeakKeyDictionary[Any, list[Ledger]] = weakref.WeakKeyDictionary()
+_events: ByIdentity[Any, list[Ledger]] = ByIdentity()
 """For an event that follows a copy to the host: the ledgers that answer for what was copied."""
 
 
@@ -47,8 +47,8 @@ def _note_recorded(event: Any) -> None:
         _events[event] = ledgers
     elif ledgers:  # this event cannot be remembered
         checkpoints.before_read()
-    elif _events and event in _events:
-        del _events[event]
+    elif _events:
+        _events.pop(event, None)
 
 
 def _record(original: Callable[..., Any], event: Any, /, *args: Any, **kwargs: Any) -> Any:
