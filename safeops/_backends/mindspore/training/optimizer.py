@@ -18,6 +18,7 @@ from safeops._backends.mindspore.intercept.eager import patch
 from safeops._backends.mindspore.training import schedule
 from safeops._core.checks.guards import Launch
 from safeops._core.errors import SafeOpsError
+from safeops._core.identity import ByIdentity
 from safeops._core.runtime import checkpoints
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.nesting import thread
@@ -41,7 +42,7 @@ class MindSporeSteps(Steps):
     def __init__(self) -> None:
         super().__init__()
         self.given: Sequence[Any] = ()  # the gradients that the optimizer is being called with
-        self.statistics: weakref.WeakKeyDictionary[Any, list[tuple[list[Any], Any]]] = weakref.WeakKeyDictionary()
+        self.statistics: ByIdentity[Any, list[tuple[list[Any], Any]]] = ByIdentity()
 
     def save_statistics(self, layer: Any) -> None:
         if layer.training and layer not in self.statistics and state.skip_policy() and self.step_follows():
