@@ -50,6 +50,10 @@ class Backend(Tensors):
         """A count of the writes to a tensor that a gradient may be given again. None if there is no such thing."""
         return None
 
+    def read(self, tensors: Sequence[Any]) -> Sequence[NDArray[Any]]:
+        """Flat tensors of one device, on the host, in as few syncs as the framework allows."""
+        return self.device_ops.read(tensors) if self.device_ops else [self.to_numpy(tensor) for tensor in tensors]
+
     def suspects(self, bounds: Sequence[Bound]) -> list[Bound]:
         """The bounds that may be broken, in order; the core then looks closely. One host sync at most."""
         return [bound for bound in bounds if violations.examine(bound.rule, self.to_numpy(bound.values))]

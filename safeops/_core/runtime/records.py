@@ -11,8 +11,8 @@ from __future__ import annotations
 import abc
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Protocol
 
 from safeops._core.checks import violations
 from safeops._core.checks.messages import Site
@@ -62,6 +62,14 @@ class DeviceOps(abc.ABC):
         return tensor.detach().clone()
 
 
+class Readable(Protocol):
+    """A backend, as far as a record uses it."""
+
+    device_ops: DeviceOps | None
+
+    def read(self, tensors: Sequence[Any]) -> Sequence[NDArray[Any]]: ...
+
+
 class Waiting(NamedTuple):
     """A check that has not been read."""
 
@@ -91,12 +99,19 @@ class _Entry(NamedTuple):
 
 
 class Record:
-    def __init__(self, ops: DeviceOps, sites: Sites) -> None:
-        self._ops, self._sites = ops, sites
+    def __init__(self, backend: Readable, sites: Sites) -> None:
+        self._backend, self._sites = backend, sites
+        self.runs: dict[int, tuple[Any, Callable[[NDArray[Any]], Iterable[Fault]]]] = {}
+        """The records of compiled programs, by their `id`, each with the function that finds the faults in it."""
         self._log: deque[_Entry] = deque()
         self._values = 0
         # By whether the rule only warns, since a suspect must not hide a fault, and whether the value is a float.
         self._folded: dict[tuple[bool, bool], Tally] = {}
+
+    @property
+    def _ops(self) -> DeviceOps:
+        assert self._backend.device_ops is not None
+        return self._backend.device_ops
 
     def add(self, checks: Sequence[Waiting], tensors: Sequence[Any]) -> None:
         """One call's checks, and the stored values of each."""
@@ -128,7 +143,10 @@ class Record:
     def faults(self) -> Iterator[Fault]:
         kept = [*self._folded.values(), *(entry.kept for entry in self._log)]
         tensors = {id(each): each.numbers if isinstance(each, Tally) else each for each in kept}
-        arrays = dict(zip(tensors, self._ops.read(list(tensors.values()))))
+        tensors.update((key, record) for key, (record, _) in self.runs.items())
+        arrays = dict(zip(tensors, self._backend.read(list(tensors.values()))))
+        for key, (_, find) in self.runs.items():
+            yield from find(arrays[key])
         for tally in self._folded.values():
             yield from self._tallied(tally, arrays[id(tally)].tolist())
         for check, held, start, stop in self._log:

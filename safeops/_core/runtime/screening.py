@@ -67,14 +67,14 @@ def apply(call: Call, bounds: Sequence[Bound]) -> Replacements:
         if not (suspects or later):
             return {}
         owner = state.owner()
-        reason = reason or _why_not_wait(call, owner)
+        reason = reason or why_not_wait(call, owner)
         if reason is None:
             return _defer(call, checkpoints.ledger_in(call.scope.group, owner), suspects, later)
         suspects = backend.suspects(bounds) if later else suspects
     for bound in suspects:
         error = _examine(call, bound)
         if error is not None:
-            if reason and policy.mode.waits:
+            if policy.mode.waits:
                 say_why_at_once(error, policy.mode, reason)
             raise iteration.unlike_end_of_data(error) from None
     return {}
@@ -131,7 +131,7 @@ def why_never_waits(backend: Backend, mode: Mode) -> str | None:
     return backend.why_not_wait(mode)
 
 
-def _why_not_wait(call: Call, owner: Any) -> str | None:
+def why_not_wait(call: Call, owner: Any) -> str | None:
     """None if the call's fault can wait. The reason is empty where it would tell the user nothing."""
     mode, training = call.scope.policy.mode, state.training.get(call.backend.name)
     reason = why_never_waits(call.backend, mode)
@@ -154,8 +154,9 @@ def _why_not_written(call: Call) -> str | None:
     return reason
 
 
-def say_why_at_once(error: BadInputError, mode: Mode, reason: str) -> None:
-    add_line(error, f"Mode {mode.name} raises at once here: {reason}.")
+def say_why_at_once(error: BadInputError, mode: Mode, reason: str | None) -> None:
+    if reason:
+        add_line(error, f"Mode {mode.name} raises at once here: {reason}.")
 
 
 def _violation(backend: Backend, bound: Bound) -> Violation | None:
@@ -226,7 +227,6 @@ def _waiting(call: Call, device: str, bounds: Sequence[Bound]) -> tuple[list[Wai
 
 def leave_on_device(call: Call, ledger: Ledger, device: str, bounds: Sequence[Bound]) -> list[Waiting]:
     backend, settings = call.backend, call.scope.policy.settings
-    assert backend.device_ops is not None
     with ledger.lock:
         checks, tensors = _waiting(call, device, bounds)
         for listener in state.on_waiting_check if call.scope.policy.traces else ():
@@ -238,7 +238,7 @@ def leave_on_device(call: Call, ledger: Ledger, device: str, bounds: Sequence[Bo
         native = state.native_records.get(backend.name)
         if native is None or not native.add(ledger, checks, tensors):
             if (backend, device) not in ledger.records:
-                ledger.records[backend, device] = Record(backend.device_ops, state.sites)
+                ledger.records[backend, device] = Record(backend, state.sites)
             ledger.records[backend, device].add(checks, tensors)
             state.unread.add(ledger)
         state.busy.add(ledger)

@@ -22,7 +22,7 @@ dimensions, a bit for each of those that only repeats, and their sizes. native/c
 class Fault(NamedTuple):
     order: int  # among all the checks of the process
     site: Site
-    settings: Settings  # the scope may have ended by the time that the fault is read
+    settings: Settings | None  # the scope may have ended by the time that the fault is read; None for those in force
     violation: Violation
     values: Any = None  # the tensor, if the host has just read it
 
