@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-class Finding(NamedTuple):
+class FailedCheck(NamedTuple):
     """A check that failed."""
 
     point: Point
@@ -38,8 +38,8 @@ class Finding(NamedTuple):
     values: Any = None  # all that it tested, if the program kept them
 
 
-Reader = Callable[["NDArray[Any]"], Iterable[Finding]]
-"""From a record's numbers to its findings, in the program's order. It may read more, and clear the record."""
+Reader = Callable[["NDArray[Any]"], Iterable[FailedCheck]]
+"""From a record's numbers to its failed checks, in the program's order. It may read more, and clear the record."""
 
 _MOST_UNREAD_RUNS = 256
 _numbers: dict[tuple[Point, tuple[int, ...] | None], int] = {}
@@ -92,7 +92,7 @@ def say_unchecked(framework: str, what: str, reason: str) -> None:
 # After it has run. A program either reduces a check to a tally, or keeps the values for the host to examine.
 
 
-def tallied(numbers: Sequence[int], real: Number | None = None) -> list[Finding]:
+def tallied(numbers: Sequence[int], real: Number | None = None) -> list[FailedCheck]:
     """Read a tally: `[check, count, offset, value]`, in which the check's number is 0 if nothing was wrong.
 
     `offset` is the first bad value's, in row-major order. `real` is that value, if it is a float. For a point that is
@@ -106,13 +106,13 @@ def tallied(numbers: Sequence[int], real: Number | None = None) -> list[Finding]
     if known is None:
         rule, known = rule._replace(argument=f"{rule.argument}.flat"), (-1,)
     shape = tuple(size if size >= 0 else next(more) for size in known)
-    return [Finding(point, Violation(rule, shape, offset, value if real is None else real, count))]
+    return [FailedCheck(point, Violation(rule, shape, offset, value if real is None else real, count))]
 
 
-def examined(point: Point, values: NDArray[Any], limits: Iterable[int] = ()) -> list[Finding]:
+def examined(point: Point, values: NDArray[Any], limits: Iterable[int] = ()) -> list[FailedCheck]:
     """Test the values that a program kept, which gives eager code's very message. `limits` are a `sized` point's."""
     violation = violations.examine(_with_range(point, iter(limits)), values)
-    return [] if violation is None else [Finding(point, violation, values)]
+    return [] if violation is None else [FailedCheck(point, violation, values)]
 
 
 def _with_range(point: Point, numbers: Iterator[int]) -> Rule:
