@@ -34,9 +34,18 @@ struct Fault {
   Facts facts;
 };
 
+// For a write, which must do nothing if any of its indices is bad. See writes.h.
+struct Cancel {
+  bool* valid;            // null for any other call
+  unsigned char* number;  // where `bytes` go, so that a number reaches the device with no launch of its own
+  i64 width;
+  unsigned char bytes[16];
+};
+
 struct Launch {
   int* claimed;           // on the device; it is zeroed before the record is used again
   volatile Fault* fault;  // null for a gradient, which needs only the replacements
+  Cancel cancel;
   i64 bounds;
   Bound bound[BOUNDS];
 };
@@ -110,8 +119,28 @@ SHARED i64 offset_in_range(const Bound& bound, i64 position) {
   return value < bound.low ? bound.low : value < bound.high ? value : bound.high - 1;
 }
 
-// The grid has a row of blocks for each bound.
+// One block copies all of a write's indices, or zeroes them all if any is bad.
+SHARED void replace_together(const Launch& launch) {
+  bool bad = false;
+  for (int number = 0; number < launch.bounds; number++) {
+    const Bound& bound = launch.bound[number];
+    for (i64 position = threadIdx.x; position < bound.count; position += THREADS) bad |= !fits(bound, position, load(bound, position));
+  }
+  bad = __syncthreads_or(bad);
+  for (int number = 0; number < launch.bounds; number++) {
+    const Bound& bound = launch.bound[number];
+    for (i64 position = threadIdx.x; position < bound.count; position += THREADS) store(bound, position, bad ? 0 : load(bound, position));
+  }
+  if (threadIdx.x == 0) *launch.cancel.valid = !bad;
+  if (threadIdx.x < launch.cancel.width) launch.cancel.number[threadIdx.x] = launch.cancel.bytes[threadIdx.x];
+}
+
+// The grid has a row of blocks for each bound, and one more for a write.
 extern "C" __global__ void __launch_bounds__(THREADS) check(const Launch launch) {
+  if (blockIdx.y == launch.bounds) {
+    if (blockIdx.x == 0) replace_together(launch);
+    return;
+  }
   const Bound& own = launch.bound[blockIdx.y];
   if (own.rising && blockIdx.x) return;  // a single block, so that it can replace them all
   const i64 start = (i64)blockIdx.x * THREADS + threadIdx.x;
@@ -124,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) check(const Launch launch)
       bad = true;
       value = replacement(own, value);
     }
-    if (own.replacements) store(own, position, value);
+    if (own.replacements && !launch.cancel.valid) store(own, position, value);
   }
   if (!__syncthreads_or(bad)) return;
   if (own.rising && own.replacements) {

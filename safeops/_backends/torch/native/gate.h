@@ -144,10 +144,10 @@ class Gate : public c10::OperatorKernel {
       stack->push_back(is_replacement ? passed.contiguous() : passed.clone(at::MemoryFormat::Contiguous));
       return true;
     }
-    if (writing.form != Write::FOR_PYTHON && !given.empty() && route->action != DISARM) {
+    if (!writing.is_for_python() && !given.empty() && route->action != DISARM) {
       try {
         const AtLevel ours(CHECKED);
-        if (cancel_if_bad(writing, given, stack->data() + start)) return stack->resize(start + 1), true;
+        if (writing.cancel_if_bad(given, stack->data() + start)) return stack->resize(start + 1), true;
       } catch (const std::exception&) {  // the call is malformed, or the device lacks a kernel
         return start_over();
       }
@@ -163,7 +163,7 @@ class Gate : public c10::OperatorKernel {
   }
 
   // True if the op may now be launched, perhaps on replacements.
-  static bool screen(Context& context, const Route& route, const Writing& writing, const Placement& placement,
+  static bool screen(Context& context, const Route& route, Writing& writing, const Placement& placement,
                      c10::IValue* arguments, c10::ArrayRef<c10::IValue> given) {
     if (route.action == TO_PYTHON || shows(route.sign, given, placement)) return false;
     if (route.spares_weights && context.is_weight(given[0].toTensor())) return false;
@@ -183,7 +183,7 @@ class Gate : public c10::OperatorKernel {
     applied.erase(std::remove_if(applied.begin(), applied.end(), [](auto& each) { return each.tensor.is_cpu(); }), applied.end());
     if (applied.empty()) return true;
     const bool replaces = route.action != DISARM && (in_graph || route.action != CHECK);
-    if (route.cancels && replaces && writing.form == Write::FOR_PYTHON) return false;
+    if (route.cancels && replaces && writing.is_for_python()) return false;
 
     std::shared_ptr<Ledger> ledger;
     if (!in_graph && (route.action == DEFER || route.action == VOTE)) {
@@ -191,7 +191,8 @@ class Gate : public c10::OperatorKernel {
       if ((route.action == VOTE && !step_surely_follows) || !(ledger = context.ledger())) return false;
     }
     if (ledger || (in_graph && route.action != DISARM)) context.describe(route, applied);
-    return route.gpu ? with_kernel(*route.gpu, route, applied, arguments, ledger.get(), in_graph)
+    const Cancel cancel = route.gpu && route.cancels && replaces ? writing.for_kernel(applied, arguments) : Cancel{};
+    return route.gpu ? with_kernel(*route.gpu, route, applied, arguments, ledger.get(), in_graph, cancel)
                      : with_ops(*route.other, route, applied, arguments, ledger.get());
   }
 
@@ -225,7 +226,7 @@ class Gate : public c10::OperatorKernel {
   static bool may_hold_bad_input() { return signal(UNREAD) || signal(TAINTED); }
 
   static bool with_kernel(Gpu& gpu, const Route& route, AppliedChecks& applied, c10::IValue* arguments, Ledger* ledger,
-                          bool in_graph) {
+                          bool in_graph, const Cancel& cancel) {
     const Gpu::Stream stream(gpu);
     if (stream.capturing && !in_graph) return false;
     if (route.action == DISARM && !in_graph && !may_hold_bad_input() && gpu.is_clean() && !may_hold_bad_input())
@@ -236,12 +237,12 @@ class Gate : public c10::OperatorKernel {
       bounds.push_back(each.bound);
     }
     if (ledger) {
-      if (gpu.check_later(stream, bounds.data(), bounds.size(), ledger->number, route.warns))
+      if (gpu.check_later(stream, bounds.data(), bounds.size(), ledger->number, route.warns, cancel))
         News::post(News::HAS_CHECKS, ledger->python.object);
     } else if (route.action == DISARM) {
       gpu.disarm(stream, bounds.data(), bounds.size());
     } else if (in_graph) {
-      gpu.check_in_graph(stream, bounds.data(), bounds.size(), route.warns);
+      gpu.check_in_graph(stream, bounds.data(), bounds.size(), route.warns, cancel);
     } else {
       Fault fault;
       gpu.check_now(stream, bounds.data(), bounds.size(), fault);

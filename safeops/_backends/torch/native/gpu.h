@@ -103,15 +103,15 @@ class Gpu : public Device {
   };
 
   // Only write the replacements.
-  void disarm(const Stream& stream, const Bound* bounds, size_t count) { launch(stream, bounds, count, nullptr, false); }
+  void disarm(const Stream& stream, const Bound* bounds, size_t count) { launch(stream, bounds, count, nullptr, false, {}); }
 
   // Wait for the answer. `fault` is not ready if the bounds hold.
-  void check_now(const Stream& stream, const Bound* bounds, size_t count, Fault& fault) {
+  void check_now(const Stream& stream, const Bound* bounds, size_t count, Fault& fault, const Cancel& cancel = {}) {
     std::unique_lock<std::mutex> lock(mutex_);
     Record* record = spare_record();
     lock.unlock();
     fill_if_needed(stream, *record);
-    launch(stream, bounds, count, record, false);
+    launch(stream, bounds, count, record, false, cancel);
     wait_for(stream);
     fault = record->faults[0];
     record->read[0] = fault.ready;
@@ -119,7 +119,7 @@ class Gpu : public Device {
   }
 
   // Leave the answer in the owner's record. True if that record is new.
-  bool check_later(const Stream& stream, const Bound* bounds, size_t count, i64 owner, bool suspect) {
+  bool check_later(const Stream& stream, const Bound* bounds, size_t count, i64 owner, bool suspect, const Cancel& cancel = {}) {
     std::lock_guard<std::mutex> lock(mutex_);  // so that no checkpoint comes between a launch and its event
     const bool is_new = !open_.count(owner);
     if (is_new) open_.emplace(owner, spare_record()), waiting++;
@@ -127,7 +127,7 @@ class Gpu : public Device {
     if (record.filling && record.marked && record.marks[0].stream != stream.handle)
       ok(driver.order_after_event(stream.handle, record.marks[0].event, 0));
     fill_if_needed(stream, record);
-    launch(stream, bounds, count, &record, suspect);
+    launch(stream, bounds, count, &record, suspect, cancel);
     mark(stream, record);
     return is_new;
   }
@@ -140,8 +140,8 @@ class Gpu : public Device {
   }
 
   // A captured launch keeps its arguments, so all graphs write to one record, which is never anyone else's.
-  void check_in_graph(const Stream& stream, const Bound* bounds, size_t count, bool suspect) {
-    launch(stream, bounds, count, replays_, suspect);
+  void check_in_graph(const Stream& stream, const Bound* bounds, size_t count, bool suspect, const Cancel& cancel = {}) {
+    launch(stream, bounds, count, replays_, suspect, cancel);
   }
 
   // A graph has just been launched on the stream. Its record now belongs to the owner REPLAYS.
@@ -228,11 +228,12 @@ class Gpu : public Device {
   static constexpr i64 MOST_BLOCKS = 1024;
   static constexpr size_t RECORDS_AT_A_TIME = 64;
 
-  void launch(const Stream& stream, const Bound* bounds, size_t count, Record* record, bool suspect) {
+  void launch(const Stream& stream, const Bound* bounds, size_t count, Record* record, bool suspect, const Cancel& cancel) {
     for (size_t start = 0; start < count; start += BOUNDS) {
       Launch call;
       call.claimed = record ? record->claimed + suspect : nullptr;
       call.fault = record ? record->faults + suspect : nullptr;
+      call.cancel = cancel;
       call.bounds = std::min<size_t>(count - start, BOUNDS);
       i64 longest = 0;
       for (i64 number = 0; number < call.bounds; number++) {
@@ -241,7 +242,8 @@ class Gpu : public Device {
       }
       void* parameters[] = {&call};
       const unsigned blocks = std::min((longest + THREADS - 1) / THREADS, MOST_BLOCKS);
-      ok(driver.launch(kernel_, blocks, call.bounds, 1, THREADS, 1, 1, 0, stream.handle, parameters, nullptr));
+      const unsigned rows = call.bounds + (cancel.valid != nullptr);
+      ok(driver.launch(kernel_, blocks, rows, 1, THREADS, 1, 1, 0, stream.handle, parameters, nullptr));
     }
   }
 

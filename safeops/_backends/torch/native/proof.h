@@ -9,14 +9,14 @@ namespace safeops {
 inline const char* prove(Gpu& device) {
   constexpr i64 COUNT = 3 * THREADS, LAST = COUNT - 1;
   Gpu::Stream stream(device);
-  auto* memory = static_cast<i64*>(device.host_memory(2 * COUNT * sizeof(i64)));
+  auto* memory = static_cast<i64*>(device.host_memory((2 * COUNT + 1) * sizeof(i64)));
   Fault fault;
-  auto ask = [&](auto* values, View view, Range range) {
+  auto ask = [&](auto* values, View view, Range range, const Cancel& cancel = {}) {
     view.data = values;
     Bound bound = make_bound(view, range);
     bound.replacements = memory + COUNT;
     bound.facts.site = 41;
-    device.check_now(stream, &bound, 1, fault);
+    device.check_now(stream, &bound, 1, fault, cancel);
     return reinterpret_cast<decltype(values)>(memory + COUNT);
   };
   auto found = [&](i64 count, i64 offset, i64 value) {
@@ -26,7 +26,12 @@ inline const char* prove(Gpu& device) {
   const View ids{nullptr, 'q', 1, {COUNT}, {1}};
   for (i64 at = 0; at < COUNT; at++) memory[at] = at;
   if (!std::equal(memory, memory + COUNT, ask(memory, ids, {0, COUNT})) || fault.ready) return "valid ids";
+  auto* answer = reinterpret_cast<unsigned char*>(memory + 2 * COUNT);
+  const Cancel write{reinterpret_cast<bool*>(answer), answer + 1, 1, {7}};
+  std::fill_n(memory + COUNT, COUNT + 1, 0);
+  if (!std::equal(memory, memory + COUNT, ask(memory, ids, {0, COUNT}, write)) || answer[0] != 1 || answer[1] != 7) return "a valid write";
   memory[THREADS + 1] = -1;
+  if (ask(memory, ids, {0, COUNT}, write)[LAST] || answer[0] || !found(1, THREADS + 1, -1)) return "a refused write";
   memory[LAST] = COUNT;
   const i64* replaced = ask(memory, ids, {0, COUNT});
   if (!found(2, THREADS + 1, -1) || fault.largest != COUNT) return "ids out of range";

@@ -78,16 +78,8 @@ def test_no_function_of_ours_runs_once_a_line_has_been_seen(place, mode):
     assert called <= {"unguarded", "at_level"}
 
 
-# The further launches that make a write in place do nothing if its index is bad.
-CANCELLING = {
-    "t[i, j] = v": 7,
-    "scatter_, number": 4,
-    "scatter_add_": 4,
-    "index_add_": 4,
-    "index_copy_": 4,
-    "index_fill_": 4,
-    "put_": 4,
-}
+# One further launch makes a write in place do nothing if its index is bad.
+WRITES = ("t[i, j] = v", "scatter_, number", "scatter_add_", "index_add_", "index_copy_", "index_fill_", "put_")
 
 
 @pytest.mark.parametrize("mode", ["raise", "defer"])
@@ -102,8 +94,8 @@ def test_a_calls_checks_are_one_launch(gpu, simulate, form, mode):
     stock, syncs = kernels()
     safeops.enable(mode=mode, **NO_REMEDY)
     launched, waited = kernels()
-    if mode == "defer" and form in CANCELLING:
-        assert sum(launched.values()) - sum(stock.values()) == CANCELLING[form] and waited == syncs
+    if mode == "defer" and form in WRITES:
+        assert sum(launched.values()) - sum(stock.values()) == 1 and waited == syncs
     else:
         assert (launched, waited) == (stock, syncs + (mode == "raise"))
     assert gpu.panel.launches == 1
