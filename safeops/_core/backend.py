@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
 from safeops._core.checks import violations
-from safeops._core.checks.guards import Guard, Launch
+from safeops._core.checks.guards import Cancel, Guard, Launch
 from safeops._core.checks.messages import Layer
 from safeops._core.checks.rules import ELEMENT, Bound, Number
 from safeops._core.checks.tensors import Tensors
@@ -76,6 +76,14 @@ class Backend(Tensors):
     def replacement(self, array: NDArray[Any], like: Any) -> Any:
         """`array` as a tensor that can be passed in place of `like`."""
         return self.from_numpy(array, like)
+
+    def canceller(self, target: Any) -> Cancel | None:
+        """A `Guard.cancel` that serves any op which writes to `target` in place."""
+        return None
+
+    def without_writing(self, target: Any, write: Callable[[], Any]) -> Any:
+        """The result of a refused write to `target`, which must keep its values. `write` has harmless indices."""
+        return target
 
     def is_missing_kernel(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError)

@@ -57,3 +57,14 @@ def test_skip_gives_up_on_a_broken_data_set(driver):
     with pytest.raises(safeops.BadIndexError, match="SAFEOPS_MAX_SKIPS") as caught:
         train(driver, trainer, BAD_LABEL)
     assert caught.value.op == "embedding"
+
+
+@pytest.mark.parametrize("mode", ["raise", "async", "defer"])
+def test_a_refused_write_spoils_no_other_place(driver, mode):
+    table, ones = (driver.tensor(np.full(shape, fill, np.float32)) for shape, fill in (((4, 2), 0), ((2, 2), 1)))
+    safeops.enable(mode=mode)
+    with pytest.raises(safeops.BadIndexError, match="99"):
+        driver.index_put(table, driver.tensor(np.array([0, 99])), ones)
+        safeops.check()
+    assert not driver.numpy(table).any()
+    assert driver.numpy(driver.index_put(table, driver.tensor(np.array([0, 2])), ones))[:, 0].tolist() == [1, 0, 1, 0]

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, Callable
 import numpy as np
 import paddle
 
-from safeops._backends.paddle import reading, tensors
+from safeops._backends.paddle import reading, tensors, writes
 from safeops._backends.paddle.remedies import host
 from safeops._core.backend import IN_LOADER_WORKER, Backend
 from safeops._core.checks import violations
-from safeops._core.checks.guards import Guard, Launch
+from safeops._core.checks.guards import Cancel, Guard, Launch
 from safeops._core.checks.rules import Bound, Number, Rule
 from safeops._core.runtime import nesting
 from safeops._core.runtime.modes import Mode
@@ -99,6 +99,9 @@ class PaddleBackend(Backend):
                 if not self.is_missing_kernel(error):
                     raise
         return [bound for bound in remote if not _holds(bound.rule, self.to_numpy(bound.values))]
+
+    def canceller(self, target: Any) -> Cancel | None:
+        return writes.cancel if writes.can_cancel(target) else None
 
     def on_host(self, guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return host.run(guard, launch, args, kwargs)

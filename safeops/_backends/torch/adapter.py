@@ -116,6 +116,13 @@ class TorchBackend(Backend):
     def on_host(self, guard: Guard, launch: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return launch.on_host(guard, args, kwargs)  # each of torch's is a `remedies.host.Launcher`
 
+    def without_writing(self, target: Any, write: Callable[[], Any]) -> Any:
+        """It runs and is taken back, since DDP waits for the gradient of every weight that the write's values used."""
+        before = target.detach().clone()
+        result = write()
+        target.data.copy_(before)
+        return result
+
     def synchronize(self, device: str) -> None:
         if device != "cpu":
             getattr(torch, device).synchronize()

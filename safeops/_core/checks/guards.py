@@ -14,6 +14,7 @@ from safeops._core.checks.rules import Bound
 from safeops._core.checks.tensors import Tensors
 
 Launch = Callable[..., Any]
+Cancel = Callable[..., tuple[Launch, tuple[Any, ...], dict[str, Any]]]
 
 
 class Adapted(NamedTuple):
@@ -57,12 +58,12 @@ class Guard:
     cpu_checks: bool = False
     """The CPU kernel refuses all that `checks` would, before it writes. So there they run only after it has failed."""
     writes: bool = False
-    """The op changes its first argument in place."""
-    cancel: Callable[..., tuple[Launch, tuple[Any, ...], dict[str, Any]]] | None = None
+    """The op changes its first tensor argument in place."""
+    cancel: Cancel | None = None
     """For a write whose indices were replaced: a call that does the same if they were valid, and else nothing.
 
     It takes each index paired with its replacement, then the launch, the arguments and the keywords. It returns the
-    last three anew.
+    last three anew. Without it, the host waits for the check of an in-place write, and leaves a bad one out.
     """
     backward: bool = False
     """Only autograd calls it, with input that the forward op was checked for."""

@@ -9,6 +9,7 @@ from typing import Any
 from safeops._core.backend import Backend
 from safeops._core.catalog import names_of
 from safeops._core.checks.guards import Guard, Launch
+from safeops._core.checks.rules import KINDS
 from safeops._core.evidence import console, events
 from safeops._core.policy import chips
 from safeops._core.policy.policy import Policy, Remedy
@@ -65,6 +66,23 @@ def as_on(backend: Backend, guard: Guard, device: str) -> Guard:
     return guard
 
 
+def _up_to_target(backend: Backend, args: _Args) -> _Args:
+    """The arguments of a write, as far as the first tensor, which is the one that it changes."""
+    return next((args[: count + 1] for count, argument in enumerate(args) if backend.is_tensor(argument)), ())
+
+
+@dataclasses.dataclass
+class _RefusedWrite:
+    """Takes the place of the kernel, for a write whose index is known to be bad."""
+
+    backend: Backend
+    launch: Launch
+    target: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.backend.without_writing(self.target, functools.partial(self.launch, *args, **kwargs))
+
+
 class Plan:
     """What the policies in force say about one op on one set of devices, worked out once.
 
@@ -111,6 +129,8 @@ class Plan:
         failure = None
         if checked:
             launch, args, kwargs, failure = self._screened(scope, device, launch, args, kwargs)
+            if type(launch) is _RefusedWrite:
+                return launch(*args, **kwargs)
         try:
             if watched and (remedy is None or remedy.kind == "rewrite"):
                 result = self._watched(remedy, launch, args, kwargs)
@@ -165,23 +185,28 @@ class Plan:
             return launch, args, kwargs, repr(error)
         if not bounds:
             return launch, args, kwargs, None
-        kept = args[:1] if guard.writes else ()
+        kept = _up_to_target(backend, args) if guard.writes else ()
+        cancel = guard.cancel or (backend.canceller(kept[-1]) if kept else None)
+        # A replaced index points at a place that the call was not aimed at.
+        may_spoil = bool(kept) and cancel is None and any(KINDS[each.rule.kind].is_index for each in bounds)
         if gradient:
             replacements = screening.disarm(backend, bounds)
         else:
-            inputs, written = (args[:1], {}) if guard.point else (args, kwargs), kept[0] if kept else None
+            inputs, written = (args[:1], {}) if guard.point else (args, kwargs), kept[-1] if kept else None
             place = guard.stricter(*args, **kwargs) if guard.stricter else None
-            call = screening.Call(backend, scope, guard.op, inputs, written=written, point=guard.point, place=place)
+            call = screening.Call(backend, scope, guard.op, inputs, None, written, guard.point, place, may_spoil)
             replacements = (screening.capture if captured else screening.apply)(call, bounds)
         if not replacements:
             return launch, args, kwargs, None
         rest, kwargs = screening.substitute(replacements, (args[len(kept) :], kwargs))
-        if gradient or not kept or guard.cancel is None:
+        if may_spoil and not (gradient or captured):
+            return _RefusedWrite(backend, launch, kept[-1]), (*kept, *rest), kwargs, None
+        if gradient or not kept or cancel is None:
             return launch, (*kept, *rest), kwargs, None
         given = {id(bound.source): bound.source for bound in bounds}
         pairs = [(backend.stored(given[key]), backend.stored(new)) for key, new in replacements.items()]
         with nesting.at_level(REWRITING):
-            return (*guard.cancel(pairs, launch, (*kept, *rest), kwargs), None)
+            return (*cancel(pairs, launch, (*kept, *rest), kwargs), None)
 
     def _say_rule_failed(self, failure: str) -> None:
         """The framework took a call that our rule failed on, so it was not malformed."""

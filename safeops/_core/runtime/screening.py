@@ -40,6 +40,7 @@ class Call(NamedTuple):
     written: Any = None  # the argument that it changes in place
     point: Point | None = None  # if it is a compiled graph's
     place: location.Location | None = None  # the line to name, if it is not the one that is running
+    needs_answer: bool = False  # the host must know before the launch whether the input is bad
 
     def site(self, device: str, *, with_layer: bool = False) -> Site:
         if self.point is not None:
@@ -61,8 +62,8 @@ def apply(call: Call, bounds: Sequence[Bound]) -> Replacements:
     if not (policy.mode.waits or (state.late and is_late(policy) and location.in_compiled_code())):
         suspects = backend.suspects(bounds)
     else:
-        is_pooled = call.point is not None and call.point.pooled
-        suspects, later = (backend.suspects(bounds), {}) if is_pooled else _split(backend, bounds)
+        reads_now = call.needs_answer or (call.point is not None and call.point.pooled)
+        suspects, later = (backend.suspects(bounds), {}) if reads_now else _split(backend, bounds)
         reason = _why_not_written(call)
         if not (suspects or later):
             return {}
