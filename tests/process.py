@@ -1,10 +1,12 @@
-"""Run code in a fresh interpreter, as a user would."""
+"""Run code in a process of its own, as a user would."""
 
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+
+from tests import warm
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -16,10 +18,16 @@ def environment(**variables):
     return {**inherited, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **variables}
 
 
-def run_python(*arguments, cwd=None, stdin=None, timeout=600, **variables):
-    """Run `python ARGUMENTS` with extra environment variables; returns the completed process."""
+def run_python(*arguments, cwd=None, stdin=None, timeout=600, cold=False, **variables):
+    """Run `python ARGUMENTS` with extra environment variables; returns the completed process.
+
+    A program that names the framework is forked from a warm parent, which has imported it already. Pass `cold=True`
+    for a new interpreter, if the test is about start-up, signals or exit, or sets a variable that an import reads.
+    """
+    arguments = list(map(str, arguments))
+    is_warm = not cold and warm.suits(arguments, variables, cwd)
     return subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [*(warm.python(environment()) if is_warm else [sys.executable]), *arguments],
         env=environment(**variables),
         cwd=cwd,
         input=stdin,

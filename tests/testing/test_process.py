@@ -10,7 +10,7 @@ print({"torch", "mindspore", "paddle"} & set(sys.modules))
 sys.modules["torch"] = None  # makes the import fail
 safeops.testing.simulate()
 """
-    process = run_python("-c", source)
+    process = run_python("-c", source, cold=True)
     assert process.stdout == "set()\n"
     assert "ConfigError: the simulated device needs torch" in process.stderr
 
@@ -38,7 +38,7 @@ def test_a_device_of_another_name_works_and_exits_cleanly_straight_after_backwar
         print(layer.weight.device, flush=True)
         layer(torch.ones(2, 3, device="mlu")).sum().backward()
     """
-    process = run_script(tmp_path, source)
+    process = run_script(tmp_path, source, cold=True)
     assert output_of(process).split() == ["refused"] * 5 + ["mlu:0"]
     assert process.stderr == ""
 

@@ -57,18 +57,18 @@ print(json.dumps(seen))
     ],
 )
 def test_any_order_of_import_enable_and_disable(tmp_path, order, guarded):
-    seen = json.loads(output_of(run_script(tmp_path, SCRIPT, *order.split())))
+    seen = json.loads(output_of(run_script(tmp_path, SCRIPT, *order.split(), cold=not order.startswith("torch"))))
     assert seen == [guarded, False, False, True, True, False]
 
 
 def test_auto_imports_no_framework_and_not_numpy():
     code = "import sys, safeops.auto; print({'torch', 'mindspore', 'paddle', 'numpy'} & set(sys.modules))"
-    assert output_of(run_python("-c", code)) == "set()\n"
+    assert output_of(run_python("-c", code, cold=True)) == "set()\n"
 
 
 def test_off_installs_nothing():
     code = "import sys, safeops.auto, torch; print([name for name in sys.modules if 'safeops._backends.' in name])"
-    assert output_of(run_python("-c", code, SAFEOPS_MODE="off")) == "[]\n"
+    assert output_of(run_python("-c", code, cold=True, SAFEOPS_MODE="off")) == "[]\n"
 
 
 def test_a_patch_that_cannot_be_installed_is_skipped_and_the_import_succeeds(tmp_path):

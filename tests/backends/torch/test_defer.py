@@ -150,6 +150,7 @@ def test_a_fault_pending_at_exit_fails_the_process_after_its_own_clean_up(tmp_pa
         log.write("kept")
         torch.zeros(3)[torch.tensor([5])] = 1
         """,
+        cold=True,
         SAFEOPS_MODE="defer",
     )
     assert (process.returncode, process.stdout) == (1, "handler ran\n")

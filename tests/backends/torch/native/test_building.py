@@ -137,7 +137,7 @@ def test_an_import_starts_no_cuda_and_no_thread_and_a_forked_child_checks(tmp_pa
             torch.zeros(3)[torch.tensor([5])] = 1
         os.wait()
     """
-    done = run_script(tmp_path, source)
+    done = run_script(tmp_path, source, cold=True)
     assert output_of(done).split() == ["True", "False", "False", "True"]
     assert "BadIndexError: index_put: index 5" in done.stderr
 

@@ -41,6 +41,6 @@ def test_a_run_that_dropped_most_of_its_steps_fails(tmp_path):
             optimizer.step()
         print("finished")
     """
-    done = run_script(tmp_path, source, SAFEOPS_MODE="skip")
+    done = run_script(tmp_path, source, cold=True, SAFEOPS_MODE="skip")
     assert (done.returncode, done.stdout) == (1, "finished\n")
     assert "2 of 3 steps were dropped, and SAFEOPS_MAX_SKIPPED allows 50%" in done.stderr
