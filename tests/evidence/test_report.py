@@ -225,7 +225,7 @@ PATCH = 'summary = "x"\nframework = "torch"\nops = ["index_put"]\ndevices = ["cp
 
 def test_forked_and_spawned_dataloader_workers_each_report_their_own_events_once(tmp_path, report):
     (tmp_path / "cpu.toml").write_text(PATCH)
-    process = run_script(tmp_path, WORKERS, SAFEOPS_REPORT=str(report), SAFEOPS_PATCHES="cpu.toml")
+    process = run_script(tmp_path, WORKERS, cold=True, SAFEOPS_REPORT=str(report), SAFEOPS_PATCHES="cpu.toml")
     loaders = [int(line.split()[0]) for line in output_of(process).splitlines()]
     lines = lines_of(report)
     faults = [line["value"] for line in lines if line["kind"] == "fault"]
