@@ -61,6 +61,7 @@ KINDS = {
     "finite_point": Kind("value", "()", False, 0, "is not finite"),
     "window": Kind("size", "[)", False, 1, "is not 1 or more"),
     "assertion": Kind("condition", "[)", False, 1, "the condition is {value}: {text}"),
+    "peer": Kind("rank", "[)", False, None, "the bad input was on rank {value}"),
 }
 _LONGEST_TEXT = 500
 
