@@ -532,3 +532,24 @@ def hook_states(module: Module) -> list[Any]:
 
 def storage_address(tensor: Tensor) -> int:
     return int(tensor.data_ptr() - tensor.storage_offset() * tensor.element_size())
+
+
+# For the ops and kernels that users declare.
+
+TRITON_LAUNCH = "triton_kernel_wrapper_mutation"  # the name of a launch in a compiler's graph, since 2.2
+FunctionContext = _C._FunctionBase  # of the first argument of an `autograd.Function`'s forward, in every release
+
+
+def overloads_of(target: Any) -> list[Any]:
+    """The ops that a `custom_op` (since 2.4), or an entry of `torch.ops`, stands for. None for any other object."""
+    if isinstance(target, _find("_library.custom_ops.CustomOpDef", ())):
+        return [target._opoverload]
+    if isinstance(target, _find("_ops.OpOverloadPacket", ())):
+        return [getattr(target, form) for form in target.overloads()]
+    return [target] if isinstance(target, _find("_ops.OpOverload", ())) else []
+
+
+def triton_launch(node: Any) -> tuple[Any, dict[str, Any]]:
+    """The kernel that a `TRITON_LAUNCH` node launches, and the arguments that the node does not hold itself."""
+    table = torch._higher_order_ops.triton_kernel_wrap.kernel_side_table
+    return table.get_kernel(node.kwargs["kernel_idx"]), table.get_constant_args(node.kwargs["constant_args_idx"])

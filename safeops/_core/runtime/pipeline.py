@@ -48,6 +48,28 @@ def run(backend: Backend, guard: Guard, devices: Devices, launch: Launch, args: 
         thread.level = level
 
 
+def screen(
+    backend: Backend, guard: Guard, devices: Devices, args: _Args, kwargs: _Keywords
+) -> tuple[_Args, _Keywords, str | None]:
+    """The checks of `run` alone, for code that the caller runs itself, and in which other ops stay guarded.
+
+    Returns the arguments to go on with, and what went wrong if the rule could not be applied.
+    """
+    scope = innermost.get() or state.outside
+    if scope is not None and backend.in_backward():
+        scope = innermost.get() or state.backward or scope
+    if scope is None or not scope.checks or thread.level:
+        return args, kwargs, None
+    plan = plan_for(scope.policy, backend, guard, devices)
+    if not plan.guarded:
+        return args, kwargs, None
+    thread.level = CHECKED
+    try:
+        return plan._screened(scope, plan.device, tuple, args, kwargs)[1:]
+    finally:
+        thread.level = nesting.OUTSIDE
+
+
 def plan_for(policy: Policy, backend: Backend, guard: Guard, devices: Devices, origin: str | None = None) -> Plan:
     key, plans = (policy, guard, devices, origin), state.plans
     plan: Plan | None = plans.get(key)

@@ -36,7 +36,7 @@ struct Route {
   Gpu* gpu;  // one of these two is set, unless the call is on the CPU
   AtenDevice* other;
   i64 count;  // NONE if the op's checks are a Python function
-  Check checks[2];
+  Check checks[6];
 
   Device* device() const { return gpu ? static_cast<Device*>(gpu) : other; }
 };

@@ -12,7 +12,7 @@ from safeops._core.checks.rules import KINDS, Rule
 from safeops._core.runtime.sites import MOST_DIMS
 
 NONE = -1
-MOST_CHECKS = 2
+MOST_CHECKS = 6
 REPLAYS = -1
 """The owner of the record that every graph on a device writes to."""
 PARTS = ("offset", "first_offset", "offset_step")
