@@ -8,8 +8,9 @@ import re
 import sys
 from collections.abc import Iterable
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from safeops._core import classes
 from safeops._core.catalog import FRAMEWORKS
 from safeops._core.terminal import inert
 
@@ -144,12 +145,20 @@ def joined(user: Line | None, library: Line | None) -> Location:
     return Location(user, library) if user else Location(library or _NO_FRAME)
 
 
-def selves() -> list[object]:
-    """The `self` of each method on the stack, innermost first. Too slow for every call."""
+def selves(kind: type = object) -> list[Any]:
+    """The `self` of each method on the stack that is a `kind`, innermost first. Too slow for every call."""
     found = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
+        if frame.f_code.co_varnames[:1] == ("self",) and _may_serve(frame, kind):
             found.append(frame.f_locals.get("self"))
         frame = frame.f_back
-    return found
+    return [each for each in found if issubclass(type(each), kind)]
+
+
+def _may_serve(method: FrameType, kind: type) -> bool:
+    """Before Python 3.13, reading a frame's locals keeps them alive, so the methods of unrelated classes go unread."""
+    owner: Any = method.f_globals.get(getattr(method.f_code, "co_qualname", "").rpartition(".")[0])
+    if not issubclass(type(owner), type) or issubclass(owner, kind):
+        return True
+    return any(issubclass(child, kind) for child in classes.family(owner))

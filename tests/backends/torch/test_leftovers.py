@@ -13,10 +13,11 @@ from tests.backends.torch.calls import at
 from tests.backends.torch.skip.training import Net, assert_same, batch, state_of
 
 
-@pytest.mark.parametrize(("mode", "most"), [("async", 0), ("skip", 1), ("defer", 32)])
-def test_finished_backward_passes_keep_few_inputs_alive(device, mode, most):
+@pytest.mark.parametrize(("mode", "most"), [("async", 0), ("skip", 1), ("defer", 1)])
+@pytest.mark.parametrize("training", [False, True])
+def test_finished_backward_passes_keep_few_inputs_alive(device, mode, most, training):
     safeops.enable(mode=mode)
-    model, inputs = nn.Linear(3, 5).to(device).eval(), []
+    model, inputs = nn.Linear(3, 5).to(device).train(training), []
     _optimizer = torch.optim.SGD(model.parameters(), lr=1)  # so a step may yet follow
     for _ in range(40):
         image = torch.zeros(2, 3, device=device, requires_grad=True)

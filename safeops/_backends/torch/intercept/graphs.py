@@ -6,7 +6,6 @@ Another device's graphs carry no checks. They are watched so that nothing waits 
 from __future__ import annotations
 
 import functools
-import weakref
 from typing import Any, Callable
 
 import torch
@@ -16,6 +15,7 @@ from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.native.records import RECORDS
 from safeops._core import catalog, patching
 from safeops._core.evidence import console
+from safeops._core.identity import ByIdentity
 from safeops._core.runtime import checkpoints, scopes
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.ledger import Ledger
@@ -24,12 +24,12 @@ from safeops._core.runtime.signals import CAPTURES, signals
 from safeops._core.runtime.state import innermost, state
 
 _Original = Callable[..., Any]
-_devices: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+_devices: ByIdentity[Any, str | None] = ByIdentity()
 """For each graph that safeops saw captured: its device, if it carries checks."""
-_policies: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()  # they keep its sites
-_never_replayed: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_policies: ByIdentity[Any, object] = ByIdentity()  # they keep its sites
+_never_replayed: ByIdentity[Any, str] = ByIdentity()
 """The device of each that carries checks, and may be launched by other means."""
-_open: weakref.WeakSet[Any] = weakref.WeakSet()  # those that are being captured
+_open: ByIdentity[Any, None] = ByIdentity()  # those that are being captured
 
 
 def _begin(kind: str, original: _Original, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +41,7 @@ def _begin(kind: str, original: _Original, graph: Any, /, *args: Any, **kwargs: 
         if _devices[graph]:
             scopes.expect_late_faults()
     signals[CAPTURES] += graph not in _open
-    _open.add(graph)
+    _open[graph] = None
     try:
         return original(graph, *args, **kwargs)
     except BaseException:
@@ -51,7 +51,7 @@ def _begin(kind: str, original: _Original, graph: Any, /, *args: Any, **kwargs: 
 
 def _close(graph: Any) -> None:
     if graph in _open:
-        _open.discard(graph)
+        del _open[graph]
         signals[CAPTURES] -= 1
         if device := _devices.get(graph):
             _policies[graph] = state.scope_policies()
@@ -83,8 +83,7 @@ def _adopt_launches(may_wait: bool) -> None:
 
     Only a graph that `replay` has never launched is waited for. Any other's fault is found once it has arrived.
     """
-    graphs = filter(None, (reference() for reference in _never_replayed.keyrefs())) if may_wait else ()
-    suspected = {_never_replayed.get(graph) for graph in graphs}
+    suspected = {_never_replayed.get(graph) for graph in _never_replayed} if may_wait else ()
     for device in RECORDS.gpus():
         is_wanted = RECORDS.replayer(device) is None and (device in suspected or RECORDS.graphs_show_fault(device))
         if is_wanted and BACKEND.may_sync(catalog.device_type(device)):

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
-from safeops._backends.torch.training.skip import closures, phase
+from safeops._backends.torch.training.skip import closures, modules, phase
 from safeops._backends.torch.training.skip.closures import Closure
 from safeops._backends.torch.training.steps import STEPS
 from safeops._core import classes, patching
@@ -78,6 +78,8 @@ def _step(step: Callable[..., Any], optimizer: Optimizer, args: tuple[Any, ...],
             _note_user(optimizer)
             return step(optimizer, *args, **kwargs)
         if closure is not None:
+            if STEPS.skipping:
+                modules.before_closure()
             return closures.run(optimizer, own_step, functools.partial(_outside_step, closure), _admit)
         return step(optimizer, *args, **kwargs) if _admit(optimizer) else None
     finally:

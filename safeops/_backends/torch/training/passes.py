@@ -1,7 +1,7 @@
 """The backward passes that no checkpoint has cleared yet, and the weights whose gradients they wrote.
 
 Walking a graph is slow, so only its roots are kept, and it is walked after a fault. A graph keeps its inputs alive,
-so one that no step is about to clear is walked and released.
+so once a program is seen to take gradients of inputs, each of its graphs is walked and released.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ class Pass:
     def __init__(self, outputs: Any, counts: dict[Any, int | None]) -> None:
         self.roots: list[Any] = []
         self.released: list[weakref.ref[Tensor]] = []  # the leaves of the roots that it no longer keeps
+        self.released_nodes = range(0)  # their numbers lie within this
         self.counts = counts
         """Each process group's collectives when it began."""
         self.final_counts: dict[Any, int | None] | None = None
@@ -42,7 +43,21 @@ class Pass:
     def release(self) -> None:
         """Let go of the graph, which keeps its inputs alive, and remember only its leaves."""
         if self.roots:
+            numbers = self._node_numbers()
+            self.released_nodes = range(min(numbers, default=0), max(numbers, default=-1) + 1)
             self.released, self.roots = list(map(weakref.ref, leaves([self]).values())), []
+
+    def holds_inputs(self) -> bool:
+        return not all(isinstance(leaf, torch.nn.Parameter) for leaf in leaves([self]).values())
+
+    def went_through(self, numbers: range) -> bool:
+        """Whether it may have run a node with one of these numbers."""
+        overlaps = max(numbers.start, self.released_nodes.start) < min(numbers.stop, self.released_nodes.stop)
+        return overlaps or any(number in numbers for number in self._node_numbers())
+
+    def _node_numbers(self) -> list[int]:
+        computing = (node for node in nodes([self]) if not hasattr(node, "variable"))
+        return list(map(internals.node_number, computing)) if internals.next_node_number else []
 
 
 def nodes(passes: Iterable[Pass]) -> Iterator[Any]:

@@ -32,7 +32,7 @@ from safeops._training.steps import Round, Steps, undroppable
 _Mark = tuple[Callable[[], Any], int]
 """A weak reference to a gradient, and its version."""
 _MOST_PASSES = 1024  # a loop may call backward for ever and never step
-_MOST_GRAPHS = 32  # of those passes, the latest keep their graphs, so that accumulation walks none
+_MOST_GRAPHS = 32  # of those passes, the latest keep their graphs, so that accumulation walks few
 
 
 class _Round(Round):
@@ -42,8 +42,17 @@ class _Round(Round):
         self.decided: list[passes.Pass] = []  # by the vote that is under way
         self.owed: SafeOpsError | None = None  # an earlier vote's fault, which the remaining passes may share
         self.pipelined = False
+        self.holds_inputs = False  # a pass has taken the gradient of an input, which its graph keeps alive
         self.inheritance = Inheritance()
         self.emptied: ByIdentity[Optimizer, list[_Mark]] = ByIdentity()
+
+    def release_graphs(self) -> None:
+        """Call it as a pass begins. Only the 1st, 2nd, 4th, 8th and so on since a step are searched for inputs."""
+        earlier = self.passes[:-1]
+        if not self.holds_inputs and bin(len(earlier)).count("1") == 1:
+            self.holds_inputs = earlier[-1].holds_inputs()
+        for each in earlier[-_MOST_GRAPHS:] if self.holds_inputs else earlier[-_MOST_GRAPHS : -_MOST_GRAPHS + 1]:
+            each.release()
 
     def close_pass(self) -> None:
         if self.passes and self.passes[-1].final_counts is None:
@@ -75,7 +84,7 @@ class TorchSteps(Steps):
 
     def note_unwrapped_step(self) -> list[Optimizer]:
         """The optimizer whose step began before safeops was first used, as by a decorator in its closure, if any."""
-        running = [each for each in location.selves() if isinstance(each, Optimizer)][:1]
+        running = location.selves(Optimizer)[:1]
         self.in_unwrapped_step = bool(running)
         return running
 
@@ -127,10 +136,7 @@ class TorchSteps(Steps):
         latest.close_pass()
         backward = passes.Pass(outputs, ranks.counts() if self.skipping else {})
         latest.passes = [*latest.passes[-_MOST_PASSES:], backward]
-        for earlier in latest.passes[-_MOST_GRAPHS - 1 : -_MOST_GRAPHS]:
-            earlier.release()
-        for earlier in latest.passes[-2:-1] if self.skipping and not phase.called_in_training_mode() else ():
-            earlier.release()
+        latest.release_graphs()
         if self.skipping:
             phase.note_backward()
             ranks.announce(idle=not phase.process.has_optimizer)

@@ -1,11 +1,23 @@
 """Which buffers a dropped step puts back, and to which moment."""
 
+import sys
+import weakref
+
 import pytest
 import torch
 from torch import nn
 
 import safeops
-from tests.backends.torch.skip.training import Net, adam, assert_drops_exactly, assert_same, batch, state_of, step
+from tests.backends.torch.skip.training import (
+    Net,
+    adam,
+    assert_drops_exactly,
+    assert_same,
+    batch,
+    loss_of,
+    state_of,
+    step,
+)
 
 
 class Stateful(Net):
@@ -156,3 +168,59 @@ def test_a_module_that_is_entered_through_another_method_is_put_back(place):
         return state_of(model, optimizer)
 
     assert_drops_exactly(train, {0: "nan", 2: "id"})
+
+
+class Eager(nn.Module):
+    """It writes to its buffers before it calls any layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.table = Net(), nn.Parameter(torch.arange(10.0)[:, None])
+        self.register_buffer("seen", torch.zeros(()))
+
+    def training_step(self, ids, noise):
+        found = nn.functional.embedding(ids, self.table)
+        self.seen += found.detach().sum() + noise.sum()
+        return self.net(ids, noise) + found.mean()
+
+    def optimizer_step(self, optimizer, closure):
+        optimizer.step(closure)
+
+
+def test_a_bad_value_that_is_written_before_any_layer_is_called_is_taken_back(place):
+    def train(plan):
+        model = Eager().to(place)
+        optimizer = adam(model)
+        for seed, fault in plan:
+            step(model.training_step, optimizer, batch(seed, fault, place))
+        return state_of(model, optimizer)
+
+    assert_drops_exactly(train, {1: "nan", 3: "id"})
+
+
+def test_inside_a_closure_any_such_write_is_taken_back_even_in_the_first_step(place):
+    def train(plan):
+        model = Eager().to(place)
+        optimizer = adam(model)
+        for seed, fault in plan:
+            optimizer.zero_grad()
+            data = batch(seed, fault, place)
+            model.optimizer_step(optimizer, lambda data=data: loss_of(model.training_step, data).backward())
+        return state_of(model, optimizer)
+
+    assert_drops_exactly(train, {0: "nan", 2: "label"})
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a frame does not say which class its method is of")
+def test_a_trainer_can_still_free_its_locals():
+    safeops.enable(mode="skip")
+    assert Trainer().frees_its_batch(Net())
+
+
+class Trainer:
+    def frees_its_batch(self, model):
+        data = batch(0)
+        reference = weakref.ref(data[0])
+        step(model, adam(model), data)
+        del data
+        return reference() is None

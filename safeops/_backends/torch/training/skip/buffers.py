@@ -41,6 +41,7 @@ class _Save:
         self.owner = owner  # whose step the copies are for, held weakly
         self.buffers: dict[int, dict[str, Any]] = {}  # by the `id` of their module
         self.copies: Copies | None = None
+        self.is_late = False  # a check was already waiting, so the copies may hold made-up values
 
     def copies_of(self, module: Module) -> list[_Copy]:
         values, buffers = self.copies.values if self.copies else {}, self.buffers.get(id(module), {})
@@ -67,6 +68,8 @@ _saves: set[weakref.ref[_Save]] = set()
 _other_state: weakref.WeakKeyDictionary[Any, dict[object, Callable[[], None]]] = weakref.WeakKeyDictionary()
 # Modules that run inside compiled code, where no hook sees them. Each step ends by copying their buffers.
 _compiled: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+# Modules that this step entered through a method such as `training_step`. They may write before any hook sees them.
+_entered: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
 def _own_saves() -> list[_Save]:
@@ -122,6 +125,14 @@ def save_compiled(module: Module) -> None:
     save([module], PROVISIONAL)
 
 
+def save_entered(modules: list[Module], level: int) -> None:
+    """This step also ends by copying their buffers, for the next."""
+    for module in save(modules, level, children=False):
+        if internals.buffers_of(module):
+            _entered[id(module)] = module
+            layers[id(module)].latest.is_late = bool(checkpoints.pending(votes=True))
+
+
 def restore() -> None:
     for undos in _own_undos():
         for undo in reversed(list(undos.values())):
@@ -133,7 +144,7 @@ def restore() -> None:
         if layer.latest in own and (module := layer.module()) is not None
     ]
     # A NaN that was there before the first pass with gradients shows that the passes without had the bad batch.
-    earliest = any(_was_spoilt(copies) for _, copies in saved)
+    earliest = any(each.is_late for each in own) or any(_was_spoilt(copies) for _, copies in saved)
     for module, copies in saved:
         for copy in {copy.name: copy for copy in (copies[::-1] if earliest else copies)}.values():
             _put_back(module, copy)
@@ -163,6 +174,9 @@ def begin_step() -> None:
         each.end()
     if _compiled:
         save(_compiled.values(), PROVISIONAL)
+    if _entered:
+        save(_entered.values(), PROVISIONAL, children=False)
+        _entered.clear()
 
 
 def reloaded(model: Module) -> None:
@@ -177,4 +191,5 @@ def forget() -> None:
     layers.clear()
     _saves.clear()
     _compiled.clear()
+    _entered.clear()
     _other_state.clear()

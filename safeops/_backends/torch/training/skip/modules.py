@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Callable, cast
+from typing import Any, Callable
 
 import torch
 from torch.nn import Module
@@ -53,19 +53,23 @@ def _observe(module: Module, level: int, *, is_model: bool) -> None:
             _save_callers(level)
 
 
+def before_closure() -> None:
+    """Lightning calls `training_step` from an optimizer's closure, so nothing of the step has happened yet."""
+    if _is_real():
+        _save_callers(buffers.FINAL)
+
+
 def _save_callers(level: int) -> None:
     """No hook sees a module that is entered through another method, such as `training_step`, so find it on the stack.
 
     Its parts that have no weights to train are saved with it, since a queue or a running mean may never be called.
     """
-    for caller in location.selves():
-        if issubclass(type(caller), Module) and internals.is_built(caller):
-            layer = buffers.layers.get(id(caller))
-            if layer is None or layer.latest.level < level:
-                module = cast(Module, caller)
-                parts = [part for part in module.modules() if internals.buffers_of(part) and not _learns(part)]
-                buffers.save([module, *parts], level, children=False)
-                phase.note_entered(module)
+    for module in filter(internals.is_built, location.selves(Module)):
+        layer = buffers.layers.get(id(module))
+        if layer is None or layer.latest.level < level:
+            parts = [part for part in module.modules() if internals.buffers_of(part) and not _learns(part)]
+            buffers.save_entered([module, *parts], level)
+            phase.note_entered(module)
 
 
 def _learns(module: Module) -> bool:

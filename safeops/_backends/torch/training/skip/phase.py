@@ -20,7 +20,7 @@ from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.training import passes
 from safeops._core import containers
-from safeops._core.runtime import nesting
+from safeops._core.runtime import location, nesting
 from safeops._core.runtime.state import state
 
 _MOST_FIRST_CALLS = 4096
@@ -84,11 +84,6 @@ def note_parts(whole: Module, parts: Iterable[Module]) -> None:
             model.is_part = key != id(whole)
 
 
-def called_in_training_mode() -> bool:
-    """Whether any model was, with gradients on, since the last backward pass."""
-    return any(model.training for model in _thread.called.values())
-
-
 def note_backward() -> None:
     for model in _thread.called.values():
         model.always_trains = model.training and model.always_trains is not False
@@ -103,13 +98,9 @@ def note_vote() -> None:
 def is_stray(order: int, backward: Sequence[passes.Pass]) -> bool:
     """Whether a check belongs to an early call of a model that no backward pass went through, as for features."""
     calls = process.first_calls or []
-    if any(each.released for each in backward):  # their nodes are no longer known
-        return False
     for (began, start), (ended, end) in zip(calls, calls[1:]):
         if began < order < ended:
-            return start < end and not any(
-                start <= internals.node_number(node) < end for node in passes.nodes(backward)
-            )
+            return start < end and not any(each.went_through(range(start, end)) for each in backward)
     return False
 
 
@@ -166,14 +157,12 @@ def _is_within_training_pass() -> bool:
     in_function = not internals.is_forward_grad_enabled()
     if not (_thread.called or in_function) or torch.is_inference_mode_enabled():
         return False
+    running = (_thread.called.get(id(module)) for module in (location.selves(Module) if _thread.called else ()))
+    if any(model is not None and model.learning for model in running):
+        return True
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        first = frame.f_code.co_varnames[:1]
-        if first == ("self",) and _thread.called:
-            model = _thread.called.get(id(frame.f_locals.get("self")))
-            if model is not None and model.learning:
-                return True
-        elif first == ("ctx",) and getattr(frame.f_locals.get("ctx"), "next_functions", None):
+        if frame.f_code.co_varnames[:1] == ("ctx",) and getattr(frame.f_locals.get("ctx"), "next_functions", None):
             return True  # a function has edges only if autograd is recording it
         frame = frame.f_back
     return False
