@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from safeops._core import settings
 from safeops._core.evidence import report
 from safeops._core.policy import patches
-from safeops._core.terminal import inert
+from safeops._core.terminal import excerpt, inert
 from safeops._doctor import reports
 from safeops._doctor.logs import stream
 from safeops._doctor.logs.advice import Diagnosis, diagnose
-from safeops._doctor.text import paragraph, printable
+from safeops._doctor.text import paragraph
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
             diagnosis = diagnose(stream.blocks(file), known)
     except (OSError, stream.UnreadableError) as error:
         problem = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
-        name = "standard input" if piped else printable(arguments.file)
+        name = "standard input" if piped else inert(arguments.file)
         print(f"safeops: {name} {problem}.", file=sys.stderr)
         return 2
     if diagnosis is None:
@@ -53,14 +53,14 @@ def _rows(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
     for fault in diagnosis.faults:
         yield "Fault", f"{fault.name}: {fault.meaning}"
     if diagnosis.quote:
-        yield "Quote", printable(diagnosis.quote, 600)
+        yield "Quote", excerpt(diagnosis.quote, 600)
     if diagnosis.numbers:
         yield "Numbers", diagnosis.numbers
     yield "Op", diagnosis.op or "The log names none."
     if line := diagnosis.line:
         yield "Line", line.place + (" (the traceback has only library code)" if line.in_library else "")
         if line.source:
-            yield "", printable(line.source, 200)
+            yield "", excerpt(line.source, 200)
     yield "Verdict", diagnosis.verdict
     for patch in diagnosis.patches:
         yield "Patch", patch

@@ -15,10 +15,10 @@ from safeops._core.errors import ConfigError
 from safeops._core.evidence import console
 from safeops._core.policy.policy import Policy
 from safeops._core.settings import Settings
-from safeops._core.terminal import inert
+from safeops._core.terminal import excerpt, inert
 from safeops._doctor.probe import patch_files, session
 from safeops._doctor.probe.inquiry import Defect, Verdict
-from safeops._doctor.text import paragraph, printable
+from safeops._doctor.text import paragraph
 
 _SUMMARIES = {"missing": "has no kernel", "faulting": "fails on valid input", "wrong": "gives wrong results"}
 
@@ -101,7 +101,7 @@ def _show_verdict(framework: str, report: session.Report, verdict: Verdict, fold
     for defect in verdict.defects:
         print(paragraph(f"{defect.kind:<10}", f"{defect.op} {_SUMMARIES[defect.kind]} on {report.device}"))
         _detail("case", defect.case)
-        _detail("found", printable(defect.detail, 300))
+        _detail("found", excerpt(defect.detail, 300))
         if defect.also:
             _detail("affects", f"{', '.join(defect.also)}, which {'need' if defect.also[1:] else 'needs'} no patch")
         _detail("remedy", _remedy(framework, kind, defect))

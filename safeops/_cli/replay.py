@@ -12,7 +12,7 @@ from safeops._core.checks import messages, violations
 from safeops._core.checks.rules import KINDS
 from safeops._core.evidence import dump_reader
 from safeops._core.evidence.dump_reader import Dump, Input
-from safeops._doctor.text import printable
+from safeops._core.terminal import inert
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         dump = dump_reader.read(arguments.file)
     except dump_reader.RefusedError as error:
-        print(f"safeops: {printable(arguments.file)} {error}.", file=sys.stderr)
+        print(f"safeops: {inert(arguments.file)} {error}.", file=sys.stderr)
         return 2
     violation = dump.recheck()
     print(*_contents(dump, violation), sep="\n", end="\n\n")

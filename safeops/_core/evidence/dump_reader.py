@@ -1,4 +1,4 @@
-"""Read a dump, which may come from anyone: every size is checked before use, and every text made printable."""
+"""Read a dump, which may come from anyone: every size is checked before use, and every text made inert."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from safeops._core.checks.violations import Violation
 from safeops._core.evidence import dumps, stored
 from safeops._core.evidence.arguments import MOST_ARGUMENTS
 from safeops._core.runtime.location import Line, Location
+from safeops._core.terminal import inert
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -172,7 +173,7 @@ class _Table:
         return _Table(self._fields.get(name), name)
 
     def text(self, name: str) -> str:
-        return "".join(letter if letter.isprintable() else "?" for letter in self.get(name, str)[:_LONGEST_TEXT])
+        return inert(self.get(name, str)[:_LONGEST_TEXT])
 
     def whole(self, name: str) -> int:
         return int(_number(self.get(name, int), name))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safeops._core.terminal import excerpt
 from safeops._doctor.child import run_python
 from safeops._doctor.installation.interpreter import Interpreter
-from safeops._doctor.text import printable
 
 # `python -c` searches the current folder, where a checkout named `paddle` would hide the installed one.
 _CALL = """
@@ -34,12 +34,12 @@ def ask(function: str, *arguments: str, timeout: float, python: Interpreter | No
     failures = {}
     for record in outcome.records:
         if "failed" in record:
-            failures[record["failed"]] = f"failed with {printable(record['message'], 400)}"
+            failures[record["failed"]] = f"failed with {excerpt(record['message'], 400)}"
         else:
             facts.update(record)
     crashed = bool(outcome.signal or outcome.timed_out)
     if not outcome.ok:
-        last_line = printable(outcome.stderr.strip().rpartition("\n")[2], 400)
+        last_line = excerpt(outcome.stderr.strip().rpartition("\n")[2], 400)
         ending = f"did not finish in {timeout:g} seconds" if outcome.timed_out else outcome.ending
         failures[facts.get("step", "start") or "exit"] = ending if crashed else f"{ending}: {last_line}"
     return Answer(facts, failures, crashed)

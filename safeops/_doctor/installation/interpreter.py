@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from safeops._core.errors import ConfigError
+from safeops._core.terminal import excerpt, inert
 from safeops._doctor.child import run_python
 from safeops._doctor.installation.finding import Finding, note, warning
 from safeops._doctor.installation.versions import Numbers, dotted
-from safeops._doctor.text import printable
 
 OLDEST_FOR_SAFEOPS = (3, 9)
 _OLDEST_FOR_DOCTOR = (3, 7)  # what `inside` is written for
@@ -37,7 +37,7 @@ class Interpreter:
 
 def find(command: str) -> Interpreter:
     """The interpreter that `command` starts. Raises ConfigError if it is none that doctor can check."""
-    source = f"--python {printable(command)}"
+    source = f"--python {inert(command)}"
     # Links are not followed: a virtual environment is known by the link that starts it.
     executable = shutil.which(command)
     if executable is None:
@@ -48,7 +48,7 @@ def find(command: str) -> Interpreter:
         raise ConfigError(f"{source}: cannot run it: {failure.strerror}.") from None
     needed = f"Python {dotted(_OLDEST_FOR_DOCTOR)} or later"
     if not outcome.records:
-        said = printable(outcome.stderr.strip().rpartition("\n")[2], 400)
+        said = excerpt(outcome.stderr.strip().rpartition("\n")[2], 400)
         raise ConfigError(f"{source}: it {outcome.ending} and did not answer as {needed} does. {said}".strip())
     version, path = tuple(outcome.records[0]["version"]), outcome.records[0]["path"]
     if version < _OLDEST_FOR_DOCTOR:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
+from safeops._core.terminal import excerpt
 from safeops._doctor.child import run_python
 from safeops._doctor.installation.finding import Finding, note, warning
 from safeops._doctor.installation.frameworks import TIME_LIMIT, Build
-from safeops._doctor.text import printable
 
 _CHECK = "checks"
 _CODE = """\
@@ -28,7 +28,7 @@ def check(builds: Sequence[Build]) -> Iterator[Finding]:
         return
     variables = {"SAFEOPS_MODE": "raise", "SAFEOPS_NATIVE": os.environ.get("SAFEOPS_NATIVE", "")}
     for record in run_python(_CODE, timeout=2 * TIME_LIMIT, variables=variables).records:
-        portable = f"torch gets the portable checks, because {printable(str(record['reason']), 400)}"
+        portable = f"torch gets the portable checks, because {excerpt(str(record['reason']), 400)}"
         if record["failed"]:
             expected, fix = "the native checks, which are faster", "Repair that, then run `safeops build`."
             yield warning(_CHECK, portable, where="safeops", expected=expected, fix=fix)

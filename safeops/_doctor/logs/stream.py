@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from safeops._doctor.text import TERMINAL_CODES
+from safeops._core.terminal import TERMINAL_CODES
 
 BLOCK = 256 * 1024  # bytes
 _LONGEST_WORD = 4096

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
 from safeops._core.errors import ConfigError
+from safeops._core.terminal import excerpt
 from safeops._doctor import child
 from safeops._doctor.probe.inquiry import Defect, Result, Verdict
-from safeops._doctor.text import printable
 
 # `python -c` searches the current folder, where a checkout named `paddle` would hide the installed one.
 _CODE = """\
@@ -85,7 +85,7 @@ def _verdict(defects: list[Any], sound: list[str], unsupported: list[str], quirk
 def _ending(outcome: child.Outcome, seconds: float) -> str:
     if _WATCHDOG in outcome.stderr:
         return f"hung, and was stopped after {seconds:g} seconds"
-    last_line = "" if outcome.signal else printable(outcome.stderr.strip().rpartition("\n")[2], 300)
+    last_line = "" if outcome.signal else excerpt(outcome.stderr.strip().rpartition("\n")[2], 300)
     return f"{outcome.ending}: {last_line}" if last_line else outcome.ending
 
 
@@ -93,7 +93,7 @@ def _trouble(records: Sequence[dict[str, Any]], ending: str) -> str:
     """What ended a child outside any case."""
     begun = [record.get("step", "the probe") for record in records if "failed" not in record]
     step = begun[-1] if begun else "the probe"
-    trouble = printable(f"{step} {records[-1].get('failed', ending) if records else ending}", 600)
+    trouble = excerpt(f"{step} {records[-1].get('failed', ending) if records else ending}", 600)
     if step.startswith("--import"):
         raise ConfigError(trouble)
     return trouble
