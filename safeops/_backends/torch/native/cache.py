@@ -16,6 +16,7 @@ import torch
 from safeops._backends.torch.native.library import NativeError
 
 SOURCES = Path(__file__).parent
+_LONGEST_WAIT = 1800  # seconds, for another process's build
 
 
 def _digest(data: bytes) -> str:
@@ -52,13 +53,16 @@ class Cache:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Of the ranks that start together, one builds and the others wait. A process that dies lets go."""
-        import fcntl
+        import filelock  # slow to import, and only a build needs it
 
         for folder in (self.folder.parent, self.folder):
             folder.mkdir(0o755, parents=True, exist_ok=True)
         self._refuse_shared()
-        with open(self.folder / "lock", "ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            held = filelock.FileLock(self.folder / "lock").acquire(_LONGEST_WAIT)
+        except (filelock.Timeout, NotImplementedError):  # the second means a file system without locks
+            raise NativeError(f"{str(self.folder)!r} cannot be locked; set XDG_CACHE_HOME to a local disk") from None
+        with held:
             yield
 
     def _refuse_shared(self, *files: Path) -> None:
