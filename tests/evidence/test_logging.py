@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -72,7 +73,7 @@ def test_a_record_factory_that_sets_a_rank_does_not_break_logging(caplog):
 
 
 def test_a_warning_that_the_log_shows_can_still_be_caught(capsys):
-    handler = logging.StreamHandler()
+    handler, usual = logging.StreamHandler(), warnings.formatwarning
     logging.getLogger().addHandler(handler)
     try:
         with pytest.warns(safeops.SafeOpsWarning, match=r"(?s)nms: value NaN.*\[rank 0, step 0\]"):
@@ -80,24 +81,27 @@ def test_a_warning_that_the_log_shows_can_still_be_caught(capsys):
     finally:
         logging.getLogger().removeHandler(handler)
     assert capsys.readouterr().err.count("nms: value NaN") == 1
+    assert warnings.formatwarning is usual
 
 
 @pytest.mark.parametrize(
-    ("setup", "times"),
+    "setup",
     [
-        ("pass", 1),
-        ("logging.basicConfig()", 2),
-        ("logging.basicConfig(level=logging.INFO, stream=sys.stdout)", 2),
-        ("logging.basicConfig(level=logging.ERROR)", 1),
-        ("logging.basicConfig(); warnings.simplefilter('ignore')", 1),
-        ("logging.basicConfig(filename='run.log')", 1),
+        "pass",
+        "logging.basicConfig()",
+        "logging.basicConfig(level=logging.INFO, stream=sys.stdout)",
+        "logging.basicConfig(level=logging.ERROR)",
+        "logging.basicConfig(); logging.captureWarnings(True)",
+        "logging.basicConfig(); warnings.simplefilter('ignore')",
+        "logging.basicConfig(filename='run.log')",
     ],
 )
-def test_a_suspect_is_logged_once_and_warns_once_and_the_console_shows_one_summary(tmp_path, setup, times):
+def test_the_console_shows_a_suspect_once_and_one_summary(tmp_path, setup):
     script = f"import logging, sys, warnings\n{setup}{PRELUDE}suspect(); suspect()"
     process = run_script(tmp_path, script, RANK="4")
     shown = process.stdout + process.stderr
-    assert (shown.count("nms: value NaN"), shown.count("safeops summary")) == (times, 1), shown
+    assert (shown.count("nms: value NaN"), shown.count("safeops summary")) == (1, 1), shown
+    assert "py.warnings" not in shown
     assert "[rank 4, step 0]" in shown
     if "run.log" in setup:
         logged = (tmp_path / "run.log").read_text()

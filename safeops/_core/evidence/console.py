@@ -6,6 +6,7 @@ import contextlib
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from safeops._core.errors import SafeOpsWarning
@@ -39,8 +40,29 @@ def shows_log() -> bool:
 
 
 def warn(text: str, line: Line) -> None:
-    """Warn at the user's line. The log may have shown it too, but only a warning obeys filters and can be caught."""
-    warnings.warn_explicit(inert_lines(text), SafeOpsWarning, inert(line.file), line.number)
+    """Warn at the user's line, of something that was just logged.
+
+    Only a warning obeys filters and can be caught, so one is always issued. If the log has put the text on the
+    console already, the warning is not printed as well.
+    """
+    warning = SafeOpsWarning(inert_lines(text))
+    with _unprinted(warning) if shows_log() else contextlib.nullcontext():
+        warnings.warn_explicit(warning, SafeOpsWarning, inert(line.file), line.number)
+
+
+@contextlib.contextmanager
+def _unprinted(warning: Warning) -> Iterator[None]:
+    """Python prints nothing for this one warning. Those of other threads print as usual."""
+    # After `logging.captureWarnings`, an empty text would still make a record.
+    hook = "showwarning" if getattr(warnings.showwarning, "__module__", None) == "logging" else "formatwarning"
+    usual = getattr(warnings, hook)
+    setattr(
+        warnings, hook, lambda message, *rest, **named: "" if message is warning else usual(message, *rest, **named)
+    )
+    try:
+        yield
+    finally:
+        setattr(warnings, hook, usual)
 
 
 def say(text: str) -> None:
