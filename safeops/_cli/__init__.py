@@ -14,6 +14,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import safeops
 from safeops._core.errors import ConfigError
 from safeops._core.terminal import inert
 
@@ -36,10 +37,12 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else [*argv]  # not `list`, which the subcommand of that name hides
-    parser = _Parser(prog="safeops", description="Guard fragile accelerator ops.")
+    parser = _Parser(prog="safeops", description="Guard fragile accelerator ops.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"safeops {safeops.__version__}")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
+        # argparse would take the job's own `--d` for an unclear abbreviation of one of run's flags.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=name != "run")
         if words[:1] == [name]:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)

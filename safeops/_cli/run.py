@@ -17,7 +17,18 @@ _STARTUP = Path(__file__).resolve().parent / "startup"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "safeops run [FLAG...] COMMAND..."
+    parser.epilog = "Put the flags before the command. Each sets a variable for it, as --mode sets SAFEOPS_MODE."
+    for name, setting in settings.TABLE.items():
+        summary = setting.help.replace("%", "%%")
+        parser.add_argument(_flag(name), action="append", metavar=setting.placeholder, help=summary)
+        if "_" in name:  # as the keyword is spelled
+            parser.add_argument(f"--{name}", action="append", help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...", help="such as: python train.py")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -26,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError("run needs a command, as in: safeops run python train.py")
     if command[0].endswith(".py") and os.path.isfile(command[0]):
         command = [sys.executable, *command]
+    _export_flags(arguments)
     environment = dict(os.environ)
     if Policy(settings.from_environment()).mode.guards:  # a wrong setting fails here, once, and not in each child
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
@@ -33,6 +45,15 @@ def run(arguments: argparse.Namespace) -> int:
         return _become(command, environment)
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot run {command[0]}: {getattr(error, 'strerror', error)}") from None
+
+
+def _export_flags(arguments: argparse.Namespace) -> None:
+    given = {name: texts for name in settings.TABLE if (texts := getattr(arguments, name))}
+    if given and settings.switched_off():
+        print("safeops: SAFEOPS_MODE=off is set, so the flags are ignored and nothing is guarded.", file=sys.stderr)
+        return
+    for name, texts in given.items():
+        os.environ[settings.variable_of(name)] = settings.as_variable(name, texts, _flag(name))
 
 
 def _become(command: list[str], environment: dict[str, str]) -> int:

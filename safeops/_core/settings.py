@@ -1,4 +1,4 @@
-"""Settings, from `SAFEOPS_` variables and from the keyword arguments that mirror them."""
+"""Settings, from `SAFEOPS_` variables and from the keyword arguments and flags that mirror them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import dataclasses
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any, Callable, TypedDict, Union
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Callable, NamedTuple, TypedDict, Union
 
 from safeops._core import catalog
 from safeops._core.errors import ConfigError, SafeOpsWarning
@@ -66,6 +66,10 @@ def _words(value: Any) -> list[str]:
     return _text(value).replace(",", " ").lower().split()
 
 
+def _devices(value: Any, source: str) -> frozenset[str]:
+    return devices.parse(_text(value), source)
+
+
 def _fallback(value: Any, source: str) -> frozenset[str]:
     ops = frozenset(catalog.op_name(word, source) for word in _words(value))
     if "schedule" in ops:
@@ -112,22 +116,42 @@ def _native(value: Any, source: str) -> str:
     return switches.get(str(value).strip().lower()) or catalog.choice(str(value), ("auto", "on", "off"), source)
 
 
-_PARSERS: dict[str, Callable[[Any, str], Any]] = {
-    "mode": lambda value, source: catalog.choice(str(value), MODES, source),
-    "devices": lambda value, source: devices.parse(_text(value), source),
-    "fallback": _fallback,
-    "disable": _disable,
-    "schedule": lambda value, source: catalog.choice(str(value), ("raise", "hold"), source),
-    "patches": _paths,
-    "max_skips": _count,
-    "max_skipped": _share,
-    "report": _path,
-    "dump": _path,
-    "native": _native,
-    "trace": lambda value, source: catalog.choice(str(value), ("nan", "off"), source),
-    "gradients": lambda value, source: catalog.choice(str(value), ("any", "finite"), source),
+def _one_of(*allowed: str) -> Callable[[Any, str], str]:
+    return lambda value, source: catalog.choice(str(value), allowed, source)
+
+
+class Setting(NamedTuple):
+    parse: Callable[[Any, str], Any]
+    """From a value, and the name under which the user gave it."""
+    placeholder: str
+    help: str
+    separator: str | None = None
+    """What stands between its items, if it is a list."""
+
+
+# Each of these is a keyword, a variable and a flag of `safeops run`.
+TABLE = {
+    "mode": Setting(_one_of(*MODES), "MODE", f"what bad input does: {', '.join(MODES)}"),
+    "devices": Setting(_devices, "TYPES", "the device types to guard, such as cuda,npu", ","),
+    "fallback": Setting(_fallback, "OPS", "ops to run on the CPU, such as index_put,nms", ","),
+    "disable": Setting(_disable, "NAMES", "ops or patches to leave alone, or compiled", ","),
+    "schedule": Setting(_one_of("raise", "hold"), "raise|hold", "what happens past a learning-rate list's end"),
+    "patches": Setting(_paths, "PATH", "a patch file, or a folder of them", os.pathsep),
+    "max_skips": Setting(_count, "N", "how many steps in a row mode skip may drop"),
+    "max_skipped": Setting(_share, "SHARE", "the share of all steps that mode skip may drop, such as 5%"),
+    "report": Setting(_path, "FILE", "write each event to this JSON Lines file"),
+    "dump": Setting(_path, "FOLDER", "save the inputs of refused calls in this folder"),
+    "native": Setting(_native, "auto|on|off", "whether torch's checks run in C++"),
+    "trace": Setting(_one_of("nan", "off"), "nan|off", "nan finds the op that made the first NaN"),
+    "gradients": Setting(_one_of("any", "finite"), "any|finite", "finite stops a step with a NaN or infinite gradient"),
 }
-_VARIABLES = {_PREFIX + name.upper(): name for name in _PARSERS}
+
+
+def variable_of(name: str) -> str:
+    return _PREFIX + name.upper()
+
+
+_VARIABLES = {variable_of(name): name for name in TABLE}
 
 
 def _unquoted(text: str) -> str:
@@ -154,7 +178,7 @@ def from_environment() -> Settings:
             warnings.warn(f"{inert(variable)} is not a safeops variable.{near}", SafeOpsWarning, stacklevel=2)
     return Settings(
         **{
-            name: _PARSERS[name](text, variable)
+            name: TABLE[name].parse(text, variable)
             for (variable, name), text in zip(_VARIABLES.items(), map(_unquoted, variables()))
             if text.strip()
         }
@@ -164,11 +188,25 @@ def from_environment() -> Settings:
 def parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Keyword arguments as fields of `Settings`, without those that are unset."""
     for name in options:
-        if name not in _PARSERS:
-            near = catalog.suggestion(name, _PARSERS)
-            raise ConfigError(f"unknown setting {name!r}.{near} Allowed: {', '.join(_PARSERS)}.")
+        if name not in TABLE:
+            near = catalog.suggestion(name, TABLE)
+            raise ConfigError(f"unknown setting {name!r}.{near} Allowed: {', '.join(TABLE)}.")
     return {
-        name: _PARSERS[name](value, name)
+        name: TABLE[name].parse(value, name)
         for name, value in options.items()
         if value is not None and not (isinstance(value, str) and not value.strip())
     }
+
+
+def as_variable(name: str, texts: Sequence[str], flag: str) -> str:
+    """What the setting's variable must hold, for a flag that was given once for each of `texts`.
+
+    A list takes them all, and any other setting the last. Paths become absolute, since a worker may start elsewhere.
+    """
+    setting = TABLE[name]
+    texts = [_unquoted(text) for text in texts]
+    text = setting.separator.join(texts) if setting.separator else texts[-1]
+    if not text.strip():
+        return ""
+    value = setting.parse(text, flag)
+    return os.pathsep.join(value) if setting.parse is _paths else value if setting.parse is _path else text

@@ -2,9 +2,14 @@ import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+import safeops
+from safeops._cli import main
+from safeops._cli import run as command
+from safeops._core import settings
 from tests.process import ROOT, environment, output_of, run_python
 
 GUARDED = "import sys; print('safeops.auto' in sys.modules)"
@@ -49,6 +54,72 @@ def test_a_wrong_call_exits_2():
     ]:
         assert (process.returncode, process.stdout) == (2, "")
         assert said in process.stderr
+
+
+@pytest.fixture
+def started(monkeypatch, tmp_path):
+    """Calls `safeops run` up to where it would become the job. Returns the job's words and its settings."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.chdir(tmp_path)
+
+    def started(*words):
+        jobs = []
+        monkeypatch.setattr(command, "_become", lambda *job: jobs.append(job) or 0)
+        assert main(["run", *words]) == 0
+        [(job, os.environ)] = jobs
+        os.chdir(ROOT)  # as a launcher may, before it starts its workers
+        return job, settings.from_environment()
+
+    return started
+
+
+def test_each_setting_has_a_flag_that_means_what_its_keyword_does(started, tmp_path):
+    (tmp_path / "mine").mkdir()
+    values = {
+        **{"mode": "skip", "devices": "cuda,npu", "fallback": "nms", "disable": "gather", "schedule": "hold"},
+        **{"patches": "mine", "max_skips": "3", "max_skipped": "5%", "report": "r.jsonl", "dump": "dumps"},
+        **{"native": "on", "trace": "nan", "gradients": "finite"},
+    }
+    assert set(values) == set(settings.TABLE)
+    expected = settings.Settings(**settings.parse_options(values))
+    flags = [word for name, value in values.items() for word in ("--" + name.replace("_", "-"), value)]
+    assert started(*flags, "job") == (["job"], expected)
+
+
+def test_a_flag_beats_its_variable_and_a_list_may_be_repeated(started):
+    os.environ.update(SAFEOPS_MODE="defer", SAFEOPS_FALLBACK="take", SAFEOPS_TRACE="nan")
+    _, got = started("--mode=debug", "--mode=Skip", "--fallback", "nms", "--fallback=gather", "--max_skips=4", "job")
+    assert (got.mode, got.fallback, got.trace, got.max_skips) == ("skip", {"nms", "gather"}, "nan", 4)
+
+
+def test_flags_after_the_command_are_the_jobs_own(started):
+    job = ["job", "--mode", "train", "--d", "--max", "--version", "--", "--report"]
+    assert started("--mode", "async", *job) == (job, settings.Settings(mode="async", native=mock.ANY))
+
+
+def test_the_off_switch_beats_the_flags_and_says_so(started, capsys):
+    os.environ["SAFEOPS_MODE"] = "off"
+    assert started("--mode", "skip", "job")[1].mode == "off"
+    assert "the flags are ignored" in capsys.readouterr().err
+
+
+def test_a_wrong_flag_is_named_as_it_was_typed(capsys):
+    assert main(["run", "--mode", "rase", "job"]) == 2
+    assert "--mode: unknown value 'rase'. Did you mean 'raise'?" in capsys.readouterr().err
+
+
+def test_a_flag_reaches_the_job():
+    code = "import os; print(os.environ['SAFEOPS_MODE']); " + GUARDED
+    assert output_of(run("--mode", "defer", sys.executable, "-c", code)).split() == ["defer", "True"]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"), [(["--version"], f"safeops {safeops.__version__}\n"), (["run", "--help"], "--max-skipped SHARE")]
+)
+def test_the_command_describes_itself(capsys, words, said):
+    with pytest.raises(SystemExit, match="0"):
+        main(words)
+    assert said in capsys.readouterr().out
 
 
 def test_a_death_by_signal_is_the_jobs_own():
