@@ -54,11 +54,17 @@ def _rows(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
         yield "Fault", f"{fault.name}: {fault.meaning}"
     if diagnosis.quote:
         yield "Quote", excerpt(diagnosis.quote, 600)
+    if diagnosis.stated:
+        yield "Vendor", excerpt(diagnosis.stated, 600)
     if diagnosis.numbers:
         yield "Numbers", diagnosis.numbers
-    yield "Op", diagnosis.op or "The log names none."
+    kernel = diagnosis.kernel
+    if diagnosis.op or not (kernel and kernel.name):
+        yield "Op", diagnosis.op or "The log names none."
+    if kernel:
+        yield "Kernel" if kernel.name else "Library", str(kernel)
     if line := diagnosis.line:
-        yield "Line", line.place + (" (the traceback has only library code)" if line.in_library else "")
+        yield "Line", line.place + (" (the traceback has only library code)" if line.library else "")
         if line.source:
             yield "", excerpt(line.source, 200)
     yield "Verdict", diagnosis.verdict

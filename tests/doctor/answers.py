@@ -12,5 +12,5 @@ def first_step(output):
 
 def row(output, label):
     """The text beside `label`, or nothing if there is no such row."""
-    match = re.search(rf"\b{label} (.*?) (?:Numbers|Op|Line|Verdict|Patch|Next 1\.) ", output)
+    match = re.search(rf"\b{label} (.*?) (?:Vendor|Numbers|Op|Kernel|Library|Line|Verdict|Patch|Next 1\.) ", output)
     return match[1] if match else ""

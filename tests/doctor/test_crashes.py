@@ -46,11 +46,11 @@ ANSWERS = {
 NUMBERS = {
     "h200_compiled_embedding": "The value is not printed. The valid range is [0, 50).",
     "h200_compiled_index_put": "The value is not printed. The valid range is [0, 5).",
-    "written_ascend_gather_v3_with_code": "The value was 64. The valid range is [0, 64).",
+    "written_ascend_gather_v3_with_code": "The value was 64. The valid range is [0, 64). The value is one past the end.",
     "written_inductor_assert_only": "The value is not printed. The valid range is [0, 512).",
     "written_mps_index": "The value was 41. The valid range is [0, 8).",
-    "written_paddle_take_along_axis": "The value was 6. The valid range is [-6, 6).",
-    "written_pyg_edge_index": "The value was 5. The valid range is [0, 5).",
+    "written_paddle_take_along_axis": "The value was 6. The valid range is [-6, 6). The value is one past the end.",
+    "written_pyg_edge_index": "The value was 5. The valid range is [0, 5). The value is one past the end.",
 }
 # The H200's logs have their first step run, in test_advice.py.
 FIRST_STEPS = {

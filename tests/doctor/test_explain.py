@@ -151,7 +151,7 @@ def test_numbers_and_near_misses_in_a_healthy_log_are_not_faults(explain):
             "RuntimeError   Traceback (most recent call last)\nCell In[4], line 2\n----> 2 net(x)\n"
             "File /env/site-packages/torch/nn/modules/module.py:1501, in Module._call_impl(self)\n"
             "RuntimeError: CUDA error: device-side assert triggered\n",
-            "Line Cell In[4]:2 Verdict",
+            "Line Cell In[4]:2 net(x) Verdict",
         ),
     ],
 )

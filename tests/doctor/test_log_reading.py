@@ -33,11 +33,8 @@ SAVED = {
     "utf-8 with a mark": lambda log: log.encode("utf-8-sig"),
     "utf-16": lambda log: log.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-le without a mark": lambda log: log.encode("utf-16-le"),
-    "utf-16-be without a mark": lambda log: log.encode("utf-16-be"),
+    "utf-16-be": lambda log: ("\ufeff" + log).encode("utf-16-be"),
     "carriage returns only": lambda log: log.replace("\n", "\r").encode(),
-    "gbk": lambda log: log.replace("\n", "\r\n").encode("gbk"),
-    "gbk after utf-8": lambda log: "开始训练\n".encode() + log.encode("gbk"),
-    "gbk after utf-8 that is no gbk": lambda log: "开始训练了\n".encode() + log.encode("gbk"),
     "utf-8 with a torn end": lambda log: (log + "█").encode()[:-1],
     "utf-32": lambda log: log.encode("utf-32"),
     "after the hole that rotation leaves": lambda log: bytes(4097) + b"\n" + log.encode(),
@@ -49,6 +46,10 @@ SAVED = {
     "after a long progress bar": lambda log: HEALTHY * 12_000 + b"\n" + log.encode(),
 }
 PASTED = {
+    # These lose their Chinese characters, and the lines around those give the diagnosis.
+    "gbk": lambda log: log.replace("\n", "\r\n").encode("gbk"),
+    "gbk after utf-8": lambda log: "开始训练了\n".encode() + log.encode("gbk"),
+    "utf-16-be without a mark": lambda log: log.encode("utf-16-be"),
     "lines joined by spaces": lambda log: " ".join(log.split()).encode(),
     "lines run together": lambda log: log.replace("\n", "").encode(),
     "wrapped at 80 columns": lambda log: re.sub(r"(.{80})", "\\1\n", log).encode(),

@@ -1,5 +1,6 @@
 """From a crash log to the next step.
 
-`stream` decodes it, and `scan` finds the `faults` in it. `quotes`, `blame` and `job` read what surrounds them.
-`advice` puts that together, with its `verdicts` and `steps`.
+`stream` decodes the log, and `scan` finds the `faults` in it. These read what surrounds a fault: `quotes`, `numbers`
+and `sanitizer` for what it said, `blame`, `kernels` and `frames` for its op, kernel and line, and `job` for how the
+job ran. `advice` puts that together, with its `verdicts` and `steps`.
 """

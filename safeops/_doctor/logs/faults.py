@@ -1,4 +1,4 @@
-"""The faults and failure patterns in faults.toml and asserts.toml."""
+"""The tables in faults.toml, asserts.toml and libraries.toml."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ KINDS = (
     "hardware",
     "refused",
     "input",
+    "stated",
+    "access",
     "kernel",
     "installation",
     "resource",
@@ -33,6 +35,7 @@ _ASCEND_CODE = (
     r"(?i)(?:(?:err|error|ret|return)[\s_]?(?:code|number)(?:\sis)?|runtime\sresult|(?<![a-z])ret"
     r"|(?:acl|npu|ascend)\s?error|错误码)[\s:=\uff1a(\[]{0,4}(?:%d(?!\.?\d)|0x%x(?![0-9a-f]))"
 )
+_XID = r"(?i)\bXid(?:\s?\([^)]{0,40}\))?(?: error)?[\s:=]{1,3}%d(?!\.?\d)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,7 @@ class Symptom:
     texts: Sequence[str] = ()
     device: str | None = None
     code: int | None = None
+    xids: Sequence[int] = ()  # the numbers under which NVIDIA's driver logs it
     ops: Sequence[str] = ()  # the ops whose kernel prints this
     verdict: str | None = None  # in place of that of its kind
     steps: Sequence[str] = ()  # likewise
@@ -53,6 +57,7 @@ class Symptom:
     @functools.cached_property
     def phrases(self) -> list[Phrase]:
         found = [template(text) for text in self.texts]
+        found += [Phrase(_XID % xid, (b"xid", b"%d" % xid)) for xid in self.xids]
         if self.code and self.device == "cuda":
             found.append(Phrase(_CUDA_CODE % self.code, (b"cudaerror", b"%d" % self.code)))
         elif self.code:
@@ -73,17 +78,25 @@ class Cause:
 
 
 @dataclass(frozen=True)
-class Unreached:
-    """A way of running code that hides its ops from the guards, and how to switch it off."""
+class Compiled:
+    """A way of running many ops as one, and how to switch it off."""
 
     code: str
+    framework: str
     clues: Sequence[str]
     action: str
 
 
+@dataclass(frozen=True)
+class Library:
+    name: str
+    folders: Sequence[str]
+    hint: str | None = None
+
+
 @functools.cache
 def _tables() -> dict[str, Any]:
-    files = (Path(__file__).with_name(name) for name in ("faults.toml", "asserts.toml"))
+    files = (Path(__file__).with_name(name) for name in ("faults.toml", "asserts.toml", "libraries.toml"))
     return {name: table for file in files for name, table in loads(file.read_text(encoding="utf-8")).items()}
 
 
@@ -102,8 +115,13 @@ def faults() -> list[Symptom]:
     return [*assert_forms(), *input_checks(), *(Symptom(**row) for row in _tables()["fault"])]
 
 
-def unreached() -> list[Unreached]:
-    return [Unreached(**row) for row in _tables()["unreached"]]
+def compiled_code() -> list[Compiled]:
+    return [Compiled(**row) for row in _tables()["compiled"]]
+
+
+@functools.cache
+def known_libraries() -> list[Library]:
+    return [Library(**row) for row in _tables()["library"]]
 
 
 def causes() -> list[Cause]:

@@ -1,4 +1,4 @@
-"""What a fault said: its words, the kernel that it is in, and the numbers that it holds."""
+"""What a fault said: its words, and the file and function of an assert."""
 
 from __future__ import annotations
 
@@ -11,32 +11,27 @@ from safeops._doctor.logs.scan import Hit
 _REACH = 1500  # characters; old releases of torch print a kernel's whole signature
 
 _WORD = re.compile(r"(?:Device-side |failed )?[Aa]ssertion")
-_PLACE = re.compile(r"([\w.+-]{1,100}\.(?:cuh?|h|hpp|cpp|cc|hip|mm?|py)):(\d{1,9})")
+_PLACE = re.compile(
+    r"(?<![\w.+/\\-])([\w.+/\\-]{0,400}[/\\])?([\w.+-]{1,100}\.(?:cuh?|h|hpp|cpp|cc|hip|mm?|py)):(\d{1,9})"
+)
 _THREAD = re.compile(r":? *(?:block|global id): *\[.*")
 _FUNCTION = re.compile(r"(\w{1,100})(?:<[^()]{0,500}>)?(?:\(|:?\s*$)")
 _NAMELESS = {"operator", "unknown", "auto"}  # a lambda, and a kernel that Triton compiled
 # Where lines were run together, the next one starts at one of these.
-_NEXT_LINE = re.compile(r"\n|Traceback \(most|(?<=failed\.) ?(?=\S*[/\\])")
+_NEXT_LINE = re.compile(
+    r"\n|Traceback \(most|={9}|\[FUNC:|(?<=failed\.) ?(?=\S{0,400}[/\\])"
+    r"|(?:Error: ?)?(?:\.\.|[A-Z]:)?[/\\]?[\w+-]{1,100}[/\\][\w.+/\\-]{1,400}:\d{1,9}:? (?:Assertion|.{0,200}block:)"
+)
 
-# CANN gives its reason on a later line, behind a code such as EZ1001. Those that end in 9999 give none.
-_CANN_REASON = re.compile(r"\bE[A-Z0-9](?!9999)\d{4}\)?: ")
-
-_NUMBER = r"-?\d{1,20}"
-# `value` is the offender, and the valid ones run from `low` to just below `end`, or to `last`.
-_NUMBERS = [
-    re.compile(source.replace("#", _NUMBER))
-    for source in (
-        r"index out of bounds: (?:(?P<low>0) <= )?[^<`]{1,200} < (?P<end>#)L?(?![\w*]| [-+*/])",
-        r"equal to \[(?P<low>#)\] and less than \[(?P<end>#)\], but received \[(?P<value>#)",
-        r"less than \[(?P<end>#)\] and greater (?:than )?or equal to \[?(?P<low>#)\]?, but received \[(?P<value>#)",
-        r"expected >= (?P<low>#) and < (?P<end>#),(?: or == #,)? but got (?P<value>#)",
-        r"Index (?P<value>#) out of range ?\[(?P<low>#),? (?P<end>#)\)",
-        r"index (?P<value>#) is out of bounds: #, range (?P<low>0) to (?P<end>#)",
-        r"interval \[(?P<low>0), (?P<last>#)\] \(got interval \[(?:0|[1-9]\d{0,19}), (?P<value>#)\]",
-        r"should be in the range \[(?P<low>#), (?P<end>#)\), but got (?P<value>#)",
-        r"(?:but (?:got|received)(?: an id value)?:?|Target) \[?(?P<value>#)(?!\.?\d)",
-    )
-]
+# CANN gives its reason on a later line, behind a code such as EZ1001 and perhaps a process and a time.
+_CANN_REASON = re.compile(
+    r"\b(E[A-Z0-9]\d{4})\)?(?:\[PID: ?\d+\])?:? +(?:\[PID: ?\d+\] +)?"
+    r"(?:\d{4}-[\d:.-]{10,30} +)?(?![\s\d]|Inner Error|\[PID)"
+)
+# What MindSpore's logger and the sanitizer put before a message.
+_PREAMBLE = re.compile(r".*(?:\.(?:cc|h):\d{1,9}\] \w{1,100}\]|={5})")
+# Where a vendor says why, or what to do.
+_STATED = re.compile(r"Possible Cause: |Solution: ")
 
 
 @dataclass(frozen=True)
@@ -45,6 +40,7 @@ class Assertion:
     file: str = ""
     line: str = ""
     function: str = ""
+    folder: str = ""
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" + (f", in {self.function}" if self.function else "")
@@ -76,32 +72,28 @@ def assertion(hit: Hit) -> Assertion:
         return Assertion(words)
     place = places[-1]
     function = _FUNCTION.search(_THREAD.sub("", head[place.end() :]))
-    return Assertion(words, place[1], place[2], function[1] if function and function[1] not in _NAMELESS else "")
+    name = function[1] if function and function[1] not in _NAMELESS else ""
+    return Assertion(words, place[2], place[3], name, place[1] or "")
 
 
-def message(hit: Hit) -> str:
-    """The line that holds `hit`, or the one after it in which CANN gives the reason."""
+def message(hit: Hit, is_cann: bool = False) -> str:
+    """The line that holds `hit`, or the one from there on in which CANN gives its reason."""
     text, at = hit.unwrapped
-    if reason := _CANN_REASON.search(text, at, at + _REACH):
-        return _rest_of_line(text, reason.start()).replace("): ", ": ", 1)
-    return (text[max(0, at - 200) : at].rpartition("\n")[2] + _rest_of_line(text, at)).strip()
+    head = text[max(0, at - 200) : at].rpartition("\n")[2]
+    if is_cann and (reason := _CANN_REASON.search(text, at - len(head), at + _REACH)):
+        return f"{reason[1]}: {_rest_of_line(text, reason.end())}"
+    return (_PREAMBLE.sub("", head) + _rest_of_line(text, at)).strip()
+
+
+def stated_cause(hit: Hit) -> str | None:
+    """What the vendor's own message gives as the cause and the cure."""
+    text, at = hit.unwrapped
+    said = [
+        _rest_of_line(text, match.start()) for match in _STATED.finditer(text, max(0, at - _REACH), at + 2 * _REACH)
+    ]
+    return " ".join(list(dict.fromkeys(line for line in said if "N/A" not in line))[:2]) or None
 
 
 def _rest_of_line(text: str, start: int) -> str:
-    return _NEXT_LINE.split(text[start : start + _REACH], maxsplit=1)[0].rstrip()
-
-
-def numbers(quote: str) -> str | None:
-    """The offending value and the valid range, as far as `quote` gives them."""
-    match = next(filter(None, (pattern.search(quote) for pattern in _NUMBERS)), None)
-    if match is None:
-        return None
-    found = {name: int(number) for name, number in match.groupdict().items() if number}
-    end = found["last"] + 1 if "last" in found else found.get("end")
-    value = f"The value was {found['value']}." if "value" in found else "The value is not printed."
-    if end is None:
-        return value
-    low = found.get("low", 0)
-    fits = low <= found.get("value", end) < end
-    doubt = " The value is within it, so it was misprinted or the kernel is at fault." if fits else ""
-    return f"{value} The valid range is [{low}, {end}).{doubt}"
+    end = _NEXT_LINE.search(text, start + 1, start + _REACH)
+    return text[start : end.start() if end else start + _REACH].rstrip()

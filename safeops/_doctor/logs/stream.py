@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import gzip
 import io
 import itertools
@@ -31,6 +30,7 @@ _NOT_TEXT = {
 }
 # What mail, web pages, pagers and JSON (a notebook, a log collector's record) make of a log's characters.
 _ESCAPES = {
+    "\0": "",  # a crash's unwritten pages
     "&nbsp;": " ",
     "\xa0": " ",
     "&lt;": "<",
@@ -61,18 +61,13 @@ class _Rewound(io.RawIOBase):
 def blocks(file: IO[bytes]) -> Iterator[str]:
     """Raises UnreadableError or OSError."""
     chunks = _chunks(file)
-    head = next(chunks, b"")
+    # A log that was emptied while its job wrote to it starts with a hole of NULs.
+    head = next(filter(None, (chunk.lstrip(b"\0") for chunk in chunks)), b"")
     for magic, kind in _NOT_TEXT.items():
         if head.startswith(magic):
             raise UnreadableError(f"is {kind}; give it as plain text or gzip")
-    chunks = itertools.chain([head], chunks)
-    encoding = json.detect_encoding(head)
-    # A log that was emptied while its job wrote to it starts with NULs, which would pass for "utf-32-be".
-    if encoding not in ("utf-8", "utf-8-sig", "utf-32-be"):
-        chunks = (text.encode() for text in codecs.iterdecode(chunks, encoding, errors="replace"))
-    for chunk in _cut_between_words(chunks):
-        # NULs are what is left of UTF-16 that was appended to a narrow file, and of a crash's unwritten pages.
-        text = _decode(chunk.replace(b"\0", b""))
+    texts = codecs.iterdecode(itertools.chain([head], chunks), json.detect_encoding(head), errors="replace")
+    for text in _cut_between_words(texts):
         for escape, plain in _ESCAPES.items():
             if escape[0] in text:  # a search for one character is far quicker than a replace
                 text = text.replace(escape, plain)
@@ -96,30 +91,13 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
         raise UnreadableError(f"is a damaged gzip file: {error}") from None
 
 
-def _cut_between_words(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Blocks that end in white space, so that no character or colour code is split between two."""
-    pending = bytearray()
-    for chunk in chunks:
-        pending += chunk
-        if len(pending) >= BLOCK:
-            cut = max(pending.rfind(space, -_LONGEST_WORD) for space in b" \n\r") + 1 or len(pending)
-            yield bytes(pending[:cut])
-            del pending[:cut]
-    yield bytes(pending)
-
-
-def _decode(data: bytes) -> str:
-    """On Chinese Windows, Python writes GBK and native libraries write UTF-8, into one file.
-
-    A detector such as charset-normalizer picks one encoding for it all, and takes UTF-8 with a torn end for GBK.
-    """
-    with contextlib.suppress(UnicodeDecodeError):
-        return data.decode()
-    return "".join(map(_decode_line, data.splitlines(keepends=True)))
-
-
-def _decode_line(line: bytes) -> str:
-    for encoding in ("utf-8", "gb18030"):
-        with contextlib.suppress(UnicodeDecodeError):
-            return line.decode(encoding)
-    return line.decode(errors="replace")
+def _cut_between_words(texts: Iterator[str]) -> Iterator[str]:
+    """Blocks that end in white space, so that no escape or colour code is split between two."""
+    pending = ""
+    for text in texts:
+        pending += text
+        if len(pending) >= BLOCK // 2:
+            cut = max(pending.rfind(space, -_LONGEST_WORD) for space in " \n\r") + 1 or len(pending)
+            yield pending[:cut]
+            pending = pending[cut:]
+    yield pending
