@@ -30,7 +30,7 @@ ANSWERS = {
     "h200_scatter_add": ("an index", "`scatter_add`"),
     "h200_sparse_checked": ("CSR", "`sparse_compressed_tensor`"),
     "h200_static_cache_overflow": ("static cache", "`index_copy`"),
-    "written_ascend_507057": ("outside its memory", "names none"),
+    "written_ascend_507057": ("vector core", "names none"),
     "written_ascend_gather_v3_with_code": ("Ascend's gather", "`gather`"),
     "written_ascend_inner_error": ("failed to launch", "aclnnCausalConv1d"),
     "written_graph_capture": ("cannot capture", "names none"),
@@ -46,11 +46,11 @@ ANSWERS = {
 NUMBERS = {
     "h200_compiled_embedding": "The value is not printed. The valid range is [0, 50).",
     "h200_compiled_index_put": "The value is not printed. The valid range is [0, 5).",
-    "written_ascend_gather_v3_with_code": "The value was 64. The valid range is [0, 64). The value is one past the end.",
+    "written_ascend_gather_v3_with_code": "The value was 64. The valid range is [0, 64). That is one past the end.",
     "written_inductor_assert_only": "The value is not printed. The valid range is [0, 512).",
     "written_mps_index": "The value was 41. The valid range is [0, 8).",
-    "written_paddle_take_along_axis": "The value was 6. The valid range is [-6, 6). The value is one past the end.",
-    "written_pyg_edge_index": "The value was 5. The valid range is [0, 5). The value is one past the end.",
+    "written_paddle_take_along_axis": "The value was 6. The valid range is [-6, 6). That is one past the end.",
+    "written_pyg_edge_index": "The value was 5. The valid range is [0, 5). That is one past the end.",
 }
 # The H200's logs have their first step run, in test_advice.py.
 FIRST_STEPS = {
@@ -163,7 +163,7 @@ def test_an_assert_outweighs_the_op_that_met_the_fault(explain):
         ("RuntimeError: SyncStream failed for op aclnnIndexSelect", "`index_select`", "safeops run"),
         ("RuntimeError: Run task for graph:kernel_graph_1 error", "Ascend", "PYNATIVE_MODE"),
         ("    graph.replay()\nRuntimeError: CUDA error: device-side assert triggered", "710", "safeops run COMMAND"),
-        ("call aclnnMm failed\nAclNN_Parameter_Error(EZ1001): no DT_INT8", "EZ1001: no DT_INT8", "BLOCKING=1"),
+        ("call aclnnMm failed\nAclNN_Parameter_Error(EZ1001): no DT_INT8", "EZ1001: no DT_INT8", "cast its input"),
         ("NPU function error: copy, error code is 507001", "error code is 507001", "safeops run"),
         ("NPU function error: wait, error code is 107027", "capturing", "out of the captured code"),
         ("SyncStream] Sync default stream failed.", "MindSpore", "safeops run"),

@@ -63,8 +63,8 @@ def diagnose(blocks: Iterable[str], patches: Sequence[Patch]) -> Diagnosis | Non
     if fault and fault.subject:
         kernel = None
     named = _named(fault, assertion, hits)
-    if kernel and kernel.from_device and not named and not (fault and fault.ops):
-        named = blame.Op(kernel.name or "", from_device=True)
+    if kernel and kernel.op_name and not named and not (fault and fault.ops):
+        named = blame.Op(kernel.op_name, from_device=True)
     is_foreign = bool(kernel and kernel.is_foreign and kind in _IN_A_KERNEL and not (fault and fault.ops))
     if is_foreign and named and not (named.from_device and kernel and not kernel.from_device):
         named = None  # whatever it is called, it is not the op that safeops guards
@@ -105,7 +105,7 @@ def diagnose(blocks: Iterable[str], patches: Sequence[Patch]) -> Diagnosis | Non
 def _quote(fault: Symptom | None, assertion: quotes.Assertion | None, hit: Hit) -> str | None:
     if assertion:
         return str(assertion)
-    if fault and (fault.kind in _QUOTED or fault.xids):
+    if fault and (fault.kind in _QUOTED or fault.xids or (fault.device == "npu" and fault.steps)):
         return quotes.message(hit, is_cann=fault.device == "npu")
     return None
 
@@ -121,8 +121,12 @@ def _kernel(
         return kernels.at(assertion.function, assertion.folder + assertion.file, assertion.line, from_device=True)
     if access and access.kernel:
         return access.kernel
+    if kernel := kernels.reported(hits[0]):
+        return kernel
     running = kernels.in_traceback(tracebacks[0]) if tracebacks else None
-    return running if running and running.name else kernels.beside(hits[0]) or running
+    if kernel := kernels.beside(hits[0]):
+        return replace(kernel, library=kernel.library or (running.library if running and running.name else None))
+    return running or kernels.in_native_stack(hits[0])
 
 
 def _ranked(found: Mapping[Symptom, Hit]) -> tuple[dict[Symptom, Hit], quotes.Assertion | None]:

@@ -22,6 +22,7 @@ _OP_PATTERNS = (
     (re.compile(r"call\s*(aclnn\w{1,100})\s*failed"), False),
     (re.compile(r"(aclnn\w{1,100})\s*call\s*failed"), False),
     (re.compile(r"SyncStream\s*failed\s*for\s*op\s*(\w{1,100})"), False),
+    (re.compile(r"phi::(\w{1,100}Kernel)<"), False),
     (re.compile(r"For\s*'(\w{1,100})',\s*the\s*'input_indices'"), False),
 )
 _DECORATION = re.compile(r"-op\d+.*|_[0-9a-f]{16,}.*|GetWorkspaceSize$|^(aclnn(Inplace)?|te_)")

@@ -12,6 +12,8 @@ from safeops._doctor.logs.scan import Hit, Phrase
 _START = re.compile(
     r"Traceback\s*\(most\s*recent\s*call\s*last\)|(?P<reversed>\(most recent call first\)|The function call stack)"
 )
+# In a saved program's error, Paddle prints the traceback of the export, which ran elsewhere and perhaps years ago.
+EXPORTERS = re.compile(r"(?s)In\s?user\s?code:.{0,30000}?(?=[A-Z]\w{0,40}Error:)")
 _FUNCTION = r"(?P<function><\w{1,100}>|\w{1,100})"
 _LINE = r"(?P<line>\d{1,9})"
 # What marks the current line where several are shown: IPython's arrow, and Rich's.
@@ -35,7 +37,7 @@ _OTHERS = [
     )
 ]
 _OUR_PLACE = re.compile(r"\n(?:\S{1,40}:)? +at ([^\n]{1,500}?):(\d{1,9})\b")
-_EXCEPTION = re.compile(r"(?:Error|Exception):\s{0,9}[^\n]{0,600}")
+_EXCEPTION = re.compile(r"(?:Error|Exception):\s{0,30000}[^\n]{0,600}")
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def tracebacks(hits: Sequence[Hit], phrases: Sequence[Phrase]) -> list[list[Fram
     """
     ranked = []
     for order, (text, at) in enumerate(hit.unwrapped for hit in hits):
-        for found in _tracebacks(text):
+        for found in _tracebacks(EXPORTERS.sub(lambda match: " " * len(match[0]), text)):
             if any(item.pattern.search(found.message) for item in phrases):
                 ranked.append(((0, order, found.start), found.frames))
             elif not (found.message and found.end < at):  # that is an earlier error, which the job survived
@@ -99,7 +101,8 @@ def _tracebacks(text: str) -> Iterator[_Traceback]:
             if frames[0].function == "<module>" and not libraries.is_installed(frames[0].file):
                 frames[0] = replace(frames[0], library=None)  # a script is the user's, in whichever checkout
             last = inside[-1].end()
-            message = _EXCEPTION.search(text, last, min(end, last + 2000))
+            near = _EXCEPTION.search(text, last, min(end, last + 2000))
+            message = _EXCEPTION.match(text, near.start(), end) if near else None
             yield _Traceback(
                 inside[0].start(), message.end() if message else last, frames, message[0] if message else ""
             )

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from safeops._doctor.logs.faults import Compiled, Symptom, compiled_code
+from safeops._doctor.logs.frames import EXPORTERS
 from safeops._doctor.logs.scan import Hit, Phrase, phrase
 
 # The surest first: an environment's folder may be named after another Python than the one that it holds.
@@ -17,9 +18,11 @@ _PYTHON_MINOR = [
 ]
 # Signs of each framework, in text without white space. A bare name is none, since folders are called anything.
 _FRAMEWORKS = {
-    "paddle": r"paddle[/\\]+(?:phi|fluid|base|nn|tensor|jit)\b|\(External\)|\[operator<|paddle\.\w|phi::",
+    "paddle": r"paddle[/\\]+(?:phi|fluid|base|nn|tensor|jit)\b|\(External\)"
+    r"|\[operator<|paddle\.\w|phi::|Paddleinstallation",
     "mindspore": r"mindspore[/\\.]|AscendErrorMessage|kernel_graph|Execgraphfailed|Dumpnode|SyncStreamfailed",
-    "torch": r"packages[/\\]+torch|torch\.\w|torch_npu|ATen|aten[/:]|c10|TORCH_|torchinductor|PTAcall|ERR\d{5}",
+    "torch": r"packages[/\\]+torch|torch\.\w|torch_npu|THCudaCheck"
+    r"|TritonError|ATen|aten[/:]|c10|TORCH_|torchinductor|PTAcall|ERR\d{5}",
     "JAX": r"jaxlib|packages/jax/",
     "TensorFlow": r"tensorflow[/.](?:core|python|stream_executor|compiler)",
     "CuPy": r"cupy_backends|cupy[/.]cuda",
@@ -64,7 +67,8 @@ class Circumstances:
 
 def read(seen: Sequence[Symptom], hits: Sequence[Hit], signs: Collection[object]) -> Circumstances:
     near = "".join("".join(hit.before + hit.after for hit in hits).split())
-    minor = next(filter(None, (pattern.search(near) for pattern in _PYTHON_MINOR)), None)
+    own = EXPORTERS.sub("", near)
+    minor = next(filter(None, (pattern.search(own) for pattern in _PYTHON_MINOR)), None)
     device = next((fault.device for fault in seen if fault.device), None)
     if device == "cuda" and ("HIPerror" in near or "Error[HIP]" in near):  # ROCm's errors have CUDA's wording
         device = "rocm"

@@ -8,6 +8,7 @@ from safeops._doctor.logs.faults import Library, known_libraries
 
 PYTHON, GENERATED, TRITON = "Python", "generated code", "Triton"
 FRAMEWORKS = ("torch", "torch_npu", "paddle", "mindspore")
+RUNTIMES = ("CANN", "TensorFlow", "XLA", "ROCm")
 # These only pass a call on, or notice a fault.
 PLUMBING = (PYTHON, GENERATED, TRITON, "safeops", "wrapt", "decorator", *FRAMEWORKS)
 
@@ -26,6 +27,9 @@ _SOURCE_PATHS = {
     "torch_npu": re.compile(r"(^|/)(torch_npu|op-plugin|op_plugin)/"),
     "paddle": re.compile(r"(^|/)paddle/(phi|fluid|pten)/"),
     "mindspore": re.compile(r"(^|/)mindspore/(ccsrc|core|ops)/"),
+    "TensorFlow": re.compile(r"(^|/)tensorflow/"),
+    "XLA": re.compile(r"(^|/)xla/"),
+    "ROCm": re.compile(r"(^|/)(clr|hipamd|rocclr)/"),
     "CANN": re.compile(r"(?i)/(ascend|opp|ascendc)/"),
 }
 # A project's own folder is the one above these.

@@ -16,7 +16,7 @@ _PATTERNS = [
         r"out of bounds for (?:dimension|dim|axis) # with size (?P<end>#)",
         r"interval \[(?P<low>0), (?P<last>#)\] \(got interval \[(?:0|[1-9]\d{0,19}), (?P<value>#)\]",
         r"(?:range|in|of|within) ?\[(?P<low>#),? ?(?:(?P<end>#)\)|(?P<last>#)\])",
-        r"(?:(?<!no )(?<!not )(?:less|smaller) than|expected >= # and <|should be <) \[?(?P<end>#)(?!\.?\d)",
+        r"(?:(?<!no )(?<!not )(?:less|smaller) than(?: [a-z_]{3,20})?|expected >= # and <|should be <) \[?(?P<end>#)(?!\.?\d)",
         r"less than or equal to \[?(?P<last>#)(?!\.?\d)",
         r"(?:greater (?:than )?or equal to|not? less than|expected >=) \[?(?P<low>#)(?!\.?\d)",
         r"(?:[Bb]ut (?:got|received)[a-z_ ]{0,40}?[:=]?|Target) \[?(?P<value>#)(?!\.?\d)",
@@ -40,9 +40,11 @@ class Numbers:
         if self.end is None:
             return value + ("" if self.low is None else f" It must be at least {self.low}.")
         low = self.low or 0
+        if self.end <= low:
+            return f"{value} The range is printed as [{low}, {self.end}): the tensor is empty, or it is a misprint."
         fits = self.value is not None and low <= self.value < self.end
         doubt = " The value is within it, so it was misprinted or the kernel is at fault." if fits else ""
-        edge = " The value is one past the end." if self.value == self.end else ""
+        edge = " That is one past the end." if self.value == self.end else ""
         return f"{value} The valid range is [{low}, {self.end}).{doubt}{edge}"
 
 

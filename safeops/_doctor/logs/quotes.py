@@ -14,6 +14,7 @@ _WORD = re.compile(r"(?:Device-side |failed )?[Aa]ssertion")
 _PLACE = re.compile(
     r"(?<![\w.+/\\-])([\w.+/\\-]{0,400}[/\\])?([\w.+-]{1,100}\.(?:cuh?|h|hpp|cpp|cc|hip|mm?|py)):(\d{1,9})"
 )
+_BREAK = re.compile(r" *\n(?!Error:)")
 _THREAD = re.compile(r":? *(?:block|global id): *\[.*")
 _FUNCTION = re.compile(r"(\w{1,100})(?:<[^()]{0,500}>)?(?:\(|:?\s*$)")
 _NAMELESS = {"operator", "unknown", "auto"}  # a lambda, and a kernel that Triton compiled
@@ -28,8 +29,8 @@ _CANN_REASON = re.compile(
     r"\b(E[A-Z0-9]\d{4})\)?(?:\[PID: ?\d+\])?:? +(?:\[PID: ?\d+\] +)?"
     r"(?:\d{4}-[\d:.-]{10,30} +)?(?![\s\d]|Inner Error|\[PID)"
 )
-# What MindSpore's logger and the sanitizer put before a message.
-_PREAMBLE = re.compile(r".*(?:\.(?:cc|h):\d{1,9}\] \w{1,100}\]|={5})")
+# What loggers and the sanitizer put before a message.
+_PREAMBLE = re.compile(r".*(?:\.(?:cc|cpp|h|py):\d{1,9}\](?: \w{1,100}\])?|={5})")
 # Where a vendor says why, or what to do.
 _STATED = re.compile(r"Possible Cause: |Solution: ")
 
@@ -65,8 +66,11 @@ def assertion(hit: Hit) -> Assertion:
     text, at = hit.unwrapped
     word = _WORD.search(text, at, at + _REACH)
     start = word.start() if word else at
-    head = text[max(0, start - _REACH) : start].rpartition("\n")[2]
+    head = text[max(0, start - _REACH) : start].rstrip().rpartition("\n")[2]
     words = _rest_of_line(text, start)
+    # A paste may break the line after each of Paddle's parts.
+    if "paddle" in head.lower() and words.endswith("failed.") and (gap := _BREAK.match(text, start + len(words))):
+        words += " " + _rest_of_line(text, gap.end())
     places = list(_PLACE.finditer(head))
     if not places:
         return Assertion(words)

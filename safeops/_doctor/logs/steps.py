@@ -20,7 +20,7 @@ _BY_KIND = {
     "waiting": "Run `safeops explain` on the other ranks' logs, and start from the rank that failed first.",
 }
 _RUN = re.compile(r"Run the job as `([^`]*?) ?safeops run COMMAND`")
-_FOR_TORCH = re.compile(r"TORCH_|\btorch\.|aten::")
+_FOR_TORCH = re.compile(r"TORCH_|ASCEND_LAUNCH_BLOCKING|\btorch\.|aten::")
 
 
 def guarded(ops: Sequence[str]) -> list[str]:
@@ -138,7 +138,8 @@ def _to_find_the_input(fault: Symptom, ops: Sequence[str], job: Circumstances) -
     else:
         others = f", and any other fault {stop}" if exact else ""
         step = f"{_run(exact)} Bad input to a guarded op is then refused at its own line, with its value{others}."
-        yield f"{step} For the latter, first {job.compiled.action}." if job.compiled else step
+        way = job.compiled
+        yield f"{step} To locate a fault inside {way.code}, also {way.action}." if way else step
 
 
 def _if_the_input_is_valid(fault: Symptom, ops: Sequence[str], job: Circumstances) -> Iterator[str]:
@@ -151,7 +152,10 @@ def _if_the_input_is_valid(fault: Symptom, ops: Sequence[str], job: Circumstance
         yield _eagerly(job, f"If the input is valid and it still fails, set SAFEOPS_FALLBACK={','.join(names)}.")
     if fault.kind != "input":
         device = "cuda" if job.device == "rocm" else job.device  # as torch calls it
-        yield "If the cause is still unclear, set SAFEOPS_MODE=debug, which checks each guarded op's kernel."
+        if job.was_blocking:
+            yield from _sanitize(job)
+        if job.blocking or names:  # or else the first step has set it
+            yield "If the cause is still unclear, set SAFEOPS_MODE=debug, which checks each guarded op's kernel."
         yield f"Run `safeops doctor` to check the installation, and `safeops probe --device {device}` for the kernels."
 
 

@@ -32,7 +32,10 @@ def verdict(fault: Symptom | None, named: Op | None, kernel: Kernel | None, job:
     if fault.kind == "input" and not job.device:
         return "Trust the op and the line: the host made this check at the call."
     if job.was_blocking:
-        return "Trust the line: each launch waited for its kernel. The log cannot tell bad input from a bad kernel."
+        return (
+            "Each launch waited for its kernel, so the fault is at this line, or in an extension's kernel just before "
+            "it: one that does not check its own launch leaves the error to the next op."
+        )
     if fault.kind == "input":
         return (
             "Trust the op: its own kernel's check failed. That is no proof that your input was bad: the check, or an "
@@ -43,6 +46,8 @@ def verdict(fault: Symptom | None, named: Op | None, kernel: Kernel | None, job:
             "Trust the op: the device named it. Do not trust the line: the device reports late, so the call "
             "at fault may be an earlier one. The log cannot tell bad input from a bad kernel."
         )
+    if kernel and kernel.from_device:
+        return "Trust the kernel: the device named it. The log cannot tell bad input from a bad kernel."
     if kernel and kernel.is_foreign:
         return (
             "Suspect this kernel: it is not the framework's own, and such kernels seldom check their input. That is "
