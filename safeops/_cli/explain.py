@@ -40,8 +40,10 @@ def run(arguments: argparse.Namespace) -> int:
         name = "standard input" if piped else inert(arguments.file)
         print(f"safeops: {name} {problem}.", file=sys.stderr)
         return 2
-    if diagnosis is None:
+    if diagnosis.verdict is None:
         print("No accelerator fault found in this log.")
+        if diagnosis.line:
+            print(f"Its first traceback leads to {excerpt(diagnosis.line.place)}.")
         print("If the job did fail, include its standard error (2>&1), and try `safeops doctor`.")
         return 0
     for label, text in _rows(diagnosis):
@@ -67,7 +69,7 @@ def _rows(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
         yield "Line", line.place + (" (the traceback has only library code)" if line.library else "")
         if line.source:
             yield "", excerpt(line.source, 200)
-    yield "Verdict", diagnosis.verdict
+    yield "Verdict", diagnosis.verdict or ""
     for patch in diagnosis.patches:
         yield "Patch", patch
     if diagnosis.python:

@@ -123,8 +123,12 @@ def test_a_gigabyte_is_read_in_constant_memory(space):
         b"Bus error " + b'File "' * 30_000,
         b"Bus error " + b"\x1b[" * 100_000,
         b'Bus error File "a.py", line ' + b"9" * 5000,
+        ("Bus error " + "\u2502 a/b.py \u2502\n" * 9000).encode(),
+        b"Bus error " + b"In user code: a/" * 9000,
+        b"a/" * 30_000 + b".cu:1 Assertion " + b"a/" * 30_000,
+        b"Bus error " + b"a.py in f\n" * 9000,
     ],
-    ids=["digits in an op", "spaces before a code", "open frames", "open colours", "a huge line number"],
+    ids=["op", "code", "frames", "colours", "line number", "Rich", "exporter", "folders", "IPython"],
 )
 def test_input_that_would_make_a_pattern_backtrack_is_read(data):
     assert read(data).faults
@@ -140,7 +144,7 @@ def test_damaged_logs_never_raise():
             at = generator.randrange(len(data) + 1)
             data[at : at + generator.choice([0, 1, 7, 300])] = generator.randbytes(generator.randint(0, 4))
         try:
-            outcomes.add(read(bytes(data)) is not None)
+            outcomes.add(bool(read(bytes(data)).faults))
         except stream.UnreadableError:
             outcomes.add("refused")
     assert outcomes == {True, False, "refused"}

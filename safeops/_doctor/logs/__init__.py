@@ -2,5 +2,5 @@
 
 `stream` decodes the log, and `scan` finds the `faults` in it. These read what surrounds a fault: `quotes`, `numbers`
 and `sanitizer` for what it said, `blame`, `kernels` and `frames` for its op, kernel and line, and `job` for how the
-job ran. `advice` puts that together, with its `verdicts` and `steps`.
+job ran. `findings` gathers all that, and `advice` judges it, with its `verdicts` and `steps`.
 """

@@ -14,10 +14,12 @@ _START = re.compile(
 )
 # In a saved program's error, Paddle prints the traceback of the export, which ran elsewhere and perhaps years ago.
 EXPORTERS = re.compile(r"(?s)In\s?user\s?code:.{0,30000}?(?=[A-Z]\w{0,40}Error:)")
-_FUNCTION = r"(?P<function><\w{1,100}>|\w{1,100})"
+_FUNCTION = r"(?P<function><[\w :]{1,100}>|\w{1,100})"
 _LINE = r"(?P<line>\d{1,9})"
 # What marks the current line where several are shown: IPython's arrow, and Rich's.
-_MARKED = r"(?:\n[^\n]{0,300}){0,12}?\n[ \u2502]{0,9}(?:-{1,9}>|\u2771) {0,9}"
+_MARKED = r"(?:\n[^\n]{0,300}){0,12}?\n(?: {0,9}-{1,9}>|[^\n]{0,60}\u2771) {0,9}"
+# Rich breaks a long path at the edge of its box.
+_EDGE = r" {1,300}\u2502\n[^\n\u2502]{0,60}\u2502 "
 _SOURCE = r"(?P<source>[^\n]{0,300})"
 _PATH = r"(?<![^\s\u2502])(?P<file>[^\s\"\u2502]{1,500}\.py)"
 # Python's own. Its source is on the next line, behind whatever prefix a launcher gives every line.
@@ -28,10 +30,11 @@ _OTHERS = [
         # IPython 8, and IPython before it
         rf"File {_PATH}:{_LINE}(?:, in (?:[\w.<>]{{1,200}}\.)?{_FUNCTION})?(?:[^\n]{{0,999}}{_MARKED}\d+ {_SOURCE})?",
         rf"(?P<file>Cell In ?\[\d{{1,9}}\]), line {_LINE}(?:[^\n]{{0,999}}{_MARKED}\d+ {_SOURCE})?",
-        rf"(?m)^(?P<file>\S{{1,500}}\.py|<ipython-input-[\w-]{{1,50}}>) in {_FUNCTION}[^\n]{{0,999}}{_MARKED}{_LINE} "
-        + _SOURCE,
+        rf"(?m)^(?P<file>\S{{1,500}}\.py|<ipython-input-[\w-]{{1,50}}>|Input In \[\d{{1,9}}\]),? in {_FUNCTION}"
+        rf"[^\n]{{0,999}}{_MARKED}{_LINE} {_SOURCE}",
         # Rich, pytest and MindSpore's compiler
-        rf"\u2502 {_PATH}:{_LINE} in[\s\u2502]{{1,300}}{_FUNCTION}(?:[^\n]{{0,300}}{_MARKED}\d+ {_SOURCE})?",
+        rf"\u2502 (?P<file>[^\s\u2502]{{1,300}}?(?:{_EDGE}[^\s\u2502]{{1,300}}?){{0,2}}?):{_LINE}(?:{_EDGE}| )"
+        rf"in(?:{_EDGE}| ){_FUNCTION}(?:[^\n]{{0,300}}{_MARKED}\d+ {_SOURCE})?",
         rf"(?m)^{_PATH}:{_LINE}: in {_FUNCTION}(?:\n    {_SOURCE})?",
         rf"In file {_PATH}[:(]{_LINE}\)?(?:[,:] ?[\d~]{{1,20}})?(?:/(?P<source>[^\n]{{0,300}})/)?",
     )
@@ -110,7 +113,7 @@ def _tracebacks(text: str) -> Iterator[_Traceback]:
 
 def _frame(match: re.Match[str]) -> Frame:
     parts = match.groupdict("")
-    file = parts["file"].replace("\n", "")
+    file = re.sub(f"{_EDGE}|\n", "", parts["file"])
     source = _next_line(match) if match.re is _PLAIN else parts["source"]
     return Frame(file, parts["line"], parts.get("function", ""), source.strip(" \u2502"), libraries.of_python(file))
 

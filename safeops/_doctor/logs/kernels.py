@@ -29,6 +29,7 @@ _CALLED = re.compile(r"(?<![\w.])(?!torch\.|F\.|paddle\.|_C_ops\.|self\.)([A-Za-
 _KERNEL_WORDS = re.compile(r"(?i)fwd|bwd|forward|_backward|kernel|launch|gemm|attn|_cuda|_gpu|^_|[a-z]GPU")
 # ROCm's report of a fault, and a CUDA core dump's.
 _REPORTED = re.compile(r"(?:Kernel Name|, kernel): (\w[\w:]{2,500})|#\d+ +0x[0-9a-f]+ in ([\w:]{1,500})[^\n]{0,999}<<<")
+_SIGNATURE = re.compile(r"void ([\w:]{1,200})\(")
 _ERROR_IN = re.compile(r"[Ee]rror in (\w{1,100}_\w{1,100}): *$")
 _SHARED_OBJECT = re.compile(r"([\w.+/-]{0,400}/)([\w+-]{1,100})[\w.-]{0,60}\.so[.\d]{0,12}[()]")
 _SYSTEM = re.compile(r"lib(c|pthread|python.*|stdc\+\+|gcc_s|ffi|uc[sx]|open-pal|c10.*)(-\d+)?")
@@ -95,14 +96,17 @@ def _demangled(name: str) -> str:
 
 
 def beside(hit: Hit) -> Kernel | None:
-    """A library that checks its own launches prints its file with the error, on that line or just above it."""
+    """A library that checks its own launches prints its file with the error, on that line or beside it."""
     text, start = hit.unwrapped
     *_, previous, head = ["", *text[max(0, start - 1000) : start].split("\n")]
-    line = head + text[start : start + 600].partition("\n")[0]
-    above = [source for source in _SOURCE.finditer(previous) if not previous[source.end() :].strip()]
-    for source in (*_SOURCE.finditer(line), *above):
+    rest, following, *_ = [*text[start : start + 1500].split("\n"), ""]
+    line = head + rest
+    neighbours = [source for other in (previous, following) for source in _SOURCE.finditer(other)]
+    # A neighbour counts only if it ends with the file, which a logger's prefix does not.
+    for source in (*_SOURCE.finditer(line), *(item for item in neighbours if not item.string[item.end() :].strip())):
+        function = _SIGNATURE.match(source.string)
         number = source["line"] or next(iter(re.findall(r"\b[Ll]ine (\d{1,9})", line)), "")
-        kernel = at("", source["file"], number, from_device=False)
+        kernel = at(function[1] if function else "", source["file"], number, from_device=False)
         if kernel.is_foreign and (kernel.library or source["file"].endswith((".cu", ".cuh", ".hip"))):
             return kernel
     named = _ERROR_IN.search(head)

@@ -17,7 +17,7 @@ _PYTHON_PATHS = {
     GENERATED: re.compile(
         r"torchinductor|/_inductor/runtime/compile_tasks|inductor_cache|torch_compile_cache|^<(eval_with_key|string|decorator)"
     ),
-    PYTHON: re.compile(r"/lib(64)?/python\d|/Lib/|^<frozen"),
+    PYTHON: re.compile(r"/lib(64)?/python\d|/Lib/|^<frozen|/bin/[\w-]+$|\.exe/__main__\.py$"),
     "safeops": re.compile(r"/safeops/(_|testing/)"),
     "torch": re.compile(r"/pytorch/torch/"),
     TRITON: re.compile(r"/triton/(runtime|compiler|backends)/"),
@@ -33,7 +33,7 @@ _SOURCE_PATHS = {
     "CANN": re.compile(r"(?i)/(ascend|opp|ascendc)/"),
 }
 # A project's own folder is the one above these.
-_PROJECT = re.compile(r"([A-Za-z][\w.-]{1,100})/(?:csrc|src|include|kernels?|cuda|ops)/")
+_PROJECT = re.compile(r"(?<![^/])([A-Za-z][\w.+-]{1,100})/(?:_ext[\w-]{0,9}/)?(?:csrc|src|include|kernels?|cuda|ops)/")
 _NO_PROJECT = {"workspace", "project", "usr", "local", "tmp", "root", "home", "app", "build", "work", "opt", "io"}
 
 
@@ -47,7 +47,7 @@ def is_installed(path: str) -> bool:
 
 def listed(name: str | None) -> Library | None:
     """The table's row for a library's name, its folder or its compiled module."""
-    plain = (name or "").lower().replace("-", "_")
+    plain = re.sub(r"-(v?\d.*|main|master|src)$", "", (name or "").lower()).replace("-", "_")
     return next((row for row in known_libraries() if name == row.name or plain in row.folders), None)
 
 

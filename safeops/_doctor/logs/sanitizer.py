@@ -60,6 +60,8 @@ def read(hit: Hit) -> Access:
             + (", as with `tl.program_id(0).to(tl.int64)`" if kernel and kernel.is_triton else "")
             + ", or try a later release of its library. Until then, split the call so that each tensor is under 2 GiB.",
         )
+    if distance >= 2**30:
+        return Access(kernel, numbers, "Likely an index is wild or, if a tensor has over 2 GiB, an offset overflowed.")
     cause = "a wild index or pointer" if distance >= _FAR else "an index just out of range, or a missing bounds mask"
     return Access(kernel, numbers, f"Likely the cause is {cause}.")
 

@@ -56,7 +56,7 @@ def steps(fault: Symptom | None, ops: Sequence[str], job: Circumstances, patches
     if fault.kind == "call":
         return list(_after_a_refused_call(ops, job))
     if not job.can_be_guarded:
-        return [f"safeops does not guard {job.framework}. {_stop(job) or ''}", *_sanitize(job), _DOCTOR]
+        return [f"safeops does not guard {job.framework}. {_stop(job) or ''}".strip(), *_sanitize(job), _DOCTOR]
     first, *rest = _to_find_the_input(fault, ops, job)
     return [first + ("" if job.under_safeops else applies), *rest, *_if_the_input_is_valid(fault, ops, job)]
 
@@ -77,6 +77,13 @@ def for_a_foreign_kernel(kernel: Kernel, fault: Symptom, job: Circumstances) -> 
         yield "If only large inputs fail, suspect a 32-bit offset. Split the call, or try a later release."
     if not kernel.from_device:
         yield from _sanitize(job)
+
+
+def for_a_foreign_build(kernel: Kernel) -> str:
+    return (
+        f"Install a build of {kernel.library or 'this extension'} that fits this GPU and driver, or build it on this "
+        "machine. If it does not support this GPU at all, switch it off."
+    )
 
 
 def for_garbage(job: Circumstances) -> Iterator[str]:
