@@ -84,8 +84,8 @@ def test_a_library_that_only_met_the_fault_is_named_but_not_blamed(explain, sour
         ),
         (f"tests/test_net.py:8: in test_step\n    net(x)\n{SITE}/torch/a.py:5: in go\n", "tests/test_net.py:8"),
         (
-            f"The function call stack:\nIn file {SITE}/mindspore/nn/a.py:5/  go()/\nIn file /srv/net.py:21/  y = t[i]/\n"
-            "In file /srv/train.py:9/  net(x)/\n",
+            f"The function call stack:\nIn file {SITE}/mindspore/nn/a.py:5/  go()/\n"
+            "In file /srv/net.py:21/  y = t[i]/\nIn file /srv/train.py:9/  net(x)/\n",
             "/srv/net.py:21 y = t[i]",
         ),
     ],

@@ -13,7 +13,7 @@ _START = re.compile(
     r"Traceback\s*\(most\s*recent\s*call\s*last\)|(?P<reversed>\(most recent call first\)|The function call stack)"
 )
 # In a saved program's error, Paddle prints the traceback of the export, which ran elsewhere and perhaps years ago.
-EXPORTERS = re.compile(r"(?s)In\s?user\s?code:.{0,30000}?(?=[A-Z]\w{0,40}Error:)")
+EXPORTERS = re.compile(r"(?s)In\s?user\s?code:.{0,30000}?(?=[A-Z]\w{0,40}Error:|In\s?user\s?code:)")
 _FUNCTION = r"(?P<function><[\w :]{1,100}>|\w{1,100})"
 _LINE = r"(?P<line>\d{1,9})"
 # What marks the current line where several are shown: IPython's arrow, and Rich's.

@@ -31,7 +31,7 @@ _KERNEL_WORDS = re.compile(r"(?i)fwd|bwd|forward|_backward|kernel|launch|gemm|at
 _REPORTED = re.compile(r"(?:Kernel Name|, kernel): (\w[\w:]{2,500})|#\d+ +0x[0-9a-f]+ in ([\w:]{1,500})[^\n]{0,999}<<<")
 _SIGNATURE = re.compile(r"void ([\w:]{1,200})\(")
 _ERROR_IN = re.compile(r"[Ee]rror in (\w{1,100}_\w{1,100}): *$")
-_SHARED_OBJECT = re.compile(r"([\w.+/-]{0,400}/)([\w+-]{1,100})[\w.-]{0,60}\.so[.\d]{0,12}[()]")
+_SHARED_OBJECT = re.compile(r"(?<![\w.+/-])([\w.+/-]{0,400}/)([\w+-]{1,100})[\w.-]{0,60}\.so[.\d]{0,12}[()]")
 _SYSTEM = re.compile(r"lib(c|pthread|python.*|stdc\+\+|gcc_s|ffi|uc[sx]|open-pal|c10.*)(-\d+)?")
 
 
