@@ -207,6 +207,21 @@ def test_the_bound_is_quoted_in_any_wording(explain, words, numbers):
     assert row(explain(f"Error: /p/a.cu:1 Assertion `k` failed. {words}")[1], "Numbers") == numbers
 
 
+@pytest.mark.parametrize(
+    ("message", "op"),
+    [
+        ("For 'GatherD', the value of 'index' must be in [0, 4), but got: 9", "gather"),
+        ("got error label! label[index] must <= class_num, but got label[index] = 9 and class_num = 4", "cross"),
+        ("Input(index[-1)] has wrong value, it is [9]\n [Hint: Expected i<n, but received i:9 >= n:4.]", "gather_nd"),
+        ("Variable value (input) of OP(embedding) expected >= 0 and < 4, but got 9.", "embedding"),
+        ("IndexError: index 9 is out of bounds for dimension 0 with size 4", "index"),
+    ],
+)
+def test_a_frameworks_own_check_on_the_host_gives_its_op_and_numbers(explain, message, op):
+    _, output = explain(message)
+    assert f"`{op}" in row(output, "Op") and row(output, "Numbers") == "The value was 9. The valid range is [0, 4)."
+
+
 @pytest.mark.parametrize(("value", "is_garbage"), [(151_643, False), (-100, False), (2**30, True), (-(2**63), True)])
 def test_only_a_huge_id_is_called_garbage(explain, value, is_garbage):
     _, output = explain(PADDLE_ID.format(value))

@@ -29,7 +29,7 @@ _CALLED = re.compile(r"(?<![\w.])(?!torch\.|F\.|paddle\.|_C_ops\.|self\.)([A-Za-
 _KERNEL_WORDS = re.compile(r"(?i)fwd|bwd|forward|_backward|kernel|launch|gemm|attn|_cuda|_gpu|^_|[a-z]GPU")
 # ROCm's report of a fault, and a CUDA core dump's.
 _REPORTED = re.compile(r"(?:Kernel Name|, kernel): (\w[\w:]{2,500})|#\d+ +0x[0-9a-f]+ in ([\w:]{1,500})[^\n]{0,999}<<<")
-_SIGNATURE = re.compile(r"void ([\w:]{1,200})\(")
+_SIGNATURE = re.compile(r"(?:^void |:\d+ in function )([\w:]{0,200}\w)")
 _ERROR_IN = re.compile(r"[Ee]rror in (\w{1,100}_\w{1,100}): *$")
 _SHARED_OBJECT = re.compile(r"(?<![\w.+/-])([\w.+/-]{0,400}/)([\w+-]{1,100})[\w.-]{0,60}\.so[.\d]{0,12}[()]")
 _SYSTEM = re.compile(r"lib(c|pthread|python.*|stdc\+\+|gcc_s|ffi|uc[sx]|open-pal|c10.*)(-\d+)?")
@@ -104,7 +104,7 @@ def beside(hit: Hit) -> Kernel | None:
     neighbours = [source for other in (previous, following) for source in _SOURCE.finditer(other)]
     # A neighbour counts only if it ends with the file, which a logger's prefix does not.
     for source in (*_SOURCE.finditer(line), *(item for item in neighbours if not item.string[item.end() :].strip())):
-        function = _SIGNATURE.match(source.string)
+        function = _SIGNATURE.search(source.string)
         number = source["line"] or next(iter(re.findall(r"\b[Ll]ine (\d{1,9})", line)), "")
         kernel = at(function[1] if function else "", source["file"], number, from_device=False)
         if kernel.is_foreign and (kernel.library or source["file"].endswith((".cu", ".cuh", ".hip"))):

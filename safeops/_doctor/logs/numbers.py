@@ -11,6 +11,8 @@ _PATTERNS = [
     re.compile(source.replace("#", r"-?\d{1,20}"))
     for source in (
         r"index out of bounds: (?:(?P<low>0) <= )?[^<`]{1,200} < (?P<end>#)L?(?![\w*]| [-+*/])",
+        r"but received \S{1,100}:(?P<value>#) >= \S{1,100}:(?P<end>#)",
+        r"label\[index\] = (?P<value>#) and class_num = (?P<end>#)",
         r"(?:[Ii]ndex|[Vv]alue) (?P<value>#) (?:is )?out of (?:range|bounds)",
         r"out of bounds: #, range (?P<low>0) to (?P<end>#)",
         r"out of bounds for (?:dimension|dim|axis) # with size (?P<end>#)",

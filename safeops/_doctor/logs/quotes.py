@@ -31,6 +31,8 @@ _CANN_REASON = re.compile(
 )
 # What loggers and the sanitizer put before a message.
 _PREAMBLE = re.compile(r".*(?:\.(?:cc|cpp|h|py):\d{1,9}\](?: \w{1,100}\])?|={5})")
+# Paddle gives a failed comparison's numbers on the next line.
+_PADDLE_HINT = re.compile(r"\s{1,9}(\[Hint: Expected [^\n]{1,300}?\.\])")
 # Where a vendor says why, or what to do.
 _STATED = re.compile(r"Possible Cause: |Solution: ")
 
@@ -86,7 +88,9 @@ def message(hit: Hit, is_cann: bool = False) -> str:
     head = text[max(0, at - 200) : at].rpartition("\n")[2]
     if is_cann and (reason := _CANN_REASON.search(text, at - len(head), at + _REACH)):
         return f"{reason[1]}: {_rest_of_line(text, reason.end())}"
-    return (_PREAMBLE.sub("", head) + _rest_of_line(text, at)).strip()
+    words = _rest_of_line(text, at)
+    hint = _PADDLE_HINT.match(text, at + len(words))
+    return (_PREAMBLE.sub("", head) + words + (f" {hint[1]}" if hint else "")).strip()
 
 
 def stated_cause(hit: Hit) -> str | None:
