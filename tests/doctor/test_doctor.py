@@ -109,4 +109,4 @@ def test_the_json_format_is_version_1_and_text_is_safe_for_a_terminal(monkeypatc
         ],
     }
     assert main(["doctor"]) == 1
-    assert "where:    ab\n" in capsys.readouterr().out
+    assert "where:    a\\x07b\n" in capsys.readouterr().out

@@ -156,7 +156,8 @@ def _if_the_input_is_valid(fault: Symptom, ops: Sequence[str], job: Circumstance
     if not job.device or fault.subject:
         return
     if names:
-        yield _eagerly(job, f"If the input is valid and it still fails, set SAFEOPS_FALLBACK={','.join(names)}.")
+        inside = f" If that changes nothing in {way.code}, also {way.action}." if way else ""
+        yield f"If the input is valid and it still fails, set SAFEOPS_FALLBACK={','.join(names)}.{inside}"
     if fault.kind != "input":
         device = "cuda" if job.device == "rocm" else job.device  # as torch calls it
         if job.was_blocking:
