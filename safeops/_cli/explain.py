@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from safeops._core import settings
 from safeops._core.evidence import report
 from safeops._core.policy import patches
-from safeops._core.terminal import inert
+from safeops._core.terminal import excerpt, inert
 from safeops._doctor import reports
 from safeops._doctor.logs import stream
 from safeops._doctor.logs.advice import Diagnosis, diagnose
-from safeops._doctor.text import paragraph, printable
+from safeops._doctor.text import paragraph
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,11 +37,13 @@ def run(arguments: argparse.Namespace) -> int:
             diagnosis = diagnose(stream.blocks(file), known)
     except (OSError, stream.UnreadableError) as error:
         problem = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
-        name = "standard input" if piped else printable(arguments.file)
+        name = "standard input" if piped else inert(arguments.file)
         print(f"safeops: {name} {problem}.", file=sys.stderr)
         return 2
-    if diagnosis is None:
+    if diagnosis.verdict is None:
         print("No accelerator fault found in this log.")
+        if diagnosis.line:
+            print(f"Its first traceback leads to {excerpt(diagnosis.line.place)}.")
         print("If the job did fail, include its standard error (2>&1), and try `safeops doctor`.")
         return 0
     for label, text in _rows(diagnosis):
@@ -53,15 +55,21 @@ def _rows(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
     for fault in diagnosis.faults:
         yield "Fault", f"{fault.name}: {fault.meaning}"
     if diagnosis.quote:
-        yield "Quote", printable(diagnosis.quote, 600)
+        yield "Quote", excerpt(diagnosis.quote, 600)
+    if diagnosis.stated:
+        yield "Vendor", excerpt(diagnosis.stated, 600)
     if diagnosis.numbers:
         yield "Numbers", diagnosis.numbers
-    yield "Op", diagnosis.op or "The log names none."
+    kernel = diagnosis.kernel
+    if diagnosis.op or not (kernel and kernel.name):
+        yield "Op", diagnosis.op or "The log names none."
+    if kernel:
+        yield "Kernel" if kernel.name else "Library", str(kernel)
     if line := diagnosis.line:
-        yield "Line", line.place + (" (the traceback has only library code)" if line.in_library else "")
+        yield "Line", line.place + (" (the traceback has only library code)" if line.library else "")
         if line.source:
-            yield "", printable(line.source, 200)
-    yield "Verdict", diagnosis.verdict
+            yield "", excerpt(line.source, 200)
+    yield "Verdict", diagnosis.verdict or ""
     for patch in diagnosis.patches:
         yield "Patch", patch
     if diagnosis.python:

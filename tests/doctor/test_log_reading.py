@@ -33,11 +33,8 @@ SAVED = {
     "utf-8 with a mark": lambda log: log.encode("utf-8-sig"),
     "utf-16": lambda log: log.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-le without a mark": lambda log: log.encode("utf-16-le"),
-    "utf-16-be without a mark": lambda log: log.encode("utf-16-be"),
+    "utf-16-be": lambda log: ("\ufeff" + log).encode("utf-16-be"),
     "carriage returns only": lambda log: log.replace("\n", "\r").encode(),
-    "gbk": lambda log: log.replace("\n", "\r\n").encode("gbk"),
-    "gbk after utf-8": lambda log: "开始训练\n".encode() + log.encode("gbk"),
-    "gbk after utf-8 that is no gbk": lambda log: "开始训练了\n".encode() + log.encode("gbk"),
     "utf-8 with a torn end": lambda log: (log + "█").encode()[:-1],
     "utf-32": lambda log: log.encode("utf-32"),
     "after the hole that rotation leaves": lambda log: bytes(4097) + b"\n" + log.encode(),
@@ -49,6 +46,10 @@ SAVED = {
     "after a long progress bar": lambda log: HEALTHY * 12_000 + b"\n" + log.encode(),
 }
 PASTED = {
+    # These lose their Chinese characters, and the lines around those give the diagnosis.
+    "gbk": lambda log: log.replace("\n", "\r\n").encode("gbk"),
+    "gbk after utf-8": lambda log: "开始训练了\n".encode() + log.encode("gbk"),
+    "utf-16-be without a mark": lambda log: log.encode("utf-16-be"),
     "lines joined by spaces": lambda log: " ".join(log.split()).encode(),
     "lines run together": lambda log: log.replace("\n", "").encode(),
     "wrapped at 80 columns": lambda log: re.sub(r"(.{80})", "\\1\n", log).encode(),
@@ -122,8 +123,12 @@ def test_a_gigabyte_is_read_in_constant_memory(space):
         b"Bus error " + b'File "' * 30_000,
         b"Bus error " + b"\x1b[" * 100_000,
         b'Bus error File "a.py", line ' + b"9" * 5000,
+        ("Bus error " + "\u2502 a/b.py \u2502\n" * 9000).encode(),
+        b"Bus error " + b"In user code: a/" * 9000,
+        b"a/" * 30_000 + b".cu:1 Assertion " + b"a/" * 30_000,
+        b"Bus error " + b"a.py in f\n" * 9000,
     ],
-    ids=["digits in an op", "spaces before a code", "open frames", "open colours", "a huge line number"],
+    ids=["op", "code", "frames", "colours", "line number", "Rich", "exporter", "folders", "IPython"],
 )
 def test_input_that_would_make_a_pattern_backtrack_is_read(data):
     assert read(data).faults
@@ -139,7 +144,7 @@ def test_damaged_logs_never_raise():
             at = generator.randrange(len(data) + 1)
             data[at : at + generator.choice([0, 1, 7, 300])] = generator.randbytes(generator.randint(0, 4))
         try:
-            outcomes.add(read(bytes(data)) is not None)
+            outcomes.add(bool(read(bytes(data)).faults))
         except stream.UnreadableError:
             outcomes.add("refused")
     assert outcomes == {True, False, "refused"}

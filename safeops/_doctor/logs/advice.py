@@ -2,122 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from safeops._core.policy.patches import Patch
 from safeops._doctor.installation.interpreter import OLDEST_FOR_SAFEOPS
 from safeops._doctor.installation.versions import dotted
-from safeops._doctor.logs import blame, job, quotes
-from safeops._doctor.logs.faults import KINDS, Cause, Symptom, assert_forms, causes, faults
-from safeops._doctor.logs.scan import Hit, Phrase, first_hits, phrase
-from safeops._doctor.logs.steps import guarded, steps
-from safeops._doctor.logs.verdicts import verdict
+from safeops._doctor.logs import blame, steps, verdicts
+from safeops._doctor.logs.faults import Symptom
+from safeops._doctor.logs.findings import Findings, gather
+from safeops._doctor.logs.frames import Frame
+from safeops._doctor.logs.kernels import Kernel
 
 _REMEDIES = {"rewrite": "rewrites {ops}", "cpu": "runs {ops} on the CPU", "hold": "holds the last rate"}
-# With these the cause is known, so whatever else the log holds is only their consequence.
-_CONCLUSIVE = ("hardware", "refused")
-# The words of these say more than the table can.
-_QUOTED = ("refused", "input", "call", "unknown")
+# With these, a kernel may have met bad input.
+_IN_A_KERNEL = ("input", "access", "kernel", "vague", "unknown")
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    faults: Sequence[Symptom]  # the most telling first
-    quote: str | None
-    numbers: str | None
-    op: str | None
-    line: blame.SourceLine | None
-    verdict: str
-    patches: Sequence[str]
-    python: str | None  # what to do first, if the job's Python is too old for the steps
-    steps: Sequence[str]
+    line: Frame | None = None
+    verdict: str | None = None  # None if the log shows no known fault and no patch's symptom
+    faults: Sequence[Symptom] = field(default_factory=list)  # the most telling first
+    quote: str | None = None
+    stated: str | None = None  # the cause, in the vendor's words
+    numbers: str | None = None
+    op: str | None = None
+    kernel: Kernel | None = None
+    patches: Sequence[str] = ()
+    python: str | None = None  # what to do first, if the job's Python is too old for the steps
+    steps: Sequence[str] = ()
 
 
-def diagnose(blocks: Iterable[str], patches: Sequence[Patch]) -> Diagnosis | None:
-    """None if the log shows no known fault and no patch's symptom."""
-    wanted: dict[Symptom | Patch, Sequence[Phrase]] = {fault: fault.phrases for fault in faults()}
-    wanted.update({patch: [phrase(text, any_case=True) for text in patch.symptoms] for patch in patches})
-    found = first_hits(blocks, wanted)
-    if not found:
-        return None
-    located, assertion = _ranked({key: hit for key, hit in found.items() if isinstance(key, Symptom)})
-    seen = list(located)
-    fault = seen[0] if seen else None
-    kind = fault.kind if fault else None
-    matched = [key for key in found if isinstance(key, Patch) and kind not in _CONCLUSIVE]
-    hits = [*located.values(), *(found[patch] for patch in matched)]
-
-    circumstances = job.read(seen, hits)
-    cause = _cause(seen[:1] if kind in _CONCLUSIVE else seen, hits)
-    named = _named(fault, assertion, hits)
+def diagnose(blocks: Iterable[str], patches: Sequence[Patch]) -> Diagnosis:
+    found = gather(blocks, patches)
+    if not isinstance(found, Findings):
+        return Diagnosis(line=found)
+    faults, kernel = list(found.faults), found.kernel
+    fault = faults[0] if faults else None
+    named, foreign = _culprit(found)
     known = named.safeops_name if named else None
-    ops = (cause.ops if cause else ()) or (fault.ops if fault else ()) or ([known] if known else [])
-    quote = str(assertion) if assertion else quotes.message(hits[0]) if kind in _QUOTED else None
-    line = blame.stated_line(hits[0]) if kind == "refused" else None
-    advice = list(cause.steps) if cause else steps(fault, ops, circumstances, matched)
-    python = _too_old(circumstances.python, advice)
+    ops = (found.cause.ops if found.cause else ()) or (fault.ops if fault else ()) or ([known] if known else [])
+
+    verdict = verdicts.verdict(fault, named, kernel, found.job)
+    advice = steps.steps(fault, ops, found.job, found.patches)
+    if found.cause:
+        verdict, advice = found.cause.verdict, list(found.cause.steps)
+    elif fault and fault.kind == "input" and found.values and found.values.is_garbage:
+        faults[0] = replace(fault, meaning="an index is far outside its tensor.")
+        verdict, advice = verdicts.GARBAGE, list(steps.for_garbage(found.job))
+    elif fault and foreign and not fault.steps:
+        if fault.kind in _IN_A_KERNEL:
+            advice = list(steps.for_a_foreign_kernel(foreign, fault, found.job))
+        elif fault.kind == "installation":
+            advice = [steps.for_a_foreign_build(foreign), *advice]
+    if fault and fault.kind == "access" and found.access:
+        verdict = " ".join(filter(None, [verdict, found.access.verdict]))
+        advice = [found.access.step] if found.access.step else advice
+    advice = steps.fitted(advice, found.job)
+    python = _too_old(found.job.python, advice)
     return Diagnosis(
-        faults=[fault for fault in seen if fault.kind != "unknown"] or seen,
-        quote=quote,
-        numbers=quotes.numbers(quote) if quote else None,
-        op=(fault.subject if fault else None) or _op(named, ops, assertion),
-        line=line or blame.line(hits, [item for key in found for item in wanted[key]]),
-        verdict=cause.verdict if cause else verdict(fault, named, circumstances),
-        patches=list(map(_patch, matched)),
+        faults=[fault for fault in faults if fault.kind != "unknown"] or faults,
+        quote=found.quote,
+        stated=found.stated,
+        numbers=str(found.values) if found.values else found.access.numbers if found.access else None,
+        op=(fault.subject if fault else None) or _op(named, ops, found.is_assert or bool(found.access)),
+        kernel=foreign if found.is_assert else kernel,  # the quote and the op say all of the framework's own
+        line=found.line,
+        verdict=verdict,
+        patches=list(map(_patch, found.patches)),
         python=python,
         steps=[_from_outside(step) for step in advice] if python else advice,
     )
 
 
-def _ranked(found: Mapping[Symptom, Hit]) -> tuple[dict[Symptom, Hit], quotes.Assertion | None]:
-    """The faults from the most telling, and the log's first assert if that leads them."""
-    forms = [fault for fault in found if fault in assert_forms()]
-    rest = {fault: hit for fault, hit in found.items() if fault not in forms}
-    assertion = None
-    if forms:
-        assertion = quotes.assertion(found[forms[0]])
-        row = assertion.known_as or forms[0]
-        rest.pop(row, None)
-        rest = {replace(row, device=forms[0].device): found[forms[0]], **rest}  # vendors copy each other's asserts
-    order = sorted(rest, key=lambda fault: KINDS.index(fault.kind))
-    return {fault: rest[fault] for fault in order}, assertion if order and order[0].kind == "input" else None
+def _culprit(found: Findings) -> tuple[blame.Op | None, Kernel | None]:
+    """The framework's op, or else another library's kernel. What the device named outweighs what the host ran."""
+    op, kernel = found.op, found.kernel
+    if not kernel or (found.faults and found.faults[0].ops) or (op and op.from_device and not kernel.from_device):
+        return op, None
+    if kernel.is_foreign:
+        return None, kernel  # whatever it is called, it is not the op that safeops guards
+    if not op and kernel.op_name:
+        op = blame.Op(kernel.op_name, from_device=True)
+        if not (op.safeops_name or kernel.library):
+            return None, kernel
+    return op, None
 
 
-def _cause(seen: Sequence[Symptom], hits: Sequence[Hit]) -> Cause | None:
-    labels = {label for fault in seen for label in (fault.name, fault.kind)}
-    near = [hit.before + hit.after for hit in hits]
-    for cause in causes():
-        if labels.intersection(cause.faults) and all(
-            any(phrase(text).pattern.search(excerpt) for text in texts for excerpt in near) for texts in cause.clues
-        ):
-            return cause
-    return None
-
-
-def _named(fault: Symptom | None, assertion: quotes.Assertion | None, hits: Sequence[Hit]) -> blame.Op | None:
-    """The op as the log spells it. A failed check outweighs the name of whichever op met the fault later."""
-    named = blame.op(hits)
-    if fault and (fault.ops or fault.subject):
-        return named if named and named.safeops_name in fault.ops else None
-    if assertion:
-        own = [blame.Op(name, from_device=True) for name in assertion.names]
-        candidates = [*own, *([named] if named and named.from_device else [])]
-        return next((op for op in candidates if op.safeops_name), candidates[0] if candidates else None)
-    return named
-
-
-def _op(named: blame.Op | None, ops: Sequence[str], assertion: quotes.Assertion | None) -> str | None:
+def _op(named: blame.Op | None, ops: Sequence[str], is_kernel: bool) -> str | None:
     ours = " or ".join(f"`{op}`" for op in ops)
     if not named:
-        return f"{ours}, which safeops does not guard" if ops and not guarded(ops) else ours or None
+        return f"{ours}, which safeops does not guard" if ops and not steps.guarded(ops) else ours or None
     known = named.safeops_name
     if known and known not in ops:
         return f"{named.name} (`{known}`), which safeops guards here as {ours}"
     if known:
         return f"`{known}`" if named.name == known else f"{named.name}, which safeops calls `{known}`"
     # A kernel's name need not be its op's, so it does not show that there is no guard.
-    return f"{named.name}, " + ("a kernel that safeops does not know" if assertion else "which safeops does not guard")
+    return f"{named.name}, " + ("a kernel that safeops does not know" if is_kernel else "which safeops does not guard")
 
 
 def _patch(patch: Patch) -> str:
