@@ -23,6 +23,8 @@ from safeops._decorators import guard, safe_loss
 from safeops._process import check, disable, enable, events, step_was_dropped
 from safeops._scanning import scan, without
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BadIndexError",
     "BadInputError",

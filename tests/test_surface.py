@@ -35,7 +35,8 @@ PARAMETERS = {
     safeops.testing.simulate: "device missing faulting wrong",
 }
 FLAGS = {
-    "run": "",
+    "run": "--mode --devices --fallback --disable --schedule --patches --max-skips --max-skipped --report --dump "
+    "--native --trace --gradients",
     "list": "",
     "build": "",
     "demo": "",
@@ -73,7 +74,7 @@ def test_attributes():
 
 def test_settings_and_their_page():
     names = "mode devices fallback disable schedule patches max_skips max_skipped report dump native trace gradients"
-    assert public(settings.Options.__annotations__) == public(settings._PARSERS) == names
+    assert public(settings.Options.__annotations__) == public(settings.TABLE) == names
     assert tuple(settings.MODES) == ("raise", "async", "defer", "skip", "debug", "off")
     documented = re.findall(r"^\| `SAFEOPS_(\w+)`", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)
     assert public(documented).lower() == names
@@ -97,5 +98,5 @@ def test_commands_and_flags(capsys):
     for command in _cli._COMMANDS:
         with pytest.raises(SystemExit):
             _cli.main([command, "--help"])
-        flags[command] = " ".join(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE))
+        flags[command] = " ".join(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
     assert flags == FLAGS

@@ -19,7 +19,6 @@ from safeops._core.runtime import scopes
 from safeops._core.runtime.state import state
 from safeops._core.terminal import inert
 from safeops._doctor import child
-from safeops._doctor.text import printable
 
 _TIME_LIMIT = 300
 
@@ -112,7 +111,7 @@ def _patch(patch: Patch, policy: Policy, framework: _Framework) -> tuple[str, st
     if reason:
         return patch.name, "skipped", reason
     detail = f"{patch.remedy} for {', '.join(patch.ops)} on {', '.join(patch.devices)}"
-    limits = [*([f"chips {printable(', '.join(patch.chips))}"] if patch.chips else []), *filter(None, [patch.when])]
+    limits = [*([f"chips {inert(', '.join(patch.chips))}"] if patch.chips else []), *filter(None, [patch.when])]
     return patch.name, "active", f"{detail} ({'; '.join(limits)})" if limits else detail
 
 

@@ -6,8 +6,6 @@ import textwrap
 
 from safeops._core.terminal import excerpt
 
-printable = excerpt  # the name by which `safeops list` imports it
-
 
 def paragraph(label: str, text: str) -> str:
     """`text` wrapped to the right of `label`. Paths and commands are never broken inside a word."""

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from math import inf
 from typing import Any, Callable, NamedTuple
 
+from safeops._core.terminal import excerpt
+
 Number = float  # ints too
 
 # How much of an argument one bad value spoils: itself, its row along the last dimension, or everything.
@@ -185,7 +187,7 @@ def pointers(values: Any, steps: Any, argument: str, count: int) -> list[Bound]:
 
 def assertion(holds: Any, source: Any, argument: str, message: str) -> Bound:
     """`holds` is 1 or 0. The message is the program's, and ends up on terminals and in logs."""
-    text = "".join(letter if letter.isprintable() else "?" for letter in " ".join(message[:_LONGEST_TEXT].split()))
+    text = excerpt(message, _LONGEST_TEXT)
     return Bound(Rule("assertion", argument, 1, 2, text=text or "no message was given"), holds, source, WHOLE)
 
 

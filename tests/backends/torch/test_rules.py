@@ -123,7 +123,7 @@ def test_draws_keep_their_random_stream_and_infinity_stays_valid(place, mode):
 @pytest.mark.parametrize("mode", ["raise", "async", "defer", "skip", "debug"])
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.int64])
 def test_a_failed_assert_carries_its_message_as_inert_text(place, mode, dtype):
-    with refused("the condition is 0: {mask} of ?[2J 100% is empty\n"), safeops.guard(mode=mode):
+    with refused("the condition is 0: {mask} of 100% is empty\n"), safeops.guard(mode=mode):
         torch._assert_async(torch.tensor(-1).to(place, dtype), "this one holds")
         torch._assert_async(torch.tensor([0]).to(place, dtype), "{mask} of \x1b[2J 100%\nis empty")
     assert torch.ones(1, device=place).item() == 1
