@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -211,6 +212,64 @@ def traced_local(context: Any, name: str) -> Any:
 # What torch.compile calls with each graph: Inductor since 2.0, and any other backend since 2.1.
 COMPILER_BACKENDS = (_find("_TorchCompileInductorWrapper"), _find("_TorchCompileWrapper"))
 SUBGRAPH_OPS = "torch._higher_order_ops"
+INDUCTOR, INDUCTOR_OPTIONS = "torch._inductor.compile_fx", "torch._inductor.config"  # since 2.0
+BACKEND_CALLER = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"  # since 2.0
+# Each graph that comes from a cache or a saved file passes here. Since 2.6.
+GRAPH_LOADER = "torch._inductor.output_code:CompiledFxGraph.after_deserialization"
+# What loads the code of AOTInductor, and of `torch.compiler.precompile`. A release has those that it has formats for.
+EXPORT_LOADERS = (
+    "torch.export.pt2_archive._package:AOTICompiledModel.__init__",
+    "torch._export:aot_load",
+    "torch._precompile:_make_inlined_forward",
+)
+
+
+def inductor_entries(module: Any) -> tuple[str, str | None]:
+    """The names of the functions that begin Inductor's two halves: before autograd has split a graph, and after.
+
+    Recent releases look these up at each call, so a backend that imported `compile_fx` early still passes them.
+    """
+    first = next(name for name in ("_compile_fx_main", "compile_fx") if hasattr(module, name))
+    return first, "_compile_fx_inner" if hasattr(module, "_compile_fx_inner") else None
+
+
+def backend_name(backend: Any) -> str:
+    """torch names a backend that is an object by its `str`, which holds an address. This takes its class."""
+    given = getattr(backend, "compiler_fn", backend)
+    name = getattr(backend, "compiler_name", None) or getattr(given, "__name__", None)
+    return type(given).__name__ if name is None or name == str(given) else str(name)
+
+
+def traced_function(output: Any) -> tuple[Any, tuple[Any, Any]]:
+    """For the `self` of `BACKEND_CALLER`: the code that the graph comes from, and its local and global variables."""
+    return output.root_tx.f_code, (output.local_scope, output.global_scope)
+
+
+_MODULE_STATE = re.compile(r"(?P<owner>(?P<model>.*?)(\._modules\b.*)?)\._(?P<kind>buffers|parameters)\['[^']*'\]")
+
+
+def modules_of_inputs(output: Any) -> dict[int, tuple[str, str | None]]:
+    """By position, for each input that is a weight or a buffer: expressions for its model, and for a buffer's layer.
+
+    They are inputs since 2.5. Before that, a graph held them itself and served one model.
+    """
+    names = (getattr(argument.source, "name", "") for argument in output.graphargs)
+    found = (_MODULE_STATE.fullmatch(name() if callable(name) else name) for name in names)
+    return {
+        position: (match["model"], match["owner"] if match["kind"] == "buffers" else None)
+        for position, match in enumerate(found)
+        if match
+    }
+
+
+def evaluate(expression: Any, local_variables: Any, global_variables: Any) -> Any:
+    """The value of such an expression. The compiler wrote it, and evaluates it in this way for its own guards."""
+    return eval(expression, {"L": local_variables, "G": global_variables}, _guard_functions())
+
+
+@functools.cache
+def _guard_functions() -> Any:
+    return _find("_dynamo.guards._get_closure_vars", dict)()
 
 
 def graphs_compiled() -> int:
@@ -272,7 +331,7 @@ def tracing_for() -> str:
     compiler = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.compiler_fn
     while hasattr(compiler, "_torchdynamo_orig_backend"):
         compiler = compiler._torchdynamo_orig_backend
-    return str(getattr(compiler, "compiler_name", None) or getattr(compiler, "__name__", type(compiler).__name__))
+    return backend_name(compiler)
 
 
 def is_subclass_or_transformed(value: Any) -> bool:
@@ -296,15 +355,23 @@ def will_capture() -> bool:
     return bool(torch._inductor.config.triton.cudagraphs)
 
 
-def as_compiled_by(backend: Any) -> Any:
-    """A context with the options that were given to torch.compile."""
-    return torch._inductor.config.patch(backend.config)
+def is_compiling_ahead() -> bool:
+    """Whether Inductor is working for AOTInductor."""
+    return torch._inductor.virtualized.V.aot_compilation is True
 
 
-def cached_with(function: Callable[..., Any]) -> Any:
-    """A context in which a graph that calls this function can still be cached."""
-    config, name = torch._inductor.config, f"{function.__module__}.{function.__name__}"
-    return config.patch(unsafe_marked_cacheable_functions={**config.unsafe_marked_cacheable_functions, name: ""})
+def is_backward_graph(compiled: Any) -> bool:
+    return bool(getattr(compiled, "fx_kwargs", {}).get("is_backward"))
+
+
+def cached_with(options: Any, functions: Iterable[Callable[..., Any]], version: str) -> dict[str, Any]:
+    """Inductor's option under which a graph that calls these can still be cached. Empty in a torch that lacks it."""
+    name, ours = (
+        "unsafe_marked_cacheable_functions",
+        {f"{each.__module__}.{each.__name__}": version for each in functions},
+    )
+    known = getattr(options, name, None)
+    return {name: {**known, **ours}} if isinstance(known, dict) else {}
 
 
 def traced_node_meta() -> Any:
@@ -314,6 +381,38 @@ def traced_node_meta() -> Any:
 def traced_node(mode: Any, tensor: Tensor) -> Any:
     slot = torch.fx.experimental.proxy_tensor.get_proxy_slot(tensor, mode.tracer, None)
     return None if slot is None else slot.proxy.node
+
+
+def node_behind(tensor: Tensor) -> Any:
+    """The same, for a tensor as the graph's own functions see it. None in the run that comes before the trace."""
+    mode = torch.fx.experimental.proxy_tensor.get_proxy_mode()
+    return mode and traced_node(mode, torch._functorch._aot_autograd.functional_utils.from_fun(tensor))
+
+
+def flex_attention() -> Any:
+    return torch._higher_order_ops.flex_attention
+
+
+def subscripts_under_vmap() -> Any:
+    """A context in which `table[i]` takes an `i` of no dimensions for a tensor, and not for a number to be read."""
+    return torch._dynamo._trace_wrapped_higher_order_op.TransformGetItemToIndex()
+
+
+class BlockLists:
+    """A `BlockMask`, as the tuple that flex attention's op takes."""
+
+    _COUNTS = (2, 4, 6, 8)  # of partial and of full blocks, by row and then by column; each is followed by its lists
+
+    def __init__(self, blocks: Sequence[Any]) -> None:
+        self._blocks, self.block_size = blocks, blocks[-3:-1]
+        self.lists = [(blocks[place], blocks[place + 1]) for place in self._COUNTS[:2] if blocks[place] is not None]
+        """For the partial blocks, and for any full ones: how many each row has, and their columns."""
+
+    def emptied_unless(self, flag: Tensor) -> tuple[Any, ...]:
+        return tuple(
+            item * flag if place in self._COUNTS and item is not None else item
+            for place, item in enumerate(self._blocks)
+        )
 
 
 # Ops by name, in every release.

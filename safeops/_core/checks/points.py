@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from safeops._core.checks.messages import Layer, Site
 from safeops._core.checks.rules import ELEMENT, Rule
+from safeops._core.runtime.anchors import Anchor, line_of
 from safeops._core.runtime.location import Line, Location
 
 
@@ -18,13 +19,14 @@ class Point(NamedTuple):
     backward: bool = False
     pooled: bool = False  # the compiler will capture it, and refuses any tensor of ours that outlives a warm-up run
     options: str | None = None  # those of the decorator that it is under, as JSON
-    user: Line | None = None
+    user: Line | Anchor | None = None
     library: Line | None = None
     layer: Layer | None = None
 
     def site(self, device: str, caller: Location) -> Site:
         """If all that was compiled is a library's, the user's line is the one that called it."""
-        return Site(self.op, device, Location(self.user or caller.user, self.library), self.layer, compiled=True)
+        location = Location(line_of(self.user) or caller.user, self.library)
+        return Site(self.op, device, location, self.layer, compiled=True)
 
     def text(self) -> str:
         import json
@@ -37,6 +39,7 @@ def parsed(text: str) -> Point:
 
     point = Point(*json.loads(text))
     rule = Rule(*point.rule)
-    user, library = (line and Line(*line) for line in (point.user, point.library))
+    user = point.user and (Anchor if len(point.user) == len(Anchor._fields) else Line)(*point.user)
+    library = point.library and Line(*point.library)
     layer = point.layer and Layer(*point.layer)
     return point._replace(rule=rule._replace(ignore=tuple(rule.ignore)), user=user, library=library, layer=layer)

@@ -9,12 +9,14 @@ import contextlib
 import math
 import re
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule, Node
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
@@ -26,7 +28,7 @@ from safeops._core.checks.messages import Layer
 from safeops._core.checks.points import Point
 from safeops._core.checks.rules import KINDS, Bound
 from safeops._core.evidence import console
-from safeops._core.runtime import location, nesting, pipeline, screening
+from safeops._core.runtime import anchors, location, nesting, pipeline, screening
 from safeops._core.runtime.location import Line
 
 OPTIONS = "safeops"
@@ -46,6 +48,24 @@ _ROOT = re.compile(r"^(.*\.(cell_contents(\._layer)?|__self__|_orig_mod)\b|[LG]\
 _CHILD = re.compile(r"\._modules\['([^']*)'\]|\[(\d+)\]")
 # These run a subgraph as it is. The others, such as flex attention, turn theirs into the body of one kernel.
 _OPEN_SUBGRAPHS = frozenset({"cond", "while_loop", "invoke_subgraph", "wrap", "utils"})
+_LIST_ITEM = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+class _Thread(threading.local):
+    fuser: Fuser | None = None  # of the graph that is being compiled
+    is_whole_graph = False  # torch.compile's own backend has handed it over
+    reached_inductor = False  # since another backend was called
+
+
+thread = _Thread()
+
+
+def modules_of(graph: GraphModule) -> list[GraphModule]:
+    return [module for module in graph.modules() if isinstance(module, GraphModule)]
+
+
+def nodes_of(graph: GraphModule) -> list[Node]:
+    return [node for module in modules_of(graph) for node in module.graph.nodes]
 
 
 def placed(point: Point, meta: Mapping[str, Any]) -> Point:
@@ -55,9 +75,12 @@ def placed(point: Point, meta: Mapping[str, Any]) -> Point:
     layer = None
     for path, kind in list((meta.get("nn_module_stack") or {}).values())[-1:]:
         dotted = _CHILD.sub(lambda child: f".{child[1] or child[2]}", _ROOT.sub("", path)).lstrip(".")
+        if not thread.is_whole_graph:  # a server cuts a model into pieces, and compiles one for all its equal layers
+            dotted = _LIST_ITEM.sub("*", dotted)
         layer = Layer(dotted or None, getattr(kind, "__name__", str(kind)))
     options = (meta.get("custom") or {}).get(OPTIONS, point.options)
-    return point._replace(user=user, library=library, layer=layer, options=options, pooled=internals.will_capture())
+    anchor, pooled = user and anchors.anchored(user), internals.will_capture()
+    return point._replace(user=anchor, library=library, layer=layer, options=options, pooled=pooled)
 
 
 @contextlib.contextmanager
@@ -88,7 +111,7 @@ def call_whole(name: str, /, *args: Any, **kwargs: Any) -> Any:
         guard = mechanism.chosen().guards[overload]  # type: ignore[attr-defined]
         is_plain = not any(map(internals.is_subclass_or_transformed, leading)) and _can_hold_an_op()
         for bound in _bounds(guard, (leading, {})) if is_plain else ():
-            passed[id(bound.source)] = _emit(bound, placed(Point(name, bound.rule), internals.traced_node_meta()))
+            passed[id(bound.source)] = emit(bound, placed(Point(name, bound.rule), internals.traced_node_meta()))
     args, kwargs = screening.substitute(passed, (args, kwargs))
     return getattr(torch.nn.functional, name)(*args, **kwargs)
 
@@ -105,6 +128,8 @@ class Fuser:
         """The result of an op on checked arguments, or NotImplemented if it needs no check here."""
         guard, meta = self._guards.get(op.name()), internals.traced_node_meta()
         if guard is None or guard.checks is None or self._busy or "stack_trace" not in meta:
+            return NotImplemented
+        if nesting.thread.level == nesting.UNGUARDED:  # the op is a part of one of our checks
             return NotImplemented
         self._busy = True
         try:
@@ -141,14 +166,14 @@ class Fuser:
         """What the op gets in place of `source`."""
         rule, is_own = bound.rule, bound.values is bound.source
         node = internals.traced_node(mode, source) if is_own else None
-        if BACKEND.is_empty(bound.values) or (node is not None and _holds(rule, intervals.of(node))):
+        if BACKEND.is_empty(bound.values) or (node is not None and holds(rule, intervals.of(node))):
             return source
         kind = "index" if rule.kind in _POSITIONS else rule.kind
         key = (intervals.identity(node), kind, str((rule.low, rule.high, rule.ignore)), point.options)
         if node is not None and key in self._done:
             return self._done[key]
         compact = _without_repeats(source) if is_own and bound.blames == rules.ELEMENT else source
-        passed = _emit(Bound(rule, compact if is_own else bound.values, compact, bound.blames), point)
+        passed = emit(Bound(rule, compact if is_own else bound.values, compact, bound.blames), point)
         self._done[key] = source if passed is compact else passed if compact is source else passed.expand(source.shape)
         return self._done[key]
 
@@ -160,7 +185,7 @@ def _without_repeats(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _emit(bound: Bound, point: Point) -> Tensor:
+def emit(bound: Bound, point: Point) -> Tensor:
     """Call the op that checks one bound. Returns what stands for its source from then on."""
     derived = None if bound.values is bound.source else bound.values
     low, high, text = _described(bound.rule, point, bound.blames, derived is None and BACKEND.is_integer(bound.source))
@@ -184,7 +209,7 @@ def _described(rule: rules.Rule, point: Point, blames: str, on_integers: bool) -
     return (low, high, text) if sized else (0, 0, text)
 
 
-def _holds(rule: rules.Rule, interval: intervals.Interval) -> bool:
+def holds(rule: rules.Rule, interval: intervals.Interval) -> bool:
     least, most = interval
     if least is None or most is None or rule.kind not in _POSITIONS:
         return False

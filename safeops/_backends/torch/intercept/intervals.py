@@ -61,9 +61,24 @@ def of(node: Any, depth: int = _DEPTH) -> Interval:
         return 0, _number(args[1]) - 1
     if name in ("argmax", "argmin"):
         return _positions(node)
+    if name in ("abs", "neg"):
+        return _signed(name, of(args[0], depth - 1))
+    if name == "div" and node.kwargs.get("rounding_mode") == "floor":
+        (least, most), divisor = of(args[0], depth - 1), _number(args[1])
+        is_known = least is not None and most is not None and divisor is not None and BACKEND.surely(divisor > 0)
+        return (least // divisor, most // divisor) if is_known else _UNKNOWN
+    if name == "sub" and not node.kwargs:
+        return _combined("add", of(args[0], depth - 1), _signed("neg", of(args[1], depth - 1)))
     if name in ("add", "clamp_min", "clamp_max") and not node.kwargs:
         return _combined(name, of(args[0], depth - 1), of(args[1], depth - 1))
     return _UNKNOWN
+
+
+def _signed(name: str, interval: Interval) -> Interval:
+    least, most = interval
+    if least is None or most is None:  # the least int64 is its own negative
+        return _UNKNOWN
+    return (-most, -least) if name == "neg" else (0, torch.sym_max(-least, most))
 
 
 def _combined(name: str, first: Interval, second: Interval) -> Interval:

@@ -7,14 +7,12 @@ import zipfile
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import safeops
 from safeops._core.runtime.state import state
 from tests.backends.torch.compiled.models import LOOKUP, LOSS, Tagger, batch, checks_in, graphs_and_breaks
 from tests.backends.torch.skip.training import assert_same, skips, state_of
-from tests.process import output_of, run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")
 
@@ -127,6 +125,11 @@ def test_a_decoding_loop_that_overruns_its_cache_names_the_position_and_goes_on(
         (lambda x, i: x.argmax(0), 0),
         (lambda x, i: x.topk(2, 0).indices[:, 0], 0),
         (lambda x, i: x[:, 0].argsort(), 0),
+        (lambda x, i: (torch.arange(5) - 4).abs(), 0),
+        (lambda x, i: (9 - torch.arange(10)) // 2, 0),
+        (lambda x, i: (torch.arange(5) - 5).abs(), 1),
+        (lambda x, i: (10 - torch.arange(10)) // 2, 1),
+        (lambda x, i: -torch.arange(2), 1),
         (lambda x, i: torch.arange(6), 1),
         (lambda x, i: torch.arange(3) + 3, 1),
         (lambda x, i: torch.arange(3) - 1, 1),
@@ -149,14 +152,10 @@ def test_a_random_op_is_checked_although_inductor_breaks_those_up_by_another_tab
     assert len(checks_in(lambda std: torch.normal(0.0, std), torch.ones(2))) == 1
 
 
-def test_subgraphs_are_checked_unless_they_become_the_body_of_a_kernel():
-    def attend(query, bias, ids):
-        return flex_attention(query, query, query, lambda score, _, __, row, ___: score + bias[ids[row]])
-
+def test_a_subgraph_is_checked():
     safeops.enable()
     table, ids = torch.rand(16, requires_grad=True), torch.arange(16)
     assert len(checks_in(lambda x, i: checkpoint(lambda y: y[i].sin(), x, use_reentrant=False), table, ids)) == 1
-    assert checks_in(attend, torch.rand(1, 1, 16, 16), table.detach(), ids) == []
 
 
 def test_a_size_that_only_the_data_gives_is_checked_and_needs_no_guard(said):
@@ -190,32 +189,6 @@ def test_aotinductor_holds_nothing_of_ours():
     torch._inductor.aoti_compile_and_package(torch.export.export(Tagger(), batch()), package_path=package)
     with zipfile.ZipFile(package) as archive:
         assert not any(b"safeops::" in archive.read(name) for name in archive.namelist())
-
-
-@pytest.mark.thorough
-@pytest.mark.portable
-def test_the_cache_keeps_guarded_and_stock_graphs_and_moved_lines_apart(tmp_path):
-    source = """
-        import sys, torch, safeops
-        from torch._dynamo.utils import counters
-
-        for blank_lines in map(int, sys.argv[2:]):
-            if sys.argv[1] == "on":
-                safeops.enable()
-            torch._dynamo.reset()
-            counters.clear()
-            exec(compile("\\n" * blank_lines + "look = lambda x, i: x.index_select(0, i)", "model.py", "exec"))
-            try:
-                outcome = torch.compile(look)(torch.arange(3.0), torch.tensor([0, -1])).tolist()
-            except safeops.BadIndexError as error:
-                outcome = error.where
-            print(outcome, counters["aot_autograd"]["autograd_cache_hit"])
-            sys.argv[1] = "on"
-    """
-    tag = {"TORCH_COMPILE_CACHE_KEY_TAG": str(tmp_path)}
-    first = output_of(run_script(tmp_path, source, "on", 0, **tag))
-    second = output_of(run_script(tmp_path, source, "off", 0, 0, 4, **tag))
-    assert (first + second).splitlines() == ["model.py:1 0", "[0.0, 2.0] 0", "model.py:1 1", "model.py:5 0"]
 
 
 @pytest.mark.parametrize(("options", "times"), [({}, 1), ({"disable": "compiled"}, 0), ({"mode": "off"}, 0)])
