@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 import safeops
 from tests.backends.torch.skip.training import Net, adam, assert_drops_exactly, batch, loss_of, state_of
@@ -46,7 +47,38 @@ def test_a_whole_compiled_step_with_a_scaler_and_two_optimizers_drops_bad_steps(
     assert_drops_exactly(train, {0: "nan", 3: "label"})
 
 
-def test_a_compiled_optimizer_is_a_checkpoint_for_defer():
+class Averaging(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.zeros(3))
+
+    def forward(self, ids, noise):
+        scores = super().forward(ids, noise)
+        self.average = 0.9 * self.average + scores.detach().mean(0)  # a new tensor, where the norm writes in place
+        return scores
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_buffers_are_restored_in_a_model_that_reuses_the_graph_of_another(backend):
+    loss = torch.compile(lambda model, ids, noise, labels: model(ids, noise).square().sum(), backend=backend)
+
+    def train(plan):
+        loss(Averaging(), *batch(0)).backward()
+        counters.clear()
+        model = Averaging()
+        optimizer = adam(model)
+        for seed, fault in plan:
+            optimizer.zero_grad()
+            loss(model, *batch(seed, fault)).backward()
+            optimizer.step()
+        assert not counters["stats"]["unique_graphs"]
+        return state_of(model, optimizer)
+
+    torch._dynamo.reset()
+    assert_drops_exactly(train, {0: "id", 3: "nan"})
+
+
+def test_a_compiled_optimizer_raises_the_fault_that_defer_left_waiting():
     safeops.enable(mode="defer")
     model = Net()
     optimizer = adam(model)
