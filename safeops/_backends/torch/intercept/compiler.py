@@ -32,6 +32,9 @@ _Original = Callable[..., Any]
 _RUN_EACH_OP = ("eager", "aot_eager")
 _SERVERS = ("VllmBackend", "SGLangBackend")  # each runs a graph's pieces as they are, or gives them to Inductor
 
+graph_passes: list[Callable[[GraphModule], None]] = []
+"""Each may add calls of our two ops to a graph or a subgraph, before those get their lines and the key is made."""
+
 
 def is_unwanted(policy: Policy | None) -> bool:
     """While safeops is merely off, the checks still go in, so that turning it on needs no recompile."""
@@ -63,6 +66,9 @@ def _prepare(graph: GraphModule, stack: contextlib.ExitStack) -> None:
     assert isinstance(kernels, dispatcher.Kernels)
     saved.mark_from_now_on()
     anchors.read_again()
+    for add_checks in graph_passes:
+        for module in fusing.modules_of(graph):
+            add_checks(module)
     nodes = fusing.nodes_of(graph)
     for node in nodes:
         node.meta.setdefault("stack_trace", "")  # it tells the user's ops from Inductor's, and `make_fx` notes none
