@@ -173,7 +173,7 @@ def takes_our_ops(policy: Policy) -> bool:
 
 @functools.cache
 def why_unfit() -> str | None:
-    """Get ready for checks in graphs, or say why not. Call it only while something is being compiled."""
+    """Get ready for checks in graphs, or say why not. Call it only while something is being compiled or loaded."""
     if type(mechanism.chosen()) is not dispatcher.Kernels or not internals.can_fuse_checks():
         return f"torch {torch.__version__} is too old for that"
     checked.define()
@@ -196,7 +196,7 @@ def install() -> None:
             patching.wrap(backend, "__call__", wrapper)
     hooking.on_import(internals.INDUCTOR, _watch_inductor)
     hooking.on_import(internals.INDUCTOR_OPTIONS, _sign_options)
-    saved.install()
+    saved.install(why_unfit)
     if internals.graphs_compiled():
         text = "safeops: code that was compiled before it was enabled is not checked. Import safeops.auto first."
         console.notice("compiled early", text)

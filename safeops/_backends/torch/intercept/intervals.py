@@ -46,7 +46,9 @@ def of(node: Any, depth: int = _DEPTH) -> Interval:
     if not isinstance(node, Node) or node.op != "call_function" or not depth:
         return _UNKNOWN
     name, args, value = _name(node), node.args, _value(node)
-    if not isinstance(value, torch.Tensor) or value.dtype is not torch.int64:  # a narrower type may wrap around
+    # Arithmetic in a narrower type may wrap around.
+    types = (torch.int64, torch.int32) if name in _VIEWS or name.startswith("clamp_") else (torch.int64,)
+    if not isinstance(value, torch.Tensor) or value.dtype not in types:
         return _UNKNOWN
     if node.target is operator.getitem:
         return _positions(args[0]) if args[1] == 1 else _UNKNOWN

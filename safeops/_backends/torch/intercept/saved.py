@@ -31,20 +31,22 @@ def mark_from_now_on() -> None:
     patching.wrap(*internals.code_writer(), _write_header)
 
 
-def _say_ready_made() -> None:
-    hooking.say_unguarded(
-        "compiled code was loaded ready-made without checks, and runs unchecked",
-        "Compile it again with safeops enabled, after deleting the saved file or the server's compile cache",
-    )
-
-
-def _load_graph(original: _Original, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _load_graph(
+    why_unfit: Callable[[], str | None], original: _Original, graph: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     fusing.thread.reached_inductor = True
-    # A backward graph is compiled later than its forward graph, which speaks for both.
-    if fusing.thread.fuser is None and not internals.is_backward_graph(graph):
-        if not _IS_CHECKED.search(graph.source_code):
-            _say_ready_made()
-        hooking.expect_devices(graph.device_types)
+    with fusing.forgiving("a saved graph"):
+        # A backward graph is compiled later than its forward graph, which speaks for both.
+        if fusing.thread.fuser is None and not internals.is_backward_graph(graph):
+            if (reason := why_unfit()) is not None:
+                hooking.say_unguarded(f"compiled code is not checked, because {reason}")
+            elif _IS_CHECKED.search(graph.source_code):
+                hooking.expect_devices(graph.device_types)
+            else:
+                hooking.say_unguarded(
+                    "compiled code was loaded ready-made without checks, and runs unchecked",
+                    "Delete the saved file or the server's compile cache, and compile it again with safeops enabled",
+                )
     return original(graph, *args, **kwargs)
 
 
@@ -56,7 +58,8 @@ def _load_export(original: _Original, /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def install() -> None:
-    hooking.wrap_on_import(internals.GRAPH_LOADER, _load_graph)
+def install(why_unfit: Callable[[], str | None]) -> None:
+    """`why_unfit` gets the process ready to run checks in graphs, native ones included, or says why it cannot."""
+    hooking.wrap_on_import(internals.GRAPH_LOADER, functools.partial(_load_graph, why_unfit))
     for loader in internals.EXPORT_LOADERS:
         hooking.wrap_on_import(loader, _load_export)

@@ -10,6 +10,7 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, Callable, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -44,16 +45,23 @@ def _survey(output: Any) -> _Inputs | None:
 
 
 def _has_buffers(model: object) -> bool:
-    return isinstance(model, Module) and any(map(internals.buffers_of, model.modules()))
+    modules, seen = [model], {id(model)}  # `model.modules()` would hash the user's layers
+    for module in modules:
+        if isinstance(module, Module):
+            if internals.buffers_of(module):
+                return True
+            children = {id(child): child for _, child in internals.children_of(module).items()}
+            modules += [child for key, child in children.items() if key not in seen]
+            seen.update(children)
+    return False
 
 
 def _compile(original: Callable[..., Any], output: Any, /, *args: Any, **kwargs: Any) -> Any:
-    inputs = _survey(output)
+    inputs = None if output.export else _survey(output)
     compiled = original(output, *args, **kwargs)
     if inputs is None:
         return compiled
 
-    @functools.wraps(compiled, updated=() if isinstance(compiled, Module) else ("__dict__",))
     def run(*values: Any) -> Any:
         if not state.waits:
             return compiled(*values)
@@ -74,8 +82,8 @@ def _save_models(inputs: _Inputs) -> None:
     while frame is not None and not _is_compiled_form(frame.f_code, inputs.function):
         frame = frame.f_back
     if frame is not None:
-        variables = frame.f_locals, frame.f_globals
-        buffers.save([internals.evaluate(model, *variables) for model in inputs.models], buffers.PROVISIONAL)
+        models = [internals.evaluate(model, frame.f_locals, frame.f_globals) for model in inputs.models]
+        buffers.save([model for model in models if model.training or torch.is_grad_enabled()], buffers.PROVISIONAL)
 
 
 def _is_compiled_form(code: CodeType, function: CodeType) -> bool:

@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.compile_fx import compile_fx
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 import safeops
 from tests.backends.torch.compiled.models import checks_in, graphs_and_breaks
@@ -112,6 +114,8 @@ def test_an_index_that_the_shapes_prove_costs_nothing_and_one_from_the_score_is_
     safeops.enable()
     bias = torch.rand(2, 127)
     assert attend(lambda s, b, h, q, k: s + bias[h, q - k + 63] + bias[b][(q - k).abs()] + IDS[k]) == []
+    narrow = IDS.int()
+    assert attend(lambda s, b, h, q, k: s + SHORT[(narrow[q] - narrow[k]).clamp(0, 39)]) == []
     assert not said()
     assert attend(lambda s, b, h, q, k: s + SHORT[s.long()]) == []
     assert ["depends on the score" in message for message in said()] == [True]
@@ -173,3 +177,42 @@ def test_while_a_fault_waits_neither_pass_visits_a_block(monkeypatch):
 def test_a_kernel_that_cannot_take_an_empty_mask_is_checked_at_once(options):
     safeops.enable(mode="defer")
     assert "index 63" in refusal(by_distance(SHORT), **options)
+
+
+def test_grouped_heads_a_captured_size_and_a_subgraph_are_checked(said, monkeypatch):
+    def attend(query, key, slopes):
+        def score(value, batch, head, row, column):
+            return value + slopes[head] * SHORT[column + SHORT.shape[0] - key.shape[2]]
+
+        return checkpoint(
+            lambda query: flex_attention(query, key, key, score, enable_gqa=True), query, use_reentrant=False
+        )
+
+    monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *_: None)  # no CPU backward
+    safeops.enable()
+    compiled = torch.compile(attend, backend=Launches().__call__, dynamic=True, fullgraph=True)
+    query, key = torch.rand(3, 4, 24, 16, requires_grad=True), torch.rand(3, 2, 24, 16)
+    compiled(query, key, torch.rand(4))
+    assert not said()
+    with pytest.raises(safeops.BadIndexError, match=r"index 2 at head\[2\]"):
+        compiled(query, key, torch.rand(2))
+
+
+def test_a_graph_of_atens_ops_is_checked():
+    graph = make_fx(lambda x, bias: (flex_attention(x, x, x, by_distance(bias)),))(X, torch.rand(64))
+    safeops.enable()
+    with pytest.raises(safeops.BadIndexError, match="index 63"):
+        Launches()(graph, [X, SHORT])(X, SHORT)
+
+
+def test_without_the_compiler_and_in_making_a_block_mask_the_lookups_are_checked():
+    def mask(batch, head, query, key):
+        return SHORT[key] > 0
+
+    safeops.enable()
+    with pytest.raises(safeops.BadIndexError):
+        flex_attention(X, X, X, by_distance(SHORT))
+    for make in (blocks, torch.compile(blocks, backend=Launches().__call__)):
+        with pytest.raises(safeops.BadIndexError, match="index 40") as caught:
+            make(mask)
+        assert caught.value.where.endswith(f"test_flex.py:{mask.__code__.co_firstlineno + 1}")
