@@ -1,9 +1,10 @@
-"""A threaded and an asyncio server on loopback, in `async`: each bad request is refused, and each good one answered."""
+"""Servers on the loopback address, in `async`: each bad request is refused, and each good one answered."""
 
 import asyncio
 import contextlib
 import json
 import random
+import re
 import socket
 import socketserver
 import threading
@@ -14,6 +15,7 @@ import pytest
 import torch
 
 import safeops
+from tests.process import ROOT
 
 ROWS, CLIENTS = 10, 6
 
@@ -104,3 +106,24 @@ def test_every_request_gets_its_own_answer(device, server):
     for answers, expected in conversations:
         assert answers == expected
     assert {key for answers, _ in conversations for answer in answers for key in answer} == {"refused", "total"}
+
+
+def sample(heading, device):
+    """Run the code under a heading of the serving page on this device, and return its variables."""
+    page = (ROOT / "docs" / "serving.md").read_text(encoding="utf-8")
+    code = re.search(rf"^#+ {heading}$.*?^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
+    code, count = re.subn(r"(?m)^device = .*", f"device = {str(device)!r}", code)
+    assert count == 1
+    exec(compile(code, "server.py", "exec"), variables := {})
+    return variables
+
+
+def test_the_server_in_the_docs_refuses_one_request_and_answers_the_rest(device):
+    answers = sample("Serve and evaluate", device)["answers"]
+    assert answers == [(200, {"score": 3.0}), (400, {"refused": 50, "at": [1]}), (200, {"score": 7.0})]
+
+
+def test_the_batch_in_the_docs_drops_each_bad_row_and_answers_the_rest(device):
+    answer_all = sample("Batches", device)["answer_all"]
+    assert answer_all([[-1, 0], [1, 2], [4, 50], [3, 4]]) == ["refused -1", 3.0, "refused 50", 7.0]
+    assert answer_all([[99, 0]]) == ["refused 99"]
