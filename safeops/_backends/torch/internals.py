@@ -234,8 +234,10 @@ def inductor_entries(module: Any) -> tuple[str, str | None]:
 
 
 def backend_name(backend: Any) -> str:
-    """torch names a backend that is an object by its `str`, which holds an address. This takes its class."""
+    """A server's goes by its package. Any other object goes by its class, where torch's name holds an address."""
     given = getattr(backend, "compiler_fn", backend)
+    if (package := str(getattr(given, "__module__", "")).partition(".")[0]) in ("vllm", "sglang"):
+        return package
     name = getattr(backend, "compiler_name", None) or getattr(given, "__name__", None)
     return type(given).__name__ if name is None or name == str(given) else str(name)
 

@@ -29,8 +29,7 @@ from safeops._core.runtime import anchors
 from safeops._core.runtime.state import state
 
 _Original = Callable[..., Any]
-_RUN_EACH_OP = ("eager", "aot_eager")
-_SERVERS = ("VllmBackend", "SGLangBackend")  # each runs a graph's pieces as they are, or gives them to Inductor
+_RUN_EACH_OP = ("eager", "aot_eager", "sglang")  # SGLang does so whenever it does not call Inductor
 
 graph_passes: list[Callable[[GraphModule], None]] = []
 """Each may add calls of our two ops to a graph or a subgraph, before those get their lines and the key is made."""
@@ -164,7 +163,7 @@ def _other_backend(original: _Original, backend: Any, /, *args: Any, **kwargs: A
 def takes_our_ops(policy: Policy) -> bool:
     """Whether the compiler of the graph being traced is known to run them. torchair, for one, converts each node."""
     name = internals.tracing_for()
-    is_known = name.startswith(("inductor", *_RUN_EACH_OP, *_SERVERS))
+    is_known = name.startswith(("inductor", "vllm", *_RUN_EACH_OP))
     if not is_known and policy.mode.guards:
         text = f"safeops: its decorators check nothing inside code that {name!r} compiles. Put them around the call."
         console.notice(("decorators", name), text)

@@ -27,17 +27,24 @@ LINE = f"test_other_compilers.py:{look.__code__.co_firstlineno + 1}"
 
 
 class VllmBackend:
+    __module__ = "vllm.compilation.backends"
+
     def __call__(self, graph, inputs):
         return standalone_compile(graph, inputs, dynamic_shapes="from_tracing_context")
 
 
-class SGLangBackend:
-    def __call__(self, graph, inputs):
+def sglang_backend(compiler="inductor"):
+    def backend_factory(graph, inputs):
+        if compiler == "eager":
+            return graph
         with torch._functorch.config.patch(enable_autograd_cache=False):
             return compile_fx(copy.deepcopy(graph), inputs, compile_fx_inner, {"fx_graph_cache": True})
 
+    backend_factory.__module__ = "sglang.srt.compilation.compile"
+    return backend_factory
 
-@pytest.mark.parametrize("backend", [VllmBackend, SGLangBackend])
+
+@pytest.mark.parametrize("backend", [VllmBackend, sglang_backend])
 def test_a_servers_backend_gets_the_checks_and_the_log_has_nothing_to_say(said, backend):
     safeops.enable()
     compiled = torch.compile(look, backend=backend(), fullgraph=True)
@@ -51,9 +58,10 @@ def test_a_servers_backend_gets_the_checks_and_the_log_has_nothing_to_say(said, 
         compiled(TABLE, BAD)
 
 
-def test_a_decorator_inside_the_code_that_a_server_compiles_is_checked():
+@pytest.mark.parametrize("backend", [VllmBackend(), sglang_backend(), sglang_backend("eager")])
+def test_a_decorator_inside_the_code_that_a_server_compiles_is_checked(backend):
     total = safeops.safe_loss(lambda values: values.sum())
-    compiled = torch.compile(lambda values: total(values), backend=VllmBackend(), fullgraph=True)
+    compiled = torch.compile(lambda values: total(values), backend=backend, fullgraph=True)
     with pytest.raises(safeops.BadValueError, match="NaN"):
         compiled(torch.tensor([1, torch.nan]))
 
