@@ -638,7 +638,8 @@ def storage_address(tensor: Tensor) -> int:
 # For the ops and kernels that users declare.
 
 TRITON_LAUNCH = "triton_kernel_wrapper_mutation"  # the name of a launch in a compiler's graph, since 2.2
-FunctionContext = _C._FunctionBase  # of the first argument of an `autograd.Function`'s forward, in every release
+FUNCTION_CALL = "autograd_function_apply"  # and of an `autograd.Function`, whose forward is its first argument
+TRACED_FUNCTION = "AutogradFunctionApplyVariable"  # the compiler's class that traces such a function, since 2.3
 
 
 def overloads_of(target: Any) -> list[Any]:
@@ -654,3 +655,15 @@ def triton_launch(node: Any) -> tuple[Any, dict[str, Any]]:
     """The kernel that a `TRITON_LAUNCH` node launches, and the arguments that the node does not hold itself."""
     table = torch._higher_order_ops.triton_kernel_wrap.kernel_side_table
     return table.get_kernel(node.kwargs["kernel_idx"]), table.get_constant_args(node.kwargs["constant_args_idx"])
+
+
+def triton_kernels_in(op: Any) -> list[Any]:
+    """Those that a `torch.library.triton_op` launches. Since 2.9."""
+    return list(_find("_library.triton.get_triton_kernels_for_op", lambda name: ())(op.name()))
+
+
+def trace_like(function: Any, model: Any) -> None:
+    """The compiler lists some of torch's functions by name, and so takes a wrapper for the function. Since 2.3."""
+    rules = torch._dynamo.trace_rules.get_torch_obj_rule_map()
+    if model in rules:
+        rules.setdefault(function, rules[model])

@@ -88,7 +88,7 @@ class Compiled:
 
 
 @dataclass(frozen=True)
-class Library:
+class KnownLibrary:
     name: str
     folders: Sequence[str]
     hint: str | None = None
@@ -120,8 +120,8 @@ def compiled_code() -> list[Compiled]:
 
 
 @functools.cache
-def known_libraries() -> list[Library]:
-    return [Library(**row) for row in _tables()["library"]]
+def known_libraries() -> list[KnownLibrary]:
+    return [KnownLibrary(**row) for row in _tables()["library"]]
 
 
 def causes() -> list[Cause]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from safeops._doctor.logs.faults import Library, known_libraries
+from safeops._doctor.logs.faults import KnownLibrary, known_libraries
 
 PYTHON, GENERATED, TRITON = "Python", "generated code", "Triton"
 FRAMEWORKS = ("torch", "torch_npu", "paddle", "mindspore")
@@ -45,7 +45,7 @@ def is_installed(path: str) -> bool:
     return of_python(path) in PLUMBING or bool(_INSTALLED.search(_slashed(path)))
 
 
-def listed(name: str | None) -> Library | None:
+def listed(name: str | None) -> KnownLibrary | None:
     """The table's row for a library's name, its folder or its compiled module."""
     plain = re.sub(r"-(v?\d.*|main|master|src)$", "", (name or "").lower()).replace("-", "_")
     return next((row for row in known_libraries() if name == row.name or plain in row.folders), None)

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
-from safeops._backends.torch.training import layers, loader, optimizer, scaler, statistics
+from safeops._backends.torch.training import compiled, layers, loader, optimizer, scaler, statistics
 from safeops._backends.torch.training.skip import buffers, carried, phase
 from safeops._backends.torch.training.steps import STEPS
 from safeops._core import patching
@@ -102,3 +102,4 @@ def install() -> None:
         STEPS.follow_policy()
     with attempt("torch", ["DataLoader"]):
         loader.install()
+    compiled.install()
