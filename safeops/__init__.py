@@ -1,6 +1,7 @@
 """Precise errors and safe fallbacks for fragile accelerator ops, in PyTorch, MindSpore and Paddle.
 
-`import safeops.auto` guards the whole process. `guard` and `safe_loss` guard one function.
+`import safeops.auto` guards the whole process. `guard` and `safe_loss` guard one function, and `checked`
+declares what is valid input for a function, op or kernel of your own.
 
 PYTEST_DONT_REWRITE: pytest would otherwise warn that its plug-in's package is imported already, under `safeops run`.
 """
@@ -8,7 +9,7 @@ PYTEST_DONT_REWRITE: pytest would otherwise warn that its plug-in's package is i
 import importlib as _importlib
 import typing as _typing
 
-from safeops import _ops  # noqa: F401 - it fills the catalog of ops
+from safeops import _ops, checks  # noqa: F401 - the first fills the catalog of ops
 from safeops._core.errors import (
     BadIndexError,
     BadInputError,
@@ -20,6 +21,8 @@ from safeops._core.errors import (
     ScheduleError,
 )
 from safeops._decorators import guard, safe_loss
+from safeops._decorators import libraries as _libraries  # noqa: F401 - it applies the checks in patch files
+from safeops._decorators.declaring import checked
 from safeops._process import check, disable, enable, events, step_was_dropped
 from safeops._scanning import scan, without
 
@@ -35,6 +38,7 @@ __all__ = [
     "SafeOpsWarning",
     "ScheduleError",
     "check",
+    "checked",
     "disable",
     "enable",
     "events",

@@ -16,7 +16,7 @@ import importlib
 import sys
 import threading
 from types import ModuleType
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from safeops._core.backend import Backend, NumpyBackend
 from safeops._core.catalog import FRAMEWORKS, OPS
@@ -47,6 +47,7 @@ _NUMPY = NumpyBackend()
 _adapters: dict[str, Backend] = {}
 _packages: dict[str, ModuleType] = {}
 _policies: list[Policy] = []
+_waiting: dict[str, list[Callable[[], None]]] = {}
 _lock = threading.RLock()
 _watching = False
 
@@ -89,6 +90,8 @@ def _on_import(module: ModuleType) -> None:
                 _prepare(_packages[framework], policy)
             except ConfigError as error:
                 warn(str(error))
+        for callback in _waiting.pop(framework, ()):
+            callback()
 
 
 def _on_unguarded_import(module: ModuleType) -> None:
@@ -103,9 +106,22 @@ def _adapter(framework: str) -> Backend:
     return _adapters[framework]
 
 
+def when_installed(framework: str, callback: Callable[[], None]) -> None:
+    """Call it now if the framework is patched, and otherwise as soon as it is."""
+    with _lock:
+        if framework not in _packages:
+            _waiting.setdefault(framework, []).append(callback)
+            return
+    callback()
+
+
+def loaded() -> list[Backend]:
+    """Those of the frameworks that are imported, whether or not safeops is on."""
+    return [_adapter(name) for name in FRAMEWORKS if hasattr(sys.modules.get(name), "Tensor")]
+
+
 def inner_layer(layer: object) -> object | None:
-    loaded = (_adapter(name) for name in FRAMEWORKS if hasattr(sys.modules.get(name), "Tensor"))
-    return next((inner for adapter in loaded if (inner := adapter.inner_layer(layer)) is not None), None)
+    return next((inner for adapter in loaded() if (inner := adapter.inner_layer(layer)) is not None), None)
 
 
 def backend_of(value: object) -> Backend | None:

@@ -15,6 +15,11 @@ FRAMEWORKS = ("torch", "mindspore", "paddle")
 OPS: dict[str, Description] = {}
 """Every op by its name. Importing safeops fills it from `safeops._ops`."""
 
+DECLARED: dict[str, Description] = {}
+"""The functions, kernels and ops with checks from `safeops.checked` or a patch file, by name."""
+PATCH_OF: dict[str, str] = {}
+"""For each of those that a patch file declared, the name of that patch."""
+
 NATIVE = "native checks"
 READS = "host reads"
 COMPILED = "compiled"  # code and captured graphs; `disable` takes this name too
@@ -34,15 +39,29 @@ def describe(name: str, *checks: RoleCheck, **fields: Any) -> None:
     OPS[name] = Description(name, checks, **fields)
 
 
+def declare(described: Description, patch: str | None) -> None:
+    """Add a user's op. Two of one name, as from two modules, share their settings."""
+    earlier = DECLARED.get(described.name, described)
+    DECLARED[described.name] = described._replace(aliases=tuple(dict.fromkeys(earlier.aliases + described.aliases)))
+    if patch is None:
+        PATCH_OF.pop(described.name, None)
+    else:
+        PATCH_OF[described.name] = patch
+
+
+def declared_names() -> set[str]:
+    """Every name by which a setting can reach one of those."""
+    return {name for described in list(DECLARED.values()) for name in described.aliases}
+
+
 def description(name: str) -> Description:
     """A blank one for a name that only errors and remedies use, such as `safe_loss` or `aten::cumsum`."""
-    return OPS.get(name) or Description(name)
+    return OPS.get(name) or DECLARED.get(name) or Description(name)
 
 
 def names_of(op: str) -> tuple[str, ...]:
     """Every name by which a setting can reach `op`."""
-    family = description(op).family
-    return (op, family) if family else (op,)
+    return (op, *filter(None, [description(op).family]), *(DECLARED[op].aliases if op in DECLARED else ()))
 
 
 def suggestion(word: str, allowed: Iterable[str]) -> str:

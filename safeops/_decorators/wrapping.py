@@ -38,6 +38,14 @@ def wrap(target: Any, decorator: Decorator) -> Any:
     return _Wrapped(target, decorator)
 
 
+def worker(target: Any) -> Any:
+    """The function that `wrap` would decorate."""
+    if isinstance(target, (staticmethod, classmethod)):
+        return target.__func__
+    names = () if inspect.isroutine(target) else _LAYER_METHODS + ("__call__",) * inspect.isclass(target)
+    return next((getattr(target, name) for name in names if callable(getattr(target, name, None))), target)
+
+
 def wrap_method(method: Any, decorator: Decorator) -> Any:
     return wrap(method, decorator) if isinstance(method, (staticmethod, classmethod)) else decorator(method)
 

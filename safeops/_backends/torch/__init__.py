@@ -10,10 +10,12 @@ from safeops._core.runtime.state import state
 
 def install() -> None:
     from safeops._backends.torch import bindings, tracing
-    from safeops._backends.torch.intercept import compiler, decorators, graphs
+    from safeops._backends.torch.intercept import compiler, declared, declared_graphs, decorators, graphs
     from safeops._backends.torch.training import hooks, schedule
 
     bindings.install()
+    declared.install()
+    declared_graphs.install()
     hooks.install()
     schedule.install()
     with attempt("torch", [catalog.COMPILED]):

@@ -43,6 +43,8 @@ class Description(NamedTuple):
     """How many of the results are compared. The rest are notes for the gradient, in each device's own format."""
     family: str | None = None
     """Another op, whose name in a setting or a patch file covers this one too."""
+    aliases: tuple[str, ...] = ()
+    """For an op that a user declared: the names, in lower case, by which a setting reaches it."""
     only_in_loss: bool = False
     """Its checks apply inside `safe_loss` alone."""
     samples: Mapping[str, Callable[[Any], Any]] = {}

@@ -30,12 +30,19 @@ _BY_KIND = {
     "finite_point": "The gradient cannot reflect this point. Look for a division by 0, or a diverged model.",
     "assertion": "The code at this line made the check itself, so look at how it computes the condition.",
 }
+_DECLARED_OFFSETS = {
+    "offset": "An offset is a position in the packed data. Were these made for another batch, or before truncation?",
+    "first_offset": "Offsets start at 0. Put a 0 in front of the cumulative lengths, or subtract the first offset.",
+    "offset_step": "Offsets never fall. Lengths need a cumulative sum first, and padding must repeat the last offset.",
+}
 
 
 def hint(op: str, violation: Violation, module: str | None) -> str:
     kind, value = violation.rule.kind, violation.value
     if (op, kind) == ("scan", "loss"):
         return ""  # nothing is known of its inputs
+    if kind in _DECLARED_OFFSETS and op not in catalog.OPS:
+        return _DECLARED_OFFSETS[kind]
     if kind in _BY_KIND:
         return _BY_KIND[kind]
     if kind == "weight":
@@ -44,6 +51,8 @@ def hint(op: str, violation: Violation, module: str | None) -> str:
         return "Logits overflow easily in half precision; scale them and take the softmax in float32."
     if math.isnan(value):
         return _DIVERGED
+    if kind == "within":
+        return f"This is the range that was declared for {violation.rule.argument}. Look at what produced the value."
     own = catalog.description(op).hint
     text = own(violation) if callable(own) else own
     if text:

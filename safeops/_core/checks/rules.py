@@ -41,6 +41,7 @@ KINDS = {
     "offset_step": Kind("step", "[)", False, 0, "makes the offsets fall"),
     "mask_count": Kind("count", "[]", False, 0, "the mask selects {value} elements, but the source holds {high}"),
     "probability": Kind("value", "[]", False, 0.5),
+    "within": Kind("value", "[]", False, 0),
     "weight": Kind("value", "[)", False, 1, "is not finite and >= 0"),
     "row_total": Kind("total", "(]", False, 1, "leaves nothing to draw"),
     "loss_input": Kind("value", "[]", False, None, "is not a number"),

@@ -1,4 +1,4 @@
-"""Patch files: one TOML file per known device defect, saying where a remedy is needed."""
+"""Patch files. Each says where a device's defect needs a remedy, or what is valid input for a library's kernels."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from safeops._core import catalog, toml
 from safeops._core.errors import ConfigError
+from safeops._core.policy import declarations
 from safeops._core.terminal import inert
 
 if TYPE_CHECKING:
     from packaging.markers import Marker
     from packaging.requirements import Requirement
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 64 * 1024
 AI_CPU = "ai-cpu"
 _REMEDIES = ("rewrite", "cpu", "hold")
@@ -34,8 +35,11 @@ _KEYS = {
     "when": f'"{AI_CPU}", for torch\'s index_put on npu',
     "symptoms": "a list of texts that a log shows",
     "sources": "a list of links",
-    "format": f"the number {FORMAT}",
+    "format": f"the number 1, or {FORMAT} for a file with declarations",
+    "declare": "tables that each begin with [[declare]]",
 }
+_FOR_CHECKS = ("summary", "framework", "declare", "requires", "sources", "format")
+"""The keys of a file with declarations, of which the first three are required."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,14 @@ class Patch:
     def unmet(self) -> str | None:
         """The first entry of `requires` that this installation fails, with what it has instead."""
         return next(filter(None, map(_unmet, self.requires)), None)
+
+
+@dataclass(frozen=True)
+class ChecksPatch(Patch):
+    """It asks for no remedy on any device. Its `ops` are the names of what it declares."""
+
+    targets: tuple[declarations.Target, ...] = ()
+    is_built_in: bool = False
 
 
 def load(paths: Iterable[str] = ()) -> tuple[Patch, ...]:
@@ -97,6 +109,15 @@ def read(path: Path, trusted: bool = False) -> Patch:
 def _patch(path: Path, trusted: bool) -> Patch:
     table = _Table(path, _parse(path, trusted))
     framework = catalog.choice(table.text("framework"), catalog.FRAMEWORKS, table.source("framework"))
+    name = inert("-".join(path.stem.lower().split()))
+    for requirement in () if trusted else table.texts("requires"):
+        if _requirement(requirement) is None:
+            raise table.wrong("requires", f"cannot read {requirement!r}")
+    if "declare" in table.values:
+        targets = declarations.read(table.values["declare"], name, framework, table.source("declare"))
+        ops = tuple(dict.fromkeys(str(target.declaration.name) for target in targets))
+        common = (name, path, table.text("summary"), framework, ops, (), "check", table.texts("requires"))
+        return ChecksPatch(*common, (), table.texts("sources"), targets=targets, is_built_in=trusted)
     remedy = catalog.choice(table.text("remedy"), _REMEDIES, table.source("remedy"))
     ops = tuple(catalog.op_name(op, table.source("ops")) for op in table.texts("ops"))
     for op in ops:
@@ -107,9 +128,6 @@ def _patch(path: Path, trusted: bool) -> Patch:
             raise ConfigError(
                 f"{table.source('remedy')}: {framework}'s {op} has no {remedy}. Allowed: {', '.join(allowed)}."
             )
-    for requirement in () if trusted else table.texts("requires"):
-        if _requirement(requirement) is None:
-            raise table.wrong("requires", f"cannot read {requirement!r}")
     devices = tuple(inert(catalog.device_type(name)) for name in table.texts("devices"))
     when = table.text("when") if "when" in table.values else None
     if when is not None and (when, framework, {*ops}, {*devices}) != (AI_CPU, "torch", {"index_put"}, {"npu"}):
@@ -117,7 +135,7 @@ def _patch(path: Path, trusted: bool) -> Patch:
     if remedy == "hold" and table.texts("chips"):
         raise ConfigError(f"{table.source('chips')}: a schedule ends alike on every chip, so hold takes no chips.")
     return Patch(
-        name=inert("-".join(path.stem.lower().split())),
+        name=name,
         path=path,
         summary=table.text("summary"),
         framework=framework,
@@ -169,14 +187,22 @@ class _Table:
     def __init__(self, path: Path, values: dict[str, Any]) -> None:
         self.path, self.values = path, values
         version = values.get("format", FORMAT)
-        if type(version) is not int or version != FORMAT:
-            advice = "; a newer format needs a newer safeops" if type(version) is int else ""
+        if type(version) is not int or not 1 <= version <= FORMAT:
+            advice = "; a newer format needs a newer safeops" if type(version) is int and version > FORMAT else ""
             raise self.wrong("format", f"got {version!r}{advice}")
         for key in values:
             if key not in _KEYS:
                 near = catalog.suggestion(key.lower(), _KEYS)
                 raise ConfigError(f"{path}: unknown key {key!r}.{near} Allowed: {', '.join(_KEYS)}.")
-        for key in _REQUIRED:
+        declares = "declare" in values
+        if declares and version == 1:
+            raise self.wrong("format", "got 1, which has no declarations")
+        for key in values if declares else ():
+            if key not in _FOR_CHECKS:
+                raise ConfigError(
+                    f"{self.source(key)} is for a remedy. Keep remedies and declarations in separate files."
+                )
+        for key in _FOR_CHECKS[:3] if declares else _REQUIRED:
             if not values.get(key):
                 raise self.wrong(key, "missing or empty")
 

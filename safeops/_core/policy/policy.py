@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import difflib
+import os
 from collections.abc import Collection, Sequence
 from typing import Callable, NamedTuple
 
 from safeops._core import catalog
+from safeops._core.errors import ConfigError
 from safeops._core.policy import chips, devices, patches
 from safeops._core.runtime.modes import MODES
 from safeops._core.settings import Settings
@@ -29,11 +32,9 @@ class Policy:
         self.stops_steps = self.mode.waits or self.reads_gradients
         """Whether each optimizer step must first be admitted."""
         self.patches = patches.load(settings.patches) if self.mode.guards else ()
-        if self.mode.guards:
-            allowed = (*catalog.OPS, catalog.COMPILED, *(patch.name for patch in self.patches))
-            for name in settings.disable:
-                if "::" not in name:
-                    catalog.choice(name, allowed, "disable (SAFEOPS_DISABLE)")
+        self._patch_names = {patch.name for patch in self.patches}
+        self.awaited = self._unknown_names() if self.mode.guards else []
+        """The names in `disable` that may yet be declared."""
         self.outlasts_scope = bool(settings.fallback or settings.patches or settings.report or settings.dump) or (
             self.mode.votes or self.mode.watches
         )
@@ -41,6 +42,27 @@ class Policy:
         self.is_passing = False
         """It is a scope's with a report or dump of its own, and is forgotten once nothing refers to it."""
         self.lasting_settings = dataclasses.replace(settings, report=None, dump=None)
+
+    def _unknown_names(self) -> list[str]:
+        """The variable is read before the program's own code is, so it may name what `safeops.checked` will declare.
+
+        A name that looks like a slip for a known one is refused, unless it has its module in front.
+        """
+        in_patches = (
+            op.lower() for patch in self.patches if isinstance(patch, patches.ChecksPatch) for op in patch.ops
+        )
+        allowed = (*catalog.OPS, catalog.COMPILED, *sorted(self._patch_names), *in_patches, *catalog.declared_names())
+        unknown = sorted(name for name in self.settings.disable.difference(allowed) if "::" not in name)
+        variable = os.environ.get("SAFEOPS_DISABLE", "").lower()
+        for name in unknown:
+            nearest = difflib.get_close_matches(name, allowed, n=1, cutoff=0.8)
+            is_slip = nearest and abs(len(nearest[0]) - len(name)) < 2
+            if "." not in name and (is_slip or name not in variable):
+                try:
+                    catalog.choice(name, dict.fromkeys(allowed), "disable (SAFEOPS_DISABLE)")
+                except ConfigError as error:
+                    raise ConfigError(f"{error} For a function that is declared later, write MODULE.{name}.") from None
+        return unknown
 
     def lasting(self) -> Policy:
         """The same, without the places for evidence."""
@@ -59,7 +81,10 @@ class Policy:
         return device in chosen if chosen else device not in catalog.UNREADABLE_DEVICES
 
     def disables(self, names: Collection[str]) -> bool:
-        return not self.mode.guards or not self.settings.disable.isdisjoint(names)
+        """What a patch declared stays in place for the whole process, but applies only where that patch does."""
+        sources = {catalog.PATCH_OF[name] for name in names if name in catalog.PATCH_OF}
+        is_named = not self.settings.disable.isdisjoint((*names, *sources))
+        return not self.mode.guards or is_named or not sources <= self._patch_names
 
     def remedy(
         self, framework: str, names: Collection[str], device: str, find_chips: Callable[[], Sequence[str]] = tuple
@@ -80,13 +105,14 @@ class Policy:
         return None
 
     def why_skipped(self, patch: patches.Patch) -> str | None:
-        if self.disables([patch.name]) or all(self.disables(catalog.names_of(op)) for op in patch.ops):
+        if self.disables([patch.name]) or all(self.disables((op.lower(), *catalog.names_of(op))) for op in patch.ops):
             return "turned off by SAFEOPS_DISABLE"
-        if not any(map(self.guards_device, patch.devices)):
+        if patch.devices and not any(map(self.guards_device, patch.devices)):
             return f"SAFEOPS_DEVICES leaves out {', '.join(patch.devices)}"
         return patch.unmet
 
     def remedied_ops(self, framework: str) -> set[str]:
         """Every op for which a setting or a patch asks for a remedy, on any device."""
-        active = (patch for patch in self.patches if patch.framework == framework and not self.why_skipped(patch))
+        remedies = (patch for patch in self.patches if patch.framework == framework and patch.devices)
+        active = (patch for patch in remedies if not self.why_skipped(patch))
         return {*self.settings.fallback, *(op for patch in active for op in patch.ops)}

@@ -1,4 +1,4 @@
-"""What `guard` and `safe_loss` leave on a wrapper, for a backend whose compiler reads source and never calls it."""
+"""What the decorators leave on a wrapper, for a backend whose compiler reads source and never calls it."""
 
 from __future__ import annotations
 
@@ -6,10 +6,19 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, Callable
 
+from safeops._core import catalog
+from safeops._core.checks.guards import Guard
+from safeops._core.evidence import console
 from safeops._core.policy.policy import Policy
+from safeops._core.runtime.declared import Arguments, Declared
 from safeops._core.runtime.loss import LossSpec
+from safeops._core.runtime.state import state
 
 _ATTRIBUTE = "_safeops_decoration"
+DECLARED_ATTRIBUTE = "_safeops_declared"
+
+graph_screens: dict[str, Callable[[Guard, tuple[Any, ...], dict[str, Any]], Arguments]] = {}
+"""By framework: puts a declared function's checks into the graph being recorded, and gives the arguments to use."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,3 +39,18 @@ def find(function: Any) -> Decoration | None:
     marked = inspect.unwrap(function, stop=lambda wrapper: hasattr(wrapper, _ATTRIBUTE))
     found = getattr(marked, _ATTRIBUTE, None)
     return found if isinstance(found, Decoration) else None
+
+
+def declared(function: Any) -> Declared | None:
+    """The outermost declaration of `safeops.checked` or of a patch file, even under other libraries' wrappers."""
+    marked = inspect.unwrap(function, stop=lambda wrapper: hasattr(wrapper, DECLARED_ATTRIBUTE))
+    found = getattr(marked, DECLARED_ATTRIBUTE, None)
+    return found if isinstance(found, Declared) else None
+
+
+def say_unchecked(guard: Guard, reason: str) -> None:
+    """Say once that a declared function is not checked in compiled code."""
+    scope = state.current()
+    if scope is not None and scope.checks and not scope.policy.disables([*guard.names, catalog.COMPILED]):
+        text = f"safeops: the checks declared on {guard.op} are not made, because {reason}."
+        console.notice(("declared", guard.op, reason), text)

@@ -24,7 +24,7 @@ _MARKS = "safeops_marks"
 
 class DynamoTracer:
     def enter(self, options: str) -> bool:
-        if not internals.is_dynamo_tracing() or not _is_wanted(options):
+        if not internals.is_dynamo_tracing() or not is_wanted(options):
             return False
         internals.at_compile_time()(_note_start)
         return True
@@ -62,7 +62,7 @@ def _replaced(inputs: Any, old: Tensor, new: Tensor) -> Any:
 
 
 @internals.constant
-def _is_wanted(options: str) -> bool:
+def is_wanted(options: str) -> bool:
     if internals.is_exporting():  # asked here, since in traced code torch 2.11 always says yes
         return False
     policy = scopes.policy_for(settings.parse_options(json.loads(options)))

@@ -39,7 +39,7 @@ from safeops._core.runtime.state import state
 Onward = Callable[[Any, Any], Launcher]
 """From an op and the keys of a call to what torch would have run."""
 
-_AUTOGRAD_DEVICES = ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1")
+AUTOGRAD_DEVICES = ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1")
 # What stands in for a device's own kernel, in the dispatcher's order of preference.
 _ALIASES = (
     "CompositeExplicitAutogradNonFunctional",
@@ -91,7 +91,7 @@ class Kernels:
         op, keys = overloads("one_hot")[0], KeySet(Key.AutogradCPU)
         internals.require_kernels(op)
         self._probe(op, keys)
-        for onward in (self._below_backend_select, self._below_autograd, self._vendors_kernel):
+        for onward in (self._below_backend_select, self.below_autograd, self._vendors_kernel):
             onward(op, keys)
         is_plain(keys)
 
@@ -125,14 +125,14 @@ class Kernels:
             onward = self._with_numbers(op) if "::" in guard.op else self._below_backend_select
             self._add(library, op, "BackendSelect", guard, onward)
         if has_kernel(op, "CompositeImplicitAutograd"):
-            self._add_above_autograd(library, op, guard, self._below_autograd)
+            self._add_above_autograd(library, op, guard, self.below_autograd)
         elif guard.op == "masked_scatter" and has_kernel(op, "Autograd") and not overloads("masked_scatter_backward"):
             # Before torch 2.2 its gradient is no op that we could guard, so autograd must save the harmless mask.
             self._add_above_autograd(library, op, guard, _autograd)
         return guard
 
     def _add_above_autograd(self, library: Any, op: Any, guard: Guard, onward: Onward) -> None:
-        for device in _AUTOGRAD_DEVICES:
+        for device in AUTOGRAD_DEVICES:
             if hasattr(Key, f"Autograd{device}") and not has_kernel(op, f"Autograd{device}"):
                 self._add(library, op, f"Autograd{device}", guard, onward)
 
@@ -186,9 +186,9 @@ class Kernels:
     def _vendors_kernel(self, op: Any, keys: Any) -> Launcher:
         return _redispatch(op, keys, Key.AutogradOther)
 
-    def _below_autograd(self, op: Any, keys: Any) -> Launcher:
+    def below_autograd(self, op: Any, keys: Any) -> Launcher:
         device = keys.highestPriorityTypeId().name.removeprefix("Autograd")
-        if device in _AUTOGRAD_DEVICES and has_kernel(op, device):  # a vendor's own kernel replaces the decomposition
+        if device in AUTOGRAD_DEVICES and has_kernel(op, device):  # a vendor's own kernel replaces the decomposition
             return _autograd(op, keys) if has_kernel(op, "Autograd") else self._vendors_kernel(op, keys)
         return decomposition(op)
 

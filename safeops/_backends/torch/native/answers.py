@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND, ENGINE_MODULES
-from safeops._backends.torch.intercept import checked, dispatcher
+from safeops._backends.torch.intercept import checked, declared, dispatcher
 from safeops._backends.torch.native.library import MOST_CHECKS, NONE, PARTS, Action, CCheck, CRange, CRoute
 from safeops._backends.torch.native.records import RECORDS
 from safeops._core.checks.declarations import FIXED_RANGES, Check, Checks, Measure
 from safeops._core.checks.guards import Guard
 from safeops._core.checks.messages import Site
+from safeops._core.checks.parameters import ParameterCheck, ParameterChecks
 from safeops._core.checks.rules import KINDS, Rule
 from safeops._core.policy.policy import Policy
 from safeops._core.runtime import checkpoints, location, nesting, pipeline, screening
@@ -27,6 +28,10 @@ from safeops._core.runtime.sites import SiteRow
 from safeops._core.runtime.state import Scope, innermost, state
 
 _OURS, _ENGINE, _COMPILED = 4, 8, 16
+_PARAMETER = 7  # the `Measure` in declarations.h for a check that a user declared
+
+declared_guards: dict[str, Guard] = {}
+"""Those of declared functions and Triton kernels, by the text that stands for each in `safeops::screened`."""
 
 
 class _Kind(NamedTuple):
@@ -74,7 +79,7 @@ def ledger(hook: bool) -> Ledger | None:
 
 @internals.hidden_from_compiler
 def guard(text: str) -> Guard | None:
-    return checked.plain_guards.get(text)
+    return declared_guards.get(text) or checked.plain_guards.get(text)
 
 
 @internals.hidden_from_compiler
@@ -104,6 +109,8 @@ def route(guard: Guard, number: int) -> bytes:
 
 def _plan_route(scope: Scope, guard: Guard, kind: _Kind) -> CRoute:
     policy = scope.policy
+    if kind.late:  # the graph has replaced a declared op's bad arguments already, for its backward pass too
+        guard = next((each.usual for each in declared.OPS.values() if each.if_saved is guard), guard)
     plan = kind.plan(policy, guard)
     if policy.settings.native == "off" or plan.remedy is not None or guard.stricter:
         return CRoute(Action.TO_PYTHON)
@@ -136,7 +143,37 @@ def _plan_route(scope: Scope, guard: Guard, kind: _Kind) -> CRoute:
     if isinstance(guard.checks, Checks) and len(checks) <= MOST_CHECKS and all(map(_is_known_to_the_gate, checks)):
         route.warns, route.count = all(KINDS[check.kind].warns for check in checks), len(checks)
         route.checks[: len(checks)] = [_declared(guard.checks, check) for check in checks]
+    if isinstance(guard.checks, ParameterChecks):
+        _plan_declared(route, guard.checks)
     return route
+
+
+def _plan_declared(route: CRoute, signature: ParameterChecks) -> None:
+    checks = signature.checks
+    if route.action in (Action.DEFER, Action.VOTE) and all(check.at_once for check in checks):
+        route.action = Action.CHECK
+    if route.action == Action.DISARM:  # no built-in gradient calls a declared op, so nothing has checked this call
+        route.action = Action.TO_PYTHON
+    fits = len(checks) <= MOST_CHECKS and len(signature.stacked) < 63
+    if fits and not any(check.lengths or check.first_dim or len(check.ignore) > 1 for check in checks):
+        route.count = len(checks)
+        route.checks[: len(checks)] = [_of_parameter(signature.stacked, check) for check in checks]
+
+
+def _of_parameter(stacked: tuple[str, ...], check: ParameterCheck) -> CCheck:
+    def at(parameter: object) -> int:
+        return stacked.index(parameter) if isinstance(parameter, str) else NONE
+
+    size = check.into if isinstance(check.into, int) else math.inf
+    low, high = check.limits if check.kind == "within" else (0, size)
+    constants = tuple(value for value in check.ignore if isinstance(value, int))
+    limits = CRange.of(Rule(check.kind, check.argument, low, high, constants))
+    limits.from_zero = check.kind == "offset" and not check.any_start
+    dim = check.dim if isinstance(check.dim, int) else 0
+    places = (at(check.into), dim, at(check.dim), at(next(iter(check.ignore), None)), NONE)
+    conditions = (sum({1 << at(name) for name in check.unless}), NONE if check.ndim is None else check.ndim)
+    traits = (check.negative, check.kind == "offset", True, True, check.at_once, *conditions)
+    return CCheck(at(check.argument), 0 if check.kind == "within" else _PARAMETER, *places, *traits, limits)
 
 
 def _is_known_to_the_gate(check: Check) -> bool:
@@ -169,13 +206,13 @@ def _declared(checks: Checks, check: Check) -> CCheck:
     limits.first_column, limits.from_zero = check.column is not None, not check.any_start
     places = (at(of), dim if isinstance(dim, int) else 0, at(dim), at(check.ignore), at(check.rows))
     traits = (bool(check.negative), check.kind == "offset", KINDS[check.kind].harmless is not None)
-    return CCheck(at(check.argument), measure, *places, *traits, limits)
+    return CCheck(at(check.argument), measure, *places, *traits, range=limits)
 
 
 def _at_point(rule: Rule) -> CCheck:
     """The arguments are those of `safeops::checked`."""
     places = (checked.HIGH, 0, NONE, NONE, NONE)
-    return CCheck(0, Measure.NUMBER, *places, rule.low < 0, False, True, CRange.of(rule))
+    return CCheck(0, Measure.NUMBER, *places, rule.low < 0, False, True, range=CRange.of(rule))
 
 
 @internals.hidden_from_compiler
@@ -196,6 +233,11 @@ def site(guard: Guard, number: int, sized: bool, *bound: int) -> int:
 def _rule(checks: Any, sized: bool, *bound: int) -> Rule:
     position, part, slot, dim, ignored = bound
     check = checks.checks[position]
+    if isinstance(check, ParameterCheck):
+        low, high = check.limits if check.kind == "within" else (0, 0 if sized else math.inf)
+        along = dim if check.kind == "index" and dim != NONE else None
+        kind = PARTS[part] if part else check.kind
+        return Rule(kind, check.argument, low, high, (ignored,) * len(check.ignore), along)
     return Rule(
         PARTS[part] if part else check.kind,
         check.argument if slot == NONE else f"indices[{slot}]",

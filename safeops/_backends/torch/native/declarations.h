@@ -9,13 +9,15 @@
 
 namespace safeops {
 
-enum Measure { FIXED, ALONG, ELEMENTS, CLASSES, NUMBER, SUBSCRIPT };
+enum Measure { FIXED, ALONG, ELEMENTS, CLASSES, NUMBER, SUBSCRIPT, PARAMETER = 7 };
 constexpr i64 NONE = -1;
 
 // Arguments are named by their position, or are NONE.
 struct Check {
   i64 argument, measure, of, dim, dim_at, ignore_at, rows_at, negative, offsets, replaces;
-  Range range;  // its ends count only if the measure is FIXED
+  // For a check that a user declared. `unless` has a bit for each argument that must be None.
+  i64 is_declared, at_once, unless, ndim;
+  Range range;  // its ends count only if the measure is FIXED, or is PARAMETER with nothing to measure
 };
 
 // A bound, with what is needed to put its replacement among the arguments and to name its rule.
@@ -106,7 +108,48 @@ inline const at::TensorBase* unflattened(const at::Tensor& flat, i64 rows) {
   return fits && table.is_contiguous() && table.dtype() == flat.dtype() ? &table : nullptr;
 }
 
+// These two are the methods of `ParameterCheck`, in _core/checks/parameters.py.
+inline bool applies(const Check& check, const c10::IValue* arguments) {
+  const auto is_none = [&](i64 at) { return arguments[at].isNone() || (arguments[at].isTensor() && !arguments[at].toTensor().defined()); };
+  if (is_none(check.argument) || (check.of != NONE && is_none(check.of))) return false;
+  for (i64 at = 0; check.unless >> at; at++)
+    if (check.unless >> at & 1 && !is_none(at)) return false;
+  const c10::IValue& given = arguments[check.argument];
+  return check.ndim == NONE || !given.isTensor() || given.toTensor().dim() == check.ndim;
+}
+
+inline bool add_declared(AppliedChecks& found, const Check& check, const c10::IValue* arguments) {
+  if (!applies(check, arguments)) return true;
+  if (!arguments[check.argument].isTensor()) return false;
+  for (const AppliedCheck& earlier : found)  // one replacement would undo the other
+    if (earlier.check->argument == check.argument) return false;
+  const at::Tensor& values = arguments[check.argument].toTensor();
+  Range range = check.range;
+  if (check.measure == FIXED) return add(found, check, values, range, NONE, NONE);
+  if (!is_integer(values)) return false;
+  i64 dim = NONE;
+  if (check.of != NONE && arguments[check.of].isInt()) {
+    range.high = arguments[check.of].toInt();
+  } else if (check.of != NONE) {
+    if (!arguments[check.of].isTensor() || (check.dim_at != NONE && !arguments[check.dim_at].isInt())) return false;
+    const at::Tensor& sized = arguments[check.of].toTensor();
+    dim = check.dim_at == NONE ? check.dim : arguments[check.dim_at].toInt();
+    if (dim < -sized.dim() || dim >= sized.dim()) return false;
+    dim = (dim + sized.dim()) % sized.dim();
+    range.high = sized.size(dim);
+  }
+  if (check.offsets) return add_offsets(found, check, values, range.high);
+  range.low = check.negative ? -range.high : 0;
+  if (check.ignore_at != NONE) {
+    if (!arguments[check.ignore_at].isInt()) return false;
+    range.ignores = true;
+    range.ignore = arguments[check.ignore_at].toInt();
+  }
+  return add(found, check, values, range, NONE, dim);
+}
+
 inline bool declare(AppliedChecks& found, const Check& check, const c10::IValue* arguments) {
+  if (check.is_declared) return add_declared(found, check, arguments);
   const c10::IValue &given = arguments[check.argument], &other = arguments[std::max<i64>(check.of, 0)];
   if (check.measure == SUBSCRIPT) return given.isList() && add_subscript(found, check, other.toTensor(), given);
   if (!given.isTensor()) return false;

@@ -162,6 +162,7 @@ class Gate : public c10::OperatorKernel {
     return true;
   }
 
+ public:
   // True if the op may now be launched, perhaps on replacements.
   static bool screen(Context& context, const Route& route, Writing& writing, const Placement& placement,
                      c10::IValue* arguments, c10::ArrayRef<c10::IValue> given) {
@@ -196,6 +197,16 @@ class Gate : public c10::OperatorKernel {
                      : with_ops(*route.other, route, applied, arguments, ledger.get());
   }
 
+  // What torch would have run for a composite op, as `below_autograd` in dispatcher.py has it.
+  static void launch_composite(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    using Key = c10::DispatchKey;
+    if (!op.hasKernelForDispatchKey(c10::toRuntimePerBackendFunctionalityKey(Key::Dense, keys.highestBackendKey())))
+      return op.callBoxedForDispatchKey(Key::CompositeImplicitAutograd, *stack);
+    if (op.hasKernelForDispatchKey(Key::Autograd)) return op.callBoxedForDispatchKey(Key::Autograd, *stack);
+    op.redispatchBoxed(below(keys, Key::AutogradOther), stack);
+  }
+
+ private:
   // For an op that can tell the host what a device holds, by the size of its result. `t[i]` does so only with a mask.
   static bool shows_values(const Route& route, c10::ArrayRef<c10::IValue> arguments) {
     bool shown = route.checks[0].measure != SUBSCRIPT;
@@ -251,14 +262,9 @@ class Gate : public c10::OperatorKernel {
     return true;
   }
 
-  // What torch would have run, as `_below_backend_select` and `_below_autograd` in dispatcher.py have it.
   void launch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) const {
-    using Key = c10::DispatchKey;
-    if (!above_autograd_) return op.redispatchBoxed(below(keys), stack);
-    if (!op.hasKernelForDispatchKey(c10::toRuntimePerBackendFunctionalityKey(Key::Dense, keys.highestBackendKey())))
-      return op.callBoxedForDispatchKey(Key::CompositeImplicitAutograd, *stack);
-    if (op.hasKernelForDispatchKey(Key::Autograd)) return op.callBoxedForDispatchKey(Key::Autograd, *stack);
-    op.redispatchBoxed(below(keys, Key::AutogradOther), stack);
+    if (above_autograd_) launch_composite(op, keys, stack);
+    else op.redispatchBoxed(below(keys), stack);
   }
 
   static bool is_missing_kernel(const std::exception& error) {

@@ -2,7 +2,7 @@
 // wrong, or null.
 #include <torch/library.h>
 
-#include "gate.h"
+#include "declared.h"
 #include "proof.h"
 
 using namespace safeops;
@@ -28,6 +28,14 @@ const char* problem_of(const Work& work) {
     problem = error.what();
   }
   return problem.c_str();
+}
+
+void install(const c10::OperatorHandle& op, c10::DispatchKey key, torch::CppFunction gate) {
+  const std::string space(*op.operator_name().getNamespace());
+  auto* library = new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);  // its kernels last as it does
+  Silence silence;
+  c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  library->impl(c10::toString(op.operator_name()).c_str(), std::move(gate));
 }
 
 }  // namespace
@@ -66,8 +74,7 @@ ENTRY const char* safeops_add_gate(const char* name, const char* overload, const
     const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
     const c10::DispatchKey key = c10::parseDispatchKey(key_name);
     auto python = op.getComputedKernelForDispatchKey(key);
-    const std::string space(*op.operator_name().getNamespace());
-    const bool is_ours = space == "safeops";
+    const bool is_ours = *op.operator_name().getNamespace() == "safeops";
     Py_IncRef(guard);
     const bool is_copy = op.operator_name().name == "aten::copy_" && !*overload;
     if (is_copy) python_copy = new c10::SafeKernelFunction(python);
@@ -76,10 +83,29 @@ ENTRY const char* safeops_add_gate(const char* name, const char* overload, const
     auto gate = is_copy                               ? CppFunction(TORCH_FN(copy_gate))
                 : guard == &_Py_NoneStruct && !is_ours ? CppFunction::makeFromBoxedFunctor(std::make_unique<ReadGate>(python))
                 : CppFunction::makeFromBoxedFunctor(std::make_unique<Gate>(is_ours ? nullptr : guard, python, key, arguments));
-    auto* library = new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);  // its kernels last as it does
-    Silence silence;
-    c10::WarningUtils::WarningHandlerGuard quiet(&silence);
-    library->impl(c10::toString(op.operator_name()).c_str(), std::move(gate));
+    install(op, key, std::move(gate));
+  });
+}
+
+// The same for an op that a user declared. The guards are those of `DeclaredOp` in intercept/declared.py.
+ENTRY const char* safeops_add_declared_gate(const char* name, const char* overload, const char* key_name, _object* usual,
+                                            _object* if_saved) {
+  return problem_of([&] {
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
+    const c10::DispatchKey key = c10::parseDispatchKey(key_name);
+    Py_IncRef(usual);
+    Py_IncRef(if_saved);
+    auto gate = std::make_unique<DeclaredOpGate>(usual, if_saved, op.getComputedKernelForDispatchKey(key), key,
+                                                 op.schema().arguments().size());
+    install(op, key, torch::CppFunction::makeFromBoxedFunctor(std::move(gate)));
+  });
+}
+
+ENTRY const char* safeops_define_screened() {
+  return problem_of([&] {
+    auto* library = new torch::Library(torch::Library::FRAGMENT, "safeops", std::nullopt, __FILE__, __LINE__);
+    library->def("screened(Tensor?[] tensors, int?[] numbers, str guard) -> Tensor?[]");
+    library->impl("screened", torch::dispatch(c10::DispatchKey::BackendSelect, torch::CppFunction::makeFromBoxedFunction<screened>()));
   });
 }
 

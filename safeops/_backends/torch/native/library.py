@@ -64,6 +64,7 @@ class CRange(ctypes.Structure):
 class CCheck(ctypes.Structure):
     _fields_ = (
         *_fields(c_longlong, "argument measure of dim dim_at ignore_at rows_at negative offsets replaces"),
+        *_fields(c_longlong, "is_declared at_once unless ndim"),
         ("range", CRange),
     )
 
@@ -92,6 +93,8 @@ _WITH_GIL: dict[str, tuple[Any, ...]] = {
     "set_learning": (None, py_object, c_bool),
     "read_thread": (None, POINTER(c_longlong)),
     "add_gate": (c_char_p, c_char_p, c_char_p, c_char_p, py_object),
+    "add_declared_gate": (c_char_p, c_char_p, c_char_p, c_char_p, py_object, py_object),
+    "define_screened": (c_char_p,),
     "device_type": (c_char_p, c_int),
 }
 _RECORD = (c_void_p, c_longlong, c_bool, c_longlong)  # a device, an owner, whether they only warn, how many checks
