@@ -16,7 +16,8 @@ from tests.process import ROOT
 
 NAMES = {
     "safeops": "BadIndexError BadInputError BadValueError ConfigError DeviceFaultError SafeOpsError SafeOpsWarning "
-    "ScheduleError check disable enable events guard safe_loss scan step_was_dropped without",
+    "ScheduleError check checked disable enable events guard safe_loss scan step_was_dropped without",
+    "safeops.checks": "index offsets within",
     "safeops.ops": "batched_nms nms",
     "safeops.testing": "simulate",
 }
@@ -28,6 +29,10 @@ PARAMETERS = {
     safeops.step_was_dropped: "",
     safeops.guard: "target options",
     safeops.safe_loss: "target labels num_classes ignore options",
+    safeops.checked: "rules",
+    safeops.checks.index: "into dim negative ignore",
+    safeops.checks.offsets: "into dim",
+    safeops.checks.within: "low high",
     safeops.scan: "loader step report backward",
     safeops.without: "dataset rows",
     safeops.ops.nms: "boxes scores iou_threshold",
@@ -37,7 +42,7 @@ PARAMETERS = {
 FLAGS = {
     "run": "--mode --devices --fallback --disable --schedule --patches --max-skips --max-skipped --report --dump "
     "--native --trace --gradients",
-    "list": "",
+    "list": "--import",
     "build": "",
     "demo": "",
     "doctor": "--json --python",
@@ -52,13 +57,17 @@ def public(names):
 
 
 def test_modules():
-    assert public(module.name for module in pkgutil.iter_modules(safeops.__path__)) == "auto ops testing"
+    assert public(module.name for module in pkgutil.iter_modules(safeops.__path__)) == "auto checks ops testing"
     assert public(module.name for module in pkgutil.iter_modules(safeops.testing.__path__)) == ""
 
 
 @pytest.mark.parametrize("module", NAMES)
 def test_names(module):
     assert " ".join(sorted(importlib.import_module(module).__all__)) == NAMES[module]
+
+
+def test_version():
+    assert re.fullmatch(r"\d+\.\d+\.\d+", safeops.__version__)
 
 
 def test_parameters():

@@ -90,15 +90,17 @@ def decorate(declaration: Declaration, function: Callable[..., Any]) -> Any:
         args, kwargs = _screened(declared, args, kwargs)
         return function(*args, **kwargs)
 
+    def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:  # `skip` finds a custom gradient by this parameter
+        args, kwargs = _screened(declared, (ctx, *args), kwargs)
+        return function(*args, **kwargs)
+
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         return await checked(*args, **kwargs)
 
+    wrapper: Any = awaited if inspect.iscoroutinefunction(function) else forward if declared.is_forward else checked
     # torch.compile keeps a few graphs for each code object, and all declared functions would share that allowance.
-    checked.__code__ = checked.__code__.replace()
-    copied = ("__dict__",) if type(function) is types.FunctionType else ()
-    wrapper = functools.update_wrapper(
-        awaited if inspect.iscoroutinefunction(function) else checked, function, updated=copied
-    )
+    wrapper.__code__ = wrapper.__code__.replace()
+    functools.update_wrapper(wrapper, function, updated=("__dict__",) if type(function) is types.FunctionType else ())
     setattr(wrapper, decoration.DECLARED_ATTRIBUTE, declared)
     for backend in _backends.loaded():
         wrapper = backend.decorate(function, wrapper)

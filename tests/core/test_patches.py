@@ -75,7 +75,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ({"chips": '["A*"]', "ops": '["schedule"]', "remedy": '"hold"'}, "'chips'.*hold takes no chips"),
         ({"when": '"ai-cpu"'}, "'when'.*gather on cuda.*Allowed: .ai-cpu., for torch's index_put on npu"),
         ({"when": '"jit"', "ops": '["index_put"]', "devices": '["npu"]'}, "'when': got 'jit'"),
-        ({"format": "2"}, "'format'.*newer safeops"),
+        ({"format": "3"}, "'format'.*newer safeops"),
         ({"format": '"1"'}, "'format': got '1'. Allowed: the number 1"),
         ({"format": "true"}, "'format'"),
         ({"summary": "oops"}, "not valid TOML.*line 1"),
@@ -100,8 +100,9 @@ def test_a_missing_path_is_an_error(tmp_path):
         safeops.enable(patches=tmp_path / "typo")
 
 
-def test_damaged_files_give_only_config_errors(tmp_path):
-    generator, original, path = random.Random(0), SAMPLE.read_bytes(), tmp_path / "damaged.toml"
+@pytest.mark.parametrize("sample", [SAMPLE, SAMPLE.with_name("patch-2.toml")], ids=["format 1", "format 2"])
+def test_damaged_files_give_only_config_errors(tmp_path, sample):
+    generator, original, path = random.Random(0), sample.read_bytes(), tmp_path / "damaged.toml"
     refused = 0
     for _ in range(400):
         data = bytearray(original)

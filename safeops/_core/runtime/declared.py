@@ -57,8 +57,10 @@ class Declared:
         self.guard = self._guard(declaration.checks)
         self.at_once = self._guard(tuple(check._replace(at_once=True) for check in declaration.checks))
         """For a call whose arguments cannot be replaced."""
-        self.is_saved_behind = declaration.backward_reads and (is_op or tuple(positional[:1]) != ("ctx",))
-        """Whether a custom gradient around it may keep the original arguments. Its `forward` keeps the new ones."""
+        self.is_forward = not is_op and self._positional[:1] == ("ctx",)
+        """It is the forward half of a custom gradient, and so saves the arguments that it is handed."""
+        self.is_saved_behind = declaration.backward_reads and not self.is_forward
+        """Whether a custom gradient around it may keep the original arguments."""
         self._writes = declaration.writes
         self.number = next(_numbers)
         BY_NUMBER[self.number] = self
