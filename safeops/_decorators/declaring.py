@@ -85,21 +85,24 @@ def _bound(declaration: Declaration, code: Any) -> Declared:
 def decorate(declaration: Declaration, function: Callable[..., Any]) -> Any:
     declared = _bound(declaration, function)
     declared.describe()
+    screened = _screened  # the wrapper cannot see this module's names
 
     def checked(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _screened(declared, args, kwargs)
+        args, kwargs = screened(declared, args, kwargs)
         return function(*args, **kwargs)
 
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:  # `skip` finds a custom gradient by this parameter
-        args, kwargs = _screened(declared, (ctx, *args), kwargs)
+        args, kwargs = screened(declared, (ctx, *args), kwargs)
         return function(*args, **kwargs)
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         return await checked(*args, **kwargs)
 
-    wrapper: Any = awaited if inspect.iscoroutinefunction(function) else forward if declared.is_forward else checked
-    # torch.compile keeps a few graphs for each code object, and all declared functions would share that allowance.
-    wrapper.__code__ = wrapper.__code__.replace()
+    chosen: Any = awaited if inspect.iscoroutinefunction(function) else forward if declared.is_forward else checked
+    # It needs a code object of its own, since torch.compile keeps only a few graphs for each. And it needs the
+    # function's globals, where `custom_op` looks up the annotations.
+    names = function.__globals__ if type(function) is types.FunctionType else globals()
+    wrapper: Any = types.FunctionType(chosen.__code__.replace(), names, closure=chosen.__closure__)
     functools.update_wrapper(wrapper, function, updated=("__dict__",) if type(function) is types.FunctionType else ())
     setattr(wrapper, decoration.DECLARED_ATTRIBUTE, declared)
     for backend in _backends.loaded():
@@ -148,13 +151,15 @@ def _screened(declared: Declared, args: tuple[Any, ...], kwargs: dict[str, Any])
     """A compiler may trace this, up to `_eagerly`."""
     for backend in state.backends:
         if backend.is_tracing():
-            return _in_graph(backend.name, declared, args, kwargs)
+            recorded = _in_graph(backend.name, declared, args, kwargs)
+            if recorded is not None:
+                return recorded
     if state.outside is None and not state.open_scopes:
         return args, kwargs
     return _eagerly(declared, args, kwargs)
 
 
-def _in_graph(framework: str, declared: Declared, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+def _in_graph(framework: str, declared: Declared, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
     if framework in core.traced_screens:
         return core.traced_screens[framework](declared, args, kwargs)
     if framework in decoration.graph_screens:

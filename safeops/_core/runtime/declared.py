@@ -62,6 +62,15 @@ class Declared:
         self.is_saved_behind = declaration.backward_reads and not self.is_forward
         """Whether a custom gradient around it may keep the original arguments."""
         self._writes = declaration.writes
+        self._take_number()
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """cloudpickle sends a script's functions whole, to a process that has not heard of them."""
+        vars(self).update(attributes)
+        self._take_number()
+        self.describe()
+
+    def _take_number(self) -> None:
         self.number = next(_numbers)
         BY_NUMBER[self.number] = self
 
@@ -134,5 +143,5 @@ def in_custom_forward() -> bool:
 
 eager_screens: dict[str, Callable[[Declared, dict[str, Any], tuple[Any, ...], dict[str, Any]], Arguments]] = {}
 """By framework: its own way to screen a call, given the arguments by name too."""
-traced_screens: dict[str, Callable[[Declared, tuple[Any, ...], dict[str, Any]], Arguments]] = {}
-"""By framework: the same for a call that its compiler traces, this function included."""
+traced_screens: dict[str, Callable[[Declared, tuple[Any, ...], dict[str, Any]], Arguments | None]] = {}
+"""By framework: the same while its compiler runs, which may trace this too. None if the call is real after all."""

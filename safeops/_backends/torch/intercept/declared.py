@@ -18,6 +18,7 @@ from torch import Tensor
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
+from safeops._backends.torch.bindings import vision
 from safeops._backends.torch.intercept import dispatcher, mechanism
 from safeops._backends.torch.internals import Key, KeySet, has_kernel, schema_of
 from safeops._backends.torch.remedies.host import Launcher, device_types
@@ -96,8 +97,8 @@ def _named(name: str) -> list[Any]:
 
 def _bound(declaration: Declaration, op: Any) -> DeclaredOp:
     schema, earlier = schema_of(op), OPS.get(_name(op))
-    if getattr(mechanism.chosen(), "guards", {}).get(_name(op), Guard("")).checks or schema.name.startswith("aten::"):
-        raise ConfigError(f"{schema.name} is one of torch's own ops. Declare the checks on a function that calls it.")
+    if schema.name.startswith("aten::") or schema.name in vision.GUARDS:
+        raise ConfigError(f"{schema.name} is a built-in op. Declare the checks on a function that calls it.")
     if earlier is not None and earlier.op is op and earlier.declared.declaration.patch == declaration.patch is None:
         again = {check.argument for check in declaration.checks}  # a second decorator adds to the first
         kept = [check for check in earlier.declared.declaration.checks if check.argument not in again]
@@ -240,7 +241,8 @@ def _screen_call(declared: Declared, given: dict[str, Any], args: tuple[Any, ...
     tensors = [value for name in declared.checked if isinstance(value := given.get(name), Tensor)]
     for tensor in tensors:
         if not BACKEND.has_values(tensor):
-            if not (tensor.is_meta or internals.count_dispatch_modes()):  # those stand for values that come later
+            is_dry_run = (tensor.is_meta or internals.count_dispatch_modes()) and not internals.is_compiling()
+            if not is_dry_run:
                 declared.say_unchecked(f"the values of a {type(tensor).__name__} cannot be read here")
             return args, kwargs
         at_once = at_once or not is_replaceable(tensor)

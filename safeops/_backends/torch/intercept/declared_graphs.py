@@ -32,10 +32,11 @@ _IS_FORWARD, _IS_DONE = "safeops_is_forward", "safeops_is_done"
 _PLACE = ("stack_trace", "nn_module_stack", "custom")
 
 
-def _traced(declared: Declared, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    if not internals.is_dynamo_tracing():
+def _traced(declared: Declared, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    if _is_out_of_reach(declared.number):
         return args, kwargs
-    _keep_traceable(declared.number)
+    if not internals.is_dynamo_tracing():  # torch also says that it is compiling while another thread does
+        return None
     if not decorators.is_wanted("{}"):
         return args, kwargs
     given = declared.arguments(args, kwargs)
@@ -84,10 +85,24 @@ def _text(op: str, kind: str, argument: str, low: float, high: float, dim: int |
 
 
 @internals.constant
-def _keep_traceable(number: int) -> None:
+def _is_out_of_reach(number: int) -> bool:
+    """Whether the graph can hold nothing of ours. Either way, the compiler is readied for the function itself."""
     function = core.BY_NUMBER[number].function
-    if inspect.isfunction(function) and str(function.__module__).startswith("torch."):
+    if (
+        "torch._dynamo" in sys.modules
+        and inspect.isfunction(function)
+        and f"{function.__module__}".startswith("torch.")
+    ):
         internals.trace_like(function, getattr(sys.modules[function.__module__], function.__name__, None))
+    if torch.jit.is_tracing():
+        reason = "torch.jit.trace records it"
+    elif not internals.can_fuse_checks():
+        reason = f"it is compiled by torch {torch.__version__}, which is too old for that"
+    else:
+        reason = "torch.export records it" if internals.is_exporting() else ""
+    if reason:
+        _say_unchecked(number, reason)
+    return bool(reason)
 
 
 @internals.constant

@@ -118,3 +118,26 @@ def test_a_triton_launch_gets_its_checks_in_the_graph(monkeypatch):
     assert compiled(table, ints("cpu", 3, -1)).tolist() == [[6, 7], [0, 0]]
     with pytest.raises(safeops.BadIndexError, match=r"^gather: index 4 at ids\[1\]"):
         compiled(table, ints("cpu", 0, 4))
+
+
+def test_an_op_that_the_compiler_breaks_up_is_still_checked():
+    @safeops.checked(ids=checks.index("table"))
+    @torch.library.triton_op("mine::broken_up", mutates_args=())
+    def broken_up(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return ids + 1
+
+    safeops.enable()
+    compiled = torch.compile(lambda *given: broken_up(*given), fullgraph=True)
+    compiled(rows("cpu").detach(), ints("cpu", 3))
+    with pytest.raises(safeops.BadIndexError, match=r"^mine::broken_up: index 4"):
+        compiled(rows("cpu").detach(), ints("cpu", 4))
+
+
+def test_an_export_holds_nothing_of_ours_and_that_is_said(caplog):
+    class Model(torch.nn.Module):
+        def forward(self, table, ids):
+            return blend(table, ids, ids, table)
+
+    safeops.enable()
+    assert "safeops" not in torch.export.export(Model(), (rows("cpu"), ints("cpu", 9))).graph_module.code
+    assert ["torch.export records it" in record.getMessage() for record in caplog.records] == [True]

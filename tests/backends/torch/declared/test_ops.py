@@ -182,7 +182,18 @@ def test_a_wrong_declaration_is_refused_at_the_decorator():
     lookup = lookup_op()
     with pytest.raises(safeops.ConfigError, match=r"'tabel' is not a parameter of mine::lookup.* Did you mean 'table'"):
         safeops.checked(ids=checks.index("tabel"))(lookup)
-    with pytest.raises(safeops.ConfigError, match="torch's own ops"):
+    with pytest.raises(safeops.ConfigError, match="is a built-in op"):
         safeops.checked(index=checks.index("self"))(torch.ops.aten.take)
     with pytest.raises(safeops.ConfigError, match=f"no op .*Did you mean '{name_of(lookup)}'"):
         safeops.checked(ids=checks.index("table"))(name_of(lookup).replace("lookup", "lokup"))
+
+
+def test_the_decorator_may_go_beneath_custom_op_even_with_annotations_as_text():
+    @torch.library.custom_op("mine::beneath", mutates_args=())
+    @safeops.checked(ids=checks.index("table"))
+    def beneath(table: "torch.Tensor", ids: "torch.Tensor") -> "torch.Tensor":
+        return ids.clone()
+
+    safeops.enable()
+    with pytest.raises(safeops.BadIndexError):
+        beneath(rows("cpu"), ints("cpu", 4))
