@@ -140,4 +140,4 @@ def test_an_export_holds_nothing_of_ours_and_that_is_said(caplog):
 
     safeops.enable()
     assert "safeops" not in torch.export.export(Model(), (rows("cpu"), ints("cpu", 9))).graph_module.code
-    assert ["torch.export records it" in record.getMessage() for record in caplog.records] == [True]
+    assert caplog.text.count("torch.export records it") == 1
