@@ -84,7 +84,7 @@ def _declared_by(modules: list[str], policy: Policy) -> _Declarations:
     outcome = _in_child(f"from {__name__} import declarations; report(**declarations({modules!r}))", policy)
     problem = outcome.records[0].get("error") if outcome.records else f"the process {outcome.ending}"
     if problem:
-        raise ConfigError(f"--import: {printable(problem)}.")
+        raise ConfigError(f"--import: {inert(problem)}.")
     return _Declarations(**outcome.records[0])
 
 

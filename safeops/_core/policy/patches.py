@@ -167,11 +167,17 @@ def _parse(path: Path, trusted: bool) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path}: a patch file may hold at most {MAX_BYTES // 1024} KiB.")
     try:
-        return toml.loads(data.decode() if trusted else _decoded(data))
+        return _built_in_table(data) if trusted else toml.loads(_decoded(data))
     except UnicodeError:
         raise ConfigError(f"{path}: a patch file must be saved as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid TOML: {error}.") from None
+
+
+@functools.cache
+def _built_in_table(data: bytes) -> dict[str, Any]:
+    """Every `enable` loads the built-in patches, and parsing them would be most of its time."""
+    return toml.loads(data.decode())
 
 
 def _decoded(data: bytes) -> str:
