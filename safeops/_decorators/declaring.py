@@ -162,8 +162,6 @@ def _screened(declared: Declared, args: tuple[Any, ...], kwargs: dict[str, Any])
 def _in_graph(framework: str, declared: Declared, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
     if framework in core.traced_screens:
         return core.traced_screens[framework](declared, args, kwargs)
-    if framework in decoration.graph_screens:
-        return decoration.graph_screens[framework](declared.guard, args, kwargs)
     decoration.say_unchecked(declared.guard, f"{framework} compiles it")
     return args, kwargs
 

@@ -86,6 +86,14 @@ def test_each_kind_of_callable_keeps_its_looks_and_pickles():
             call(TABLE, BAD)
 
 
+def test_the_stored_pickle_of_a_checked_function_opens():
+    function = pickle.loads((ROOT / "tests" / "samples" / "checked-function.pickle").read_bytes())
+    assert function("abc", 9) == "abc      "
+    safeops.enable()
+    with pytest.raises(safeops.BadValueError, match=r"9 at width is outside \[0, 5\]"):
+        function("abc", 9)
+
+
 def test_a_coroutine_function_stays_one():
     @rule
     async def later(table, ids):

@@ -10,15 +10,12 @@ from safeops._core import catalog
 from safeops._core.checks.guards import Guard
 from safeops._core.evidence import console
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime.declared import Arguments, Declared
+from safeops._core.runtime.declared import Declared
 from safeops._core.runtime.loss import LossSpec
 from safeops._core.runtime.state import state
 
 _ATTRIBUTE = "_safeops_decoration"
 DECLARED_ATTRIBUTE = "_safeops_declared"
-
-graph_screens: dict[str, Callable[[Guard, tuple[Any, ...], dict[str, Any]], Arguments]] = {}
-"""By framework: puts a declared function's checks into the graph being recorded, and gives the arguments to use."""
 
 
 @dataclass(frozen=True, eq=False)

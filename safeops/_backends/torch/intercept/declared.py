@@ -56,6 +56,7 @@ native_screen: Callable[[Guard, Sequence[Any]], Sequence[Any]] | None = None
 """Set once the native checks are loaded. From `Declared.used` values to their replacements, or to an empty list."""
 _uninstalled: list[DeclaredOp] = []
 _libraries: list[Any] = []  # a library's kernels last only as long as it does
+_ours: set[tuple[str, str]] = set()  # the overloads and keys with a kernel of ours, which a later declaration replaces
 
 
 def declare(declaration: Declaration, target: Any, install: bool) -> bool:
@@ -149,11 +150,8 @@ def _install_ops() -> None:
             elif not mechanism.chosen().guard(schema_of(each.op).name, each.declared.at_once):
                 raise LookupError(f"it is out of reach in torch {torch.__version__}")
     for listener in on_new_kernels:
-        listener()
-
-
-_ours: set[tuple[str, str]] = set()
-"""The overloads and keys that have a kernel of ours, which a later declaration replaces."""
+        with attempt("torch", [catalog.NATIVE]):
+            listener()
 
 
 def _add_kernels(each: DeclaredOp) -> None:

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import triton
 
 import safeops
 from safeops import checks
@@ -21,6 +22,17 @@ def function(table, ids, starts=None, share=None):
     return ids, starts, share
 
 
+def kernel():
+    """Triton cannot launch on the simulated device, so this stops where the launch would be."""
+
+    @triton.jit
+    def lookup(table, ids, starts):
+        pass
+
+    lookup.run = lambda *args, **kwargs: None
+    return safeops.checked(**RULES)(lookup)[(1,)]
+
+
 @pytest.fixture
 def in_python(monkeypatch):
     """The ops whose checks Python has made."""
@@ -30,9 +42,9 @@ def in_python(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", ["raise", "async", "defer"])
-@pytest.mark.parametrize("kind", ["function", "op"])
+@pytest.mark.parametrize("kind", ["function", "op", "kernel"])
 def test_a_clean_call_adds_one_launch_and_in_a_waiting_mode_no_wait(gpu, simulate, in_python, kind, mode):
-    simulator, call = simulate(), function if kind == "function" else lookup_op(**RULES)
+    simulator, call = simulate(), {"function": function, "op": lookup_op(**RULES), "kernel": kernel()}[kind]
     given = (rows("npu"), ints("npu", 1, -1), ints("npu", 0, 4))
 
     def work():
