@@ -35,7 +35,10 @@ def may_write(function: Any, checks: Sequence[ParameterCheck]) -> bool:
         traits[check.argument] = traits.get(check.argument, _NOTHING) | {_NAMED, *position}
         if isinstance(check.into, str):
             traits[check.into] = traits.get(check.into, _NOTHING) | {_NAMED}
-    return _Body(function, traits, frozenset({_GIVEN}), _DEEPEST).writes()
+    try:
+        return _Body(function, traits, frozenset({_GIVEN}), _DEEPEST).writes()
+    except Exception:  # source that we misread must not fail the call, and waiting for a check is always sound
+        return True
 
 
 def source_function(code: Any) -> Any:

@@ -167,6 +167,7 @@ def test_the_stored_sample_of_format_2_opens_whole():
         checks.offsets("q", "axis")._replace(argument="starts", first_dim=1, any_start=True, ndim=1),
         checks.index(7)._replace(kind="label", argument="labels", lengths="lengths", unless=("pages",)),
         checks.index(1)._replace(kind="id", argument="labels", into=None),
+        checks.offsets("q")._replace(kind="lengths", argument="lengths"),
     )
 
 

@@ -26,7 +26,7 @@ POSITIONS = ("index", "id", "label")
 class ParameterCheck(NamedTuple):
     """A text in `into`, `dim` or `ignore` names the parameter that holds the value."""
 
-    kind: str  # one of POSITIONS, "offset" or "within"
+    kind: str  # one of POSITIONS, "offset", "lengths" or "within"
     argument: str = ""
     into: str | int | None = None  # None sets no upper limit
     dim: int | str = 0
@@ -90,6 +90,9 @@ class ParameterCheck(NamedTuple):
             found = [Bound(Rule("within", self.argument, *self.limits), values, source)]
         elif self.kind == "offset":
             found = self._offsets(tensors, values, end)
+        elif self.kind == "lengths":
+            parts = rules.counts(tensors.operand(values), self.argument, end, kind="part", exact=False)
+            found = rules.at_once(rules.derived_from(source, parts))
         else:
             if self.lengths is not None:
                 values = tensors.without_padding(values, given[self.lengths])

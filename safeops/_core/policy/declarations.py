@@ -20,6 +20,7 @@ _SIZED = {"into": object, "dim": object, "first_dim": int}
 _CHECK_KEYS: dict[str, dict[str, type]] = {
     **{kind: {**_SIZED, "negative": bool, "ignore": object, "lengths": str, **_ANY_CHECK} for kind in POSITIONS},
     "offsets": {**_SIZED, "any_start": bool, **_ANY_CHECK},
+    "lengths": {**_SIZED, **_ANY_CHECK},
     "within": {"low": object, "high": object, **_ANY_CHECK},
 }
 _TYPES = {bool: "true or false", int: "a whole number", str: "a parameter's name"}
@@ -93,13 +94,14 @@ def _check(rule: Any) -> ParameterCheck:
     kind = catalog.choice(rule["check"], _CHECK_KEYS, "check")
     _refuse_unknown(rule, ("check", *_CHECK_KEYS[kind]))
     given = {key: _typed(rule, key, wanted) for key, wanted in _CHECK_KEYS[kind].items() if key in rule}
-    for key in {"within": ("low", "high"), "offsets": ("into",)}.get(kind, ()):
+    for key in {"within": ("low", "high"), "offsets": ("into",), "lengths": ("into",)}.get(kind, ()):
         if key not in given:
             raise ConfigError(f"{key} is missing.")
     if kind == "within":
         check = parameters.within(given.pop("low"), given.pop("high"))
-    elif kind == "offsets":
+    elif kind in ("offsets", "lengths"):
         check = parameters.offsets(given.pop("into"), given.pop("dim", 0))
+        check = check._replace(kind=kind) if kind == "lengths" else check
     else:
         into = given.pop("into", None)
         if into is None and given.get("negative"):

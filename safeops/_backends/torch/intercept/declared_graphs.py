@@ -172,7 +172,7 @@ def _checked(module: GraphModule, node: Node, declared: Declared, given: dict[st
         numbers = [examples.get(each) for each in (check.dim, *check.ignore) if isinstance(each, str)]
         is_simple = isinstance(source, Tensor) and not internals.is_subclass_or_transformed(source)
         is_simple = is_simple and all(type(number) in (int, type(None)) for number in numbers)
-        if not is_simple or check.lengths or (check.kind == "offset" and source.dim() != 1):
+        if not is_simple or check.lengths or check.kind == "lengths" or (check.kind == "offset" and source.dim() != 1):
             if node.target.__name__ == internals.TRITON_LAUNCH:  # an op still has its own guard
                 decoration.say_unchecked(declared.guard, f"a compiled graph cannot check this {name}")
             continue

@@ -155,6 +155,7 @@ def _plan_declared(route: CRoute, signature: ParameterChecks) -> None:
     if route.action == Action.DISARM:  # no built-in gradient calls a declared op, so nothing has checked this call
         route.action = Action.TO_PYTHON
     fits = len(checks) <= MOST_CHECKS and len(signature.stacked) < 63
+    fits = fits and all(check.kind != "lengths" for check in checks)
     if fits and not any(check.lengths or check.first_dim or len(check.ignore) > 1 for check in checks):
         route.count = len(checks)
         route.checks[: len(checks)] = [_of_parameter(signature.stacked, check) for check in checks]

@@ -108,6 +108,17 @@ inline const at::TensorBase* unflattened(const at::Tensor& flat, i64 rows) {
   return fits && table.is_contiguous() && table.dtype() == flat.dtype() ? &table : nullptr;
 }
 
+// Give a range of indices, whose end is known, its start and its ignored value.
+inline bool complete(Range& range, const Check& check, const c10::IValue* arguments) {
+  range.low = check.negative ? -range.high : 0;
+  if (check.ignore_at != NONE) {
+    if (!arguments[check.ignore_at].isInt()) return false;
+    range.ignores = true;
+    range.ignore = arguments[check.ignore_at].toInt();
+  }
+  return true;
+}
+
 // These two are the methods of `ParameterCheck`, in _core/checks/parameters.py.
 inline bool applies(const Check& check, const c10::IValue* arguments) {
   const auto is_none = [&](i64 at) { return arguments[at].isNone() || (arguments[at].isTensor() && !arguments[at].toTensor().defined()); };
@@ -139,13 +150,7 @@ inline bool add_declared(AppliedChecks& found, const Check& check, const c10::IV
     range.high = sized.size(dim);
   }
   if (check.offsets) return add_offsets(found, check, values, range.high);
-  range.low = check.negative ? -range.high : 0;
-  if (check.ignore_at != NONE) {
-    if (!arguments[check.ignore_at].isInt()) return false;
-    range.ignores = true;
-    range.ignore = arguments[check.ignore_at].toInt();
-  }
-  return add(found, check, values, range, NONE, dim);
+  return complete(range, check, arguments) && add(found, check, values, range, NONE, dim);
 }
 
 inline bool declare(AppliedChecks& found, const Check& check, const c10::IValue* arguments) {
@@ -180,12 +185,7 @@ inline bool declare(AppliedChecks& found, const Check& check, const c10::IValue*
     }
   }
   if (check.offsets) return add_offsets(found, check, values, range.high);
-  range.low = check.negative ? -range.high : 0;
-  if (check.ignore_at != NONE) {
-    if (!arguments[check.ignore_at].isInt()) return false;
-    range.ignores = true;
-    range.ignore = arguments[check.ignore_at].toInt();
-  }
+  if (!complete(range, check, arguments)) return false;
   const bool may_be_flat = check.rows_at != NONE && !values.is_cpu();
   const auto* table = may_be_flat ? unflattened(values, arguments[check.rows_at].toTensor().numel()) : nullptr;
   return add(found, check, values, range, NONE, dim, table);

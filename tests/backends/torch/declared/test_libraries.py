@@ -111,6 +111,14 @@ def test_jagged_tensors(device):
         with pytest.raises(safeops.BadInputError, match=r"^nested_tensor_from_jagged: .* at offsets"):
             make(values, *offsets, **more)
 
+    def by_lengths(lengths):
+        return torch.nested.nested_tensor_from_jagged(values, lengths=lengths).values()
+
+    for call in (by_lengths, torch.compile(by_lengths, backend="eager", fullgraph=True)):
+        call(torch.tensor([2, 4]))
+        with pytest.raises(safeops.BadValueError, match="the sum of lengths is 7, but the size to fill is 6"):
+            call(torch.tensor([3, 4]))
+
     safeops.enable(mode="async")
     offsets = torch.tensor([0, 2, 6]).to(device)
     assert torch.nested.nested_tensor_from_jagged(values.to(device), offsets).offsets() is offsets

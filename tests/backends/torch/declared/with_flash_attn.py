@@ -61,6 +61,10 @@ def main():
     safeops.enable()
     pages = torch.zeros(1, 256, 2, 8)
     flash_attn.flash_attn_varlen_func(q, pages, pages, good, int32(0, 9, 99), 4, 90, block_table=int32([0], [0]))
+    compiled = torch.compile(flash_attn.flash_attn_varlen_qkvpacked_func, fullgraph=True, backend="aot_eager")
+    compiled(qkv, good, 4).sum().backward()
+    with pytest.raises(safeops.BadIndexError, match="offset 7"):
+        compiled(qkv, bad, 4)
     print("done")
 
 
