@@ -24,6 +24,7 @@ def int32(*values):
     return torch.tensor(values, dtype=torch.int32)
 
 
+@pytest.mark.portable
 def test_liger():
     assert run_program("with_liger", TRITON_INTERPRET="1") == "done\n"
 
@@ -39,6 +40,7 @@ def test_ligers_kernels_for_other_hardware_have_the_parameters_that_the_patch_na
         assert {"ctx", *declaration.checks[0].parameters()} <= {argument.arg for argument in found.args.args}
 
 
+@pytest.mark.portable
 def test_flash_attention_with_a_stand_in_for_its_cuda_extension():
     assert run_program("with_flash_attn", "flash-attn") == "done\n"
 
