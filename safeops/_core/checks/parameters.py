@@ -110,7 +110,7 @@ class ParameterCheck(NamedTuple):
         else:  # each row is a list of its own
             rows = tensors.operand(values).reshape([1]) if not len(values.shape) else tensors.operand(values)
             first = Bound(Rule("first_pointer", self.argument, 0, 1), rows[..., :1], values)
-            found = [first, *rules.boundaries(rows, tensors.steps(rows), self.argument, end)]
+            found = [first, *rules.boundaries(rows, tensors.steps(rules.signed(rows)), self.argument, end)]
             found = rules.at_once(rules.derived_from(values, found))
         return [bound for bound in found if not (self.any_start and bound.rule.kind.startswith("first_"))]
 

@@ -91,6 +91,7 @@ class Rule(NamedTuple):
     def tested(self, values: Any) -> Any:
         """What the range applies to. Deriving it this late lets the host do so, with no kernel on the device."""
         if self.kind == "offset_step":
+            values = signed(values)
             return values[1:] - values[:-1]
         return values[:1] if self.kind == "first_offset" else values
 
@@ -104,6 +105,13 @@ class Rule(NamedTuple):
         for ignored in self.ignore:
             good = good | (values == ignored)
         return ~good
+
+
+def signed(values: Any) -> Any:
+    """In an unsigned type, a fall from one value to the next would look like a rise."""
+    if "uint" not in str(values.dtype).lower():
+        return values
+    return values.long() if hasattr(values, "long") else values.astype("int64")
 
 
 class Bound(NamedTuple):

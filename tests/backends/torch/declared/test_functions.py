@@ -231,3 +231,16 @@ def test_what_cannot_be_checked_is_said_once_and_runs(caplog):
     said = [record.getMessage().partition("because ")[2] for record in caplog.records]
     assert len(said) == 3
     assert "cannot be read" in said[0] and "TorchScript" in said[1] and "table has no dimension 5" in said[2]
+
+
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+@pytest.mark.parametrize("shape", [(3,), (1, 3)])
+def test_unsigned_offsets_that_fall_are_refused(place, mode, shape):
+    @safeops.checked(starts=checks.offsets(250))
+    def last(starts):
+        return starts[..., -1]
+
+    safeops.enable(mode=mode)
+    with pytest.raises(safeops.BadValueError, match="step -100 "):
+        last(torch.tensor([0, 200, 100], dtype=torch.uint8).reshape(shape).to(place))
+        safeops.check()
