@@ -99,31 +99,37 @@ $(TORCH_PARTS) $(NATIVE_PARTS) test-thorough-torch test-thorough-native: .venvs/
 	@echo "== $@"
 	@$(TORCH)/python $(PYTEST) $(ON_DEVICE)
 
-INTERPRETER = $(PYTHON)
+INTERPRETER = "$$(command -v $(PYTHON))"
 $(addprefix .venvs/,$(addsuffix /ready,$(OTHERS))): INTERPRETER = "$$(.ci/find-python 3.9)"
 .venvs/torch-py313/ready: INTERPRETER = "$$(.ci/find-python 3.13)"
-INSTALL = $(@D)/bin/python -m pip install --quiet --no-compile
+# uv unpacks each package once, into its cache, and links the files into every environment that needs them.
+UV := .venvs/uv/bin/uv
+INSTALL = $(UV) pip install --quiet --python $(@D)
 
-.venvs/%/ready: requirements/%.txt requirements/common.txt
-	test -x $(@D)/bin/python || $(INTERPRETER) -m venv $(@D)
+$(UV):
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/python -m pip install --quiet uv==0.14.0
+
+.venvs/%/ready: requirements/%.txt requirements/common.txt | $(UV)
+	test -x $(@D)/bin/python || $(UV) venv --quiet --seed --python $(INTERPRETER) $(@D)
 	$(INSTALL) -r $<
 	touch $@
 
-# The demo shares torch's environment, and needs only a part of it.
+.venvs/torch/ready: requirements/demo.txt
+
+# The demo shares torch's environment, and needs only a part of it. It installs with pip, which knows the user's mirror.
 .venvs/torch/demo-ready: requirements/demo.txt requirements/common.txt
 	@echo "Installing torch into $(@D). This takes a few minutes, once."
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(INSTALL) -r $<
+	$(@D)/bin/python -m pip install --quiet --no-compile -r $<
 	touch $@
 
-.venvs/torch/ready: .venvs/torch/demo-ready
-
-.venvs/torch/upstream-ready: requirements/upstream.txt .venvs/torch/ready
+.venvs/torch/upstream-ready: requirements/upstream.txt .venvs/torch/ready | $(UV)
 	$(INSTALL) -r $<
 	touch $@
 
 # lsnms pins a numba that would downgrade NumPy.
-.venvs/torch/bench-ready: requirements/bench.txt .venvs/torch/ready
+.venvs/torch/bench-ready: requirements/bench.txt .venvs/torch/ready | $(UV)
 	$(INSTALL) -r $<
 	$(INSTALL) --no-deps lsnms
 	touch $@
