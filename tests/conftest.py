@@ -1,6 +1,7 @@
 """Options and fixtures for the whole suite. Each framework is tested in an environment of its own."""
 
 import contextlib
+import gc
 import importlib
 import os
 
@@ -69,6 +70,18 @@ def load_the_kernel():
     with safeops.guard():
         assert RECORDS.address("npu:0")
     safeops.disable()
+
+
+def pytest_collection():
+    gc.disable()  # the imports make millions of objects and little garbage
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Hide what earlier files left, mostly imported libraries, from the collector and from `gc.get_objects`."""
+    gc.enable()
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

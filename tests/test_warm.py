@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests import warm
-from tests.process import environment, run_python, run_script
+from tests.process import environment, output_of, run_python, run_script
 
 PROGRAMS = {
     "surroundings": """
@@ -43,6 +43,11 @@ def test_safeops_can_still_come_before_torch(tmp_path):
     done = run_script(tmp_path, source)
     assert done.stdout.split() == ["False", "False", "SourceFileLoader", "True"]
     assert "BadIndexError: index_put: index 5" in done.stderr and "warm parent" not in done.stderr
+
+
+def test_each_program_has_random_streams_of_its_own():
+    code = "import numpy, random, torch; print(random.random(), numpy.random.rand(), torch.rand(1).item())"
+    assert len({number for _ in range(2) for number in output_of(run_python("-c", code)).split()}) == 6
 
 
 def test_a_program_ends_when_its_client_is_killed():

@@ -78,6 +78,14 @@ def start_child(client):
         os._exit(0)
 
 
+def reseed():
+    """Each new interpreter has random streams of its own. Python's `random` sees to that by itself."""
+    if "torch" in preloaded.hidden:
+        preloaded.hidden["torch"]["torch"].default_generator.seed()
+    if "numpy.random" in preloaded.hidden["numpy"]:
+        preloaded.hidden["numpy"]["numpy.random"].seed()
+
+
 def run(arguments):
     """Do what `python ARGUMENTS` does. The interpreter then exits in its usual way."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -109,7 +117,8 @@ started_with = dict(os.environ)
 for package in sys.argv[2:]:
     importlib.import_module(package)
 set_by_imports = dict(os.environ.items() - started_with.items())
-sys.meta_path.insert(0, Preloaded(sys.argv[2:]))
+preloaded = Preloaded(sys.argv[2:])
+sys.meta_path.insert(0, preloaded)
 gc.freeze()  # a child's collector then leaves these objects, and their shared pages, alone
 gc.enable()
 print("ready", flush=True)
@@ -117,4 +126,5 @@ print("ready", flush=True)
 arguments, folder, variables = serve(socket.socket(fileno=int(sys.argv[1])))
 os.chdir(folder)
 os.environ.update({**variables, **set_by_imports})
+reseed()
 run(arguments)

@@ -48,7 +48,10 @@ def outcome(function, sample, device, in_place):
     first, args, kwargs = inputs = copied(sample, device)
     tensors = [value for value in tree_leaves(inputs) if isinstance(value, torch.Tensor)]
     leaves = [tensor for tensor in tensors if tensor.requires_grad]
-    torch.manual_seed(0)
+    # `torch.manual_seed` formats a stack trace for each kind of device that is absent, which outweighs most calls.
+    torch.default_generator.manual_seed(0)
+    if device != "cpu":
+        torch.get_device_module(device).manual_seed(0)
     try:
         result = function(first.clone() if in_place else first, *args, **kwargs)
         results = tree_leaves(result)

@@ -57,7 +57,8 @@ print(json.dumps(seen))
     ],
 )
 def test_any_order_of_import_enable_and_disable(tmp_path, order, guarded):
-    seen = json.loads(output_of(run_script(tmp_path, SCRIPT, *order.split(), cold=not order.startswith("torch"))))
+    is_cold = order.startswith(("safeops.auto", "enable", "disable"))  # torch then runs its import under our hooks
+    seen = json.loads(output_of(run_script(tmp_path, SCRIPT, *order.split(), cold=is_cold)))
     assert seen == [guarded, False, False, True, True, False]
 
 

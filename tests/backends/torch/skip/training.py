@@ -14,7 +14,7 @@ FAULTS = ("id", "label", "nan")
 class Net(nn.Module):
     def __init__(self, seed=0):
         super().__init__()
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         self.table, self.norm, self.head = nn.Embedding(10, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)
 
     def forward(self, ids, noise):
