@@ -16,22 +16,15 @@ export OMP_NUM_THREADS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 # Each suite's output comes in one piece, where make can do that (4.0 and later), and a failure does not stop the rest.
-ifneq ($(filter test test-all test-thorough test-torch test-native,$(MAKECMDGOALS)),)
+ifneq ($(filter ci test test-all test-torch test-native,$(MAKECMDGOALS)),)
 MAKEFLAGS += --jobs=$(JOBS) --keep-going $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 endif
 
-# torch's suite runs in parts, which share the cores. test-torch-rest takes whatever no part names.
-PARTS := ops skip install
-PATHS_skip := tests/backends/torch/skip
-PATHS_install := tests/test_install.py tests/test_benchmarks.py tests/cli
-PATHS_ops := $(wildcard tests/backends/torch/test_*.py)
-TORCH_PARTS := $(addprefix test-torch-,$(PARTS) rest)
-NATIVE_PARTS := test-native-own test-native-again
-THOROUGH_PARTS := $(addprefix test-thorough-,torch native mindspore)
+# These run in torch's environment. Each of the others has an environment of its own name.
+TORCH_SUITES := $(addprefix test-,torch-guards torch-rest native-own native-again)
 SUITES := $(addprefix test-,mindspore paddle $(OTHERS))
 
-.PHONY: demo test test-torch test-native test-thorough test-all test-slow test-upstream lint bench
-.PHONY: $(TORCH_PARTS) $(NATIVE_PARTS) $(THOROUGH_PARTS) $(SUITES)
+.PHONY: demo ci test test-torch test-native test-all test-slow test-upstream lint bench $(TORCH_SUITES) $(SUITES)
 .PRECIOUS: .venvs/%/ready
 
 # Where the native checks cannot be built, the demo uses the portable ones.
@@ -39,18 +32,18 @@ demo: .venvs/torch/demo-ready
 	@$(TORCH)/python -m safeops build || true
 	@$(TORCH)/python -m safeops demo
 
-# make starts them in this order, so the long ones belong first.
+# make starts the suites in this order. The long ones come first, so that the cores finish together.
 test: test-torch test-mindspore test-native-own test-paddle
 test: MARKS = -m "not slow and not thorough"
 
-test-thorough: $(THOROUGH_PARTS)
-test-thorough: MARKS = -m "thorough and not slow"
+test-all: test-torch-guards test-native-own test-torch-rest test-native-again test-mindspore
+test-all: test-mindspore-old test-torch-py313 test-paddle test-paddle-old test-torch-2.1 test-torch-1.11
 
-test-all: test-native-again test-thorough test $(addprefix test-,$(OTHERS))
+ci: test-all lint
 
-test-torch: $(TORCH_PARTS)
+test-torch: test-torch-guards test-torch-rest
 
-test-native: $(NATIVE_PARTS)
+test-native: test-native-own test-native-again
 
 # The Arm test needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
 test-slow: .venvs/torch/ready $(KERNEL)
@@ -72,12 +65,12 @@ bench: .venvs/torch/bench-ready .venvs/mindspore/ready .venvs/paddle/ready $(KER
 TORCH_ALONE := tests/core tests/contract $(patsubst %,tests/backends/torch/test_%.py,\
 	checks reports rewrite fallback defer schedule subscripts every_release activation owners valid_calls no_harm reloading scan)
 NOT_CURRENT := -m "not slow and not current"
-$(addprefix test-torch-,$(PARTS)): SELECT = $(PATHS_$(@:test-torch-%=%))
-test-torch-rest: SELECT = $(addprefix --ignore=,$(foreach part,$(PARTS),$(PATHS_$(part))))
+test-torch-guards: SELECT = tests/backends
+test-torch-rest: SELECT = --ignore=tests/backends
 # The tests of torch's native checks, and then the other tests of its guards again, on those checks.
-test-native-own test-thorough-native: SELECT = --native tests/contract tests/backends/torch/native
+test-native-own: SELECT = --native tests/contract tests/backends/torch/native
 test-native-again: SELECT = --native tests/backends tests/evidence --ignore=tests/backends/torch/native
-test-mindspore test-thorough-mindspore: SELECT = --framework=mindspore
+test-mindspore: SELECT = --framework=mindspore
 test-paddle: SELECT = --framework=paddle
 test-mindspore-old: SELECT = --framework=mindspore $(NOT_CURRENT)
 test-paddle-old: SELECT = --framework=paddle $(NOT_CURRENT)
@@ -91,11 +84,7 @@ $(SUITES): test-%: .venvs/%/ready $(KERNEL)
 	@echo "== $@"
 	@.venvs/$*/bin/python $(PYTEST)
 
-test-thorough-mindspore: .venvs/mindspore/ready $(KERNEL)
-	@echo "== $@"
-	@.venvs/mindspore/bin/python $(PYTEST)
-
-$(TORCH_PARTS) $(NATIVE_PARTS) test-thorough-torch test-thorough-native: .venvs/torch/ready $(KERNEL)
+$(TORCH_SUITES): .venvs/torch/ready $(KERNEL)
 	@echo "== $@"
 	@$(TORCH)/python $(PYTEST) $(ON_DEVICE)
 

@@ -5,9 +5,11 @@ import shutil
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 
+from safeops._backends.torch.native.cache import Cache
 from tests.process import ROOT, output_of, run_python
 
 SOURCES = ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "safeops", "patches")
@@ -48,14 +50,13 @@ def installs(source, tmp_path_factory):
     build = f"from setuptools import build_meta; build_meta.build_sdist({str(folder)!r})"
     output_of(run_python("-c", build, cwd=source, PYTHONPATH=""))
     pip("wheel", "--wheel-dir", folder, *folder.glob("*.tar.gz"))
-    pip("install", "--target", folder / "wheel", *folder.glob("*.whl"))
-    pip("install", "--target", folder / "git", f"git+{source.as_uri()}", CC="/bin/false")
+    pip("install", "--no-compile", "--target", folder / "wheel", *folder.glob("*.whl"))
+    pip("install", "--no-compile", "--target", folder / "git", f"git+{source.as_uri()}", CC="/bin/false")
     return folder
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_install_is_whole_adds_one_package_and_runs_the_demo(installs, source, tmp_path, way):
+def test_an_install_is_whole_and_adds_one_package(installs, source, way):
     target = installs / way
     assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {"safeops", "bin"}
     wanted = {
@@ -63,19 +64,48 @@ def test_an_install_is_whole_adds_one_package_and_runs_the_demo(installs, source
     }
     wanted |= {f"_patches/{patch.name}" for patch in (source / "patches").glob("*.toml")}
     assert wanted <= files(target / "safeops")
-    assert "507018" in output_of(run_python(target / "bin" / "safeops", "demo", cwd=tmp_path, PYTHONPATH=str(target)))
+
+
+def test_the_two_installs_differ_only_in_the_compiled_kernel(installs):
+    """So the tests below can run each command from one of them."""
+
+    def package(way):
+        return [f"safeops/{name}" for name in files(installs / way / "safeops")]
+
+    wheel, git = (
+        {name: (installs / way / name).read_bytes() for name in ["bin/safeops", *package(way)]}
+        for way in ("wheel", "git")
+    )
+    assert wheel.pop("safeops/_nms/_kernel.abi3.so")
+    assert wheel == git
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_install_builds_the_native_checks_and_then_uses_them(installs, tmp_path, way):
+def test_an_install_runs_the_demo(installs, tmp_path):
+    target = installs / "git"
+    assert "507018" in output_of(run_python(target / "bin" / "safeops", "demo", cwd=tmp_path, PYTHONPATH=str(target)))
+
+
+@pytest.fixture(scope="module")
+def checkouts_library():
+    output_of(run_python("-m", "safeops", "build"))
+    return Cache().sound_library()
+
+
+@pytest.mark.thorough
+def test_an_install_builds_the_native_checks_and_then_uses_them(installs, checkouts_library, tmp_path):
+    """The sources are the checkout's, so this compiler only finds their headers, and copies the checkout's build."""
+    target, compiler = installs / "wheel", tmp_path / "c++"
+    compiler.write_text(f'#!/bin/sh\nfor out; do :; done\nc++ -M "$@" && cp "{checkouts_library}" "$out"\n')
+    compiler.chmod(0o755)
     options = {
+        "CXX": str(compiler),
         "cwd": tmp_path,
-        "PYTHONPATH": str(installs / way),
+        "PYTHONPATH": str(target),
         "XDG_CACHE_HOME": str(tmp_path),
         "SAFEOPS_NATIVE": "",
     }
-    assert str(tmp_path) in output_of(run_python(installs / way / "bin" / "safeops", "build", **options))
+    assert str(tmp_path) in output_of(run_python(target / "bin" / "safeops", "build", **options))
     code = """if True:
         import safeops.auto, torch
         print(safeops.__file__, *{line.split()[-1] for line in open("/proc/self/maps") if "/gate-" in line})
@@ -83,7 +113,8 @@ def test_an_install_builds_the_native_checks_and_then_uses_them(installs, tmp_pa
     """
     done = run_python("-c", code, **options)
     package, library = done.stdout.split()
-    assert package.startswith(str(installs / way)) and library.startswith(str(tmp_path))
+    assert package.startswith(str(target)) and library.startswith(str(tmp_path))
+    assert Path(library).parent.name == checkouts_library.parent.name  # the name is a digest of every source
     assert "BadIndexError: index_put: index 5" in done.stderr
 
 

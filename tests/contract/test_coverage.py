@@ -22,7 +22,7 @@ def pytest_generate_tests(metafunc):
         return
     config = metafunc.config
     modes = [mode for framework, mode in COLUMNS if framework == config.getoption("framework")]
-    marks = {"compiled": pytest.mark.slow, "captured": pytest.mark.simulated}
+    marks = {"compiled": [pytest.mark.thorough, pytest.mark.portable], "captured": pytest.mark.simulated}
     wanted = [mode for mode in modes if mode != "captured" or config.getoption("native")]
     metafunc.parametrize("mode", [pytest.param(mode, marks=marks.get(mode, ())) for mode in wanted])
 

@@ -22,7 +22,8 @@ from safeops._doctor.probe.torch_kit import KIT
 from tests.backends.torch.calls import CALLS, with_gradients
 from tests.process import run_python
 
-pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")]
+# The probe runs with safeops off, or through remedies, which are Python on either path.
+pytestmark = [pytest.mark.simulated, pytest.mark.portable, pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")]
 COMPOSED = {"cross_entropy", "binary_cross_entropy_with_logits", "batched_nms"}  # no kernel of their own to break
 SPARSE = ("sparse_coo_tensor", "sparse_compressed_tensor")  # the simulated device has no sparse tensors
 

@@ -19,6 +19,9 @@ from safeops._backends.torch.training.loader import LOADERS
 from safeops._causes.rows import blame, draws
 from tests.backends.torch.test_samples import BAD, CLASSES, candidates, refusal, sampled_loss, table
 
+# Rows are loaded again only once Python has the fault, whichever check found it.
+pytestmark = pytest.mark.portable
+
 
 class Rows(data.Dataset):
     def __init__(self):

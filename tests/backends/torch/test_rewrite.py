@@ -33,7 +33,7 @@ def remedy(request, device, tmp_path):
 def random_case(seed):
     """A target, a key of tensors, masks and slices, and values that broadcast to what it selects."""
     pick = random.Random(seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     shape = [pick.randint(1, 4) for _ in range(pick.randint(1, 4))]
     count, key, dim = pick.choice([0, 1, 2, 3, 3]), [], 0
     while dim < len(shape) and (not any(map(torch.is_tensor, key)) or pick.random() < 0.8):
@@ -79,6 +79,7 @@ def has_a_race(case):
 
 
 @pytest.mark.parametrize("batch", range(4))
+@pytest.mark.portable  # the remedies are Python on either path, and the tests below show that the gate leads to them
 def test_random_writes_equal_the_cpus(request, device, remedy, batch):
     cases = {seed: random_case(seed) for seed in range(batch * 100, batch * 100 + 100)}
     if request.config.getoption("device") == "simulated":

@@ -8,7 +8,8 @@ import safeops
 from tests.process import output_of, run_script
 
 VOCABULARY, LENGTH = 50, 8
-pytestmark = pytest.mark.filterwarnings("ignore")
+# These libraries differ only in how they load rows. test_samples.py names rows after a native check, in every mode.
+pytestmark = [pytest.mark.portable, pytest.mark.filterwarnings("ignore")]
 
 
 def sentences():

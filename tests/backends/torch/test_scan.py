@@ -16,8 +16,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import safeops
 from safeops._cli import main
 from safeops._core.runtime.state import state
+from tests import warm
 from tests.backends.torch.test_samples import BAD, CLASSES, table, train
-from tests.process import ROOT, output_of, run_python
+from tests.process import ROOT, environment, output_of, run_python
 
 BAD_ROWS = [3, 4, 37, 63]
 
@@ -332,6 +333,7 @@ dist.destroy_process_group()
 def test_each_rank_scans_its_share_and_all_get_the_whole_answer(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
-    process = run_python(*launcher, "--rdzv-endpoint=127.0.0.1:0", "rank.py", cwd=tmp_path, timeout=200)
+    rank = ["--no-python", *warm.python(environment()), "rank.py"]
+    process = run_python(*launcher, "--rdzv-endpoint=127.0.0.1:0", *rank, cwd=tmp_path, timeout=200)
     output_of(process)
     assert process.stderr.count("safeops scan read 64 rows, and found 4 bad.") == 1

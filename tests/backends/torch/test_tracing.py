@@ -432,6 +432,7 @@ LLAMA = """
 
 
 @traces
+@pytest.mark.portable  # the smaller models above are traced on both paths
 def test_an_overflow_in_one_mlp_of_a_llama_is_found_during_generate(tmp_path):
     pytest.importorskip("transformers")
     process = run_script(tmp_path, LLAMA, SAFEOPS_TRACE="nan")

@@ -57,12 +57,14 @@ def stock(tmp_path_factory):
     return folder, train(folder, TRAIN, "cpu", "sound", "faulting")
 
 
+@pytest.mark.portable  # it runs without safeops
 def test_yolo11n_matches_the_cpu_on_a_sound_device(stock):
     folder, process = stock
     assert (folder / "sound.pt").exists(), process.stderr
     assert_matches_the_cpu(folder / "sound.pt", folder / "cpu.pt")
 
 
+@pytest.mark.portable  # it runs without safeops
 def test_yolo11n_dies_on_a_faulting_device_without_safeops(stock):
     folder, process = stock
     assert process.returncode == 1
@@ -71,6 +73,7 @@ def test_yolo11n_dies_on_a_faulting_device_without_safeops(stock):
     assert not (folder / "faulting.pt").exists()
 
 
+@pytest.mark.portable  # native/test_yolo.py takes this step on the native path
 def test_one_import_takes_yolo11n_to_the_cpus_loss_and_gradients(stock, tmp_path):
     process = train(tmp_path, "import safeops.auto" + TRAIN, "faulting")
     output_of(process)
