@@ -4,6 +4,7 @@ Usage: python -m tests.backends.torch.opinfo DEVICE [DTYPE...]. It prints its co
 """
 
 import json
+import os
 import sys
 import warnings
 from collections import Counter
@@ -29,6 +30,8 @@ NAMES = {
     ),
 }
 EVERY_OP = [op for op in catalog.OPS if op != "schedule"]
+# The remedies are Python on either path, so the native path does not repeat them.
+REMEDIES = {} if os.environ.get("SAFEOPS_NATIVE") == "on" else {"rewrite": {}, "fallback": {"fallback": EVERY_OP}}
 counts = Counter()
 
 
@@ -86,7 +89,7 @@ def compare(op, function, sample, device, in_place):
         settings = {mode: {"mode": mode, "disable": "ascend-index-put"} for mode in ("raise", "defer")}
         # The host draws from its own random stream, and the simulated device has no sparse tensors.
         if place != "cpu" and catalog.description(op.name).is_repeatable and not sample.kwargs.get("sparse"):
-            settings.update({"rewrite": {}, "fallback": {"fallback": EVERY_OP}})
+            settings.update(REMEDIES)
         elif place != "cpu" and sample.kwargs.get("sparse"):
             continue
         for name, options in settings.items():
