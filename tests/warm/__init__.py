@@ -1,4 +1,4 @@
-"""A warm parent: a process that has imported the framework once, and forks a child for each program that a test runs.
+"""A warm parent: a process that has imported torch once, and forks a child for each program that a test runs.
 
 `parent.py` is that process. `client.py` stands in for `python` on a command line, and has the parent run the rest.
 """
@@ -15,21 +15,20 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
-# What the parent imports. Paddle is absent, since its simulated device must be set up before Paddle is imported.
-PRELOADED = {"torch": ("numpy", "torch", "sympy")}
-FRAMEWORK = next(filter(importlib.util.find_spec, PRELOADED), None)
+# What the parent imports, of what is installed. Most programs for the other frameworks are about their start or exit.
+PRELOADED = [name for name in ("numpy", "torch", "sympy") if importlib.util.find_spec(name)]
 # The variables that nothing reads before the program starts, so that each child can have its own.
 READ_LATE = ("SAFEOPS_", "PYTEST_", "RANK", "XDG_CACHE_HOME", "CXX", "IPYTHONDIR", "MPLCONFIGDIR", "YOLO_", "GLOO_")
 
 
 def suits(arguments, variables, folder):
-    """Whether `python ARGUMENTS` uses the framework, and can be forked with these extra variables."""
+    """Whether `python ARGUMENTS` uses torch, and can be forked with these extra variables."""
     if arguments[0] in ("-c", "-m"):
         program = arguments[1]
     else:
         script = Path(folder or "", arguments[0])
         program = script.read_text(errors="replace") if script.is_file() else ""
-    return FRAMEWORK is not None and FRAMEWORK in program and all(name.startswith(READ_LATE) for name in variables)
+    return "torch" in PRELOADED and "torch" in program and all(name.startswith(READ_LATE) for name in variables)
 
 
 def python(environment):
@@ -49,7 +48,7 @@ def _parent(variables):
         listener.bind(f"{folder}/socket")
         listener.listen()
         parent = subprocess.Popen(
-            [sys.executable, program, str(listener.fileno()), *filter(importlib.util.find_spec, PRELOADED[FRAMEWORK])],
+            [sys.executable, program, str(listener.fileno()), *PRELOADED],
             env=dict(variables),
             cwd=folder,
             stdin=subprocess.PIPE,

@@ -1,7 +1,7 @@
 """Usage: parent.py LISTENER PACKAGE... Import the packages, then fork a child for each client, until stdin closes.
 
 A child starts with the packages absent from `sys.modules`, and each comes back at once when the program imports it.
-So the program decides whether safeops or the framework comes first, and import hooks run as they always do.
+So the program decides whether safeops or torch comes first, and import hooks run as they always do.
 safeops itself is never preloaded.
 """
 
@@ -42,7 +42,7 @@ class Preloaded:
     def exec_module(self, module):
         module.__spec__ = module.__spec__.loader_state
         sys.modules.update(self.hidden.pop(module.__name__))
-        importlib.import_module("numpy")  # every framework imports it
+        importlib.import_module("numpy")  # torch imports it
 
 
 def serve(listener):
@@ -80,8 +80,7 @@ def start_child(client):
 
 def reseed():
     """Each new interpreter has random streams of its own. Python's `random` sees to that by itself."""
-    if "torch" in preloaded.hidden:
-        preloaded.hidden["torch"]["torch"].default_generator.seed()
+    preloaded.hidden["torch"]["torch"].default_generator.seed()
     if "numpy.random" in preloaded.hidden["numpy"]:
         preloaded.hidden["numpy"]["numpy.random"].seed()
 

@@ -49,10 +49,11 @@ print(json.dumps(seen))
     ("order", "guarded"),
     [
         ("safeops.auto torchvision", True),
-        ("torch safeops.auto torchvision", True),
         ("torchvision safeops.auto", True),
-        ("safeops torchvision", False),
-        ("disable enable disable torchvision", False),
+        # In these, the gates are installed at the same moments as in the others.
+        pytest.param("torch safeops.auto torchvision", True, marks=pytest.mark.portable),
+        pytest.param("safeops torchvision", False, marks=pytest.mark.portable),
+        pytest.param("disable enable disable torchvision", False, marks=pytest.mark.portable),
         ("enable torch disable torchvision enable", True),
     ],
 )
@@ -62,11 +63,13 @@ def test_any_order_of_import_enable_and_disable(tmp_path, order, guarded):
     assert seen == [guarded, False, False, True, True, False]
 
 
+@pytest.mark.portable
 def test_auto_imports_no_framework_and_not_numpy():
     code = "import sys, safeops.auto; print({'torch', 'mindspore', 'paddle', 'numpy'} & set(sys.modules))"
     assert output_of(run_python("-c", code, cold=True)) == "set()\n"
 
 
+@pytest.mark.portable
 def test_off_installs_nothing():
     code = "import sys, safeops.auto, torch; print([name for name in sys.modules if 'safeops._backends.' in name])"
     assert output_of(run_python("-c", code, cold=True, SAFEOPS_MODE="off")) == "[]\n"

@@ -1,4 +1,7 @@
-"""`safeops.scan` finds every bad row and no other, and `safeops.without` leaves them out."""
+"""`safeops.scan` finds every bad row and no other, and `safeops.without` leaves them out.
+
+The tests marked `portable` are about the search for rows, which begins only once Python has the fault.
+"""
 
 import copy
 import json
@@ -50,6 +53,7 @@ def test_each_bad_row_gets_its_own_error_and_the_summary_groups_them(place, caps
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.portable
 def test_any_mix_of_faults_is_found_exactly(seed):
     """One fault may hide another: a bad label is refused before the loss shows another row's NaN."""
 
@@ -66,6 +70,7 @@ def test_any_mix_of_faults_is_found_exactly(seed):
     assert {row: error.op for row, error in bad.items()} == kinds
 
 
+@pytest.mark.portable
 def test_a_block_of_bad_rows_at_the_start_is_not_taken_for_a_broken_model():
     assert list(scan(table(range(48)), 4)) == list(range(48))
 
@@ -224,6 +229,7 @@ def test_ctrl_c_keeps_what_was_found_and_restores_the_model(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.portable
 def test_a_report_gives_the_rows_of_its_last_scan_however_it_was_saved(encoding, tmp_path, capsys):
     path = tmp_path / "bad.jsonl"
     for rows in (BAD_ROWS, [7, 9]):
@@ -287,6 +293,7 @@ def test_a_wrong_call_says_what_is_wrong(call, said):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.portable
 def test_the_trainers_loader_and_its_dataset_keeps_its_type(tmp_path):
     datasets, transformers = pytest.importorskip("datasets"), pytest.importorskip("transformers")
     tokens = [[5] * 7 + [50 if row in BAD_ROWS else 6] for row in range(64)]
@@ -300,6 +307,7 @@ def test_the_trainers_loader_and_its_dataset_keeps_its_type(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.portable
 def test_pygs_loader_and_an_edge_that_leaves_its_graph():
     graphs, loaders = pytest.importorskip("torch_geometric.data"), pytest.importorskip("torch_geometric.loader")
     ends = [1000 if row in BAD_ROWS else 1 for row in range(64)]
