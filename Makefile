@@ -46,7 +46,7 @@ test-torch: test-torch-guards test-torch-rest
 test-native: test-native-own test-native-again
 
 # The Arm test needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
-test-slow: .venvs/torch/ready $(KERNEL)
+test-slow: .venvs/torch/ready .venvs/torch-scatter/ready $(KERNEL)
 	$(TORCH)/python -m pytest -m slow $(ON_DEVICE)
 
 # It clones other libraries from GitHub, for their tests.
@@ -84,7 +84,7 @@ $(SUITES): test-%: .venvs/%/ready $(KERNEL)
 	@echo "== $@"
 	@.venvs/$*/bin/python $(PYTEST)
 
-$(TORCH_SUITES): .venvs/torch/ready $(KERNEL)
+$(TORCH_SUITES): .venvs/torch/ready .venvs/flash-attn/ready $(KERNEL)
 	@echo "== $@"
 	@$(TORCH)/python $(PYTEST) $(ON_DEVICE)
 
@@ -111,6 +111,15 @@ $(UV):
 	@echo "Installing torch into $(@D). This takes a few minutes, once."
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile -r $<
+	touch $@
+
+# Other libraries would start to use these, so each has a folder of its own. They are built without their CUDA code,
+# and such a build must stay out of the user's cache.
+.venvs/flash-attn/ready: WITHOUT_CUDA = FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE
+.venvs/torch-scatter/ready: WITHOUT_CUDA = FORCE_ONLY_CPU=1
+.venvs/flash-attn/ready .venvs/torch-scatter/ready: .venvs/%/ready: requirements/%.txt .venvs/torch/ready
+	$(WITHOUT_CUDA) $(TORCH)/python -m pip install --quiet --no-cache-dir --no-deps --no-build-isolation \
+		--upgrade --target $(@D) -r $<
 	touch $@
 
 .venvs/torch/upstream-ready: requirements/upstream.txt .venvs/torch/ready | $(UV)
