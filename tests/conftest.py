@@ -72,14 +72,20 @@ def load_the_kernel():
     safeops.disable()
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection():
     gc.disable()  # the imports make millions of objects and little garbage
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True, scope="module")
 def small_heap():
-    """Hide what earlier files left, mostly imported libraries, from the collector and from `gc.get_objects`."""
-    gc.enable()
+    """Hide what each file leaves, mostly imported libraries, from the collector and from `gc.get_objects`."""
+    yield
     gc.collect()
     gc.freeze()
 
