@@ -50,6 +50,23 @@ def test_each_program_has_random_streams_of_its_own():
     assert len({number for _ in range(2) for number in output_of(run_python("-c", code)).split()}) == 6
 
 
+def test_the_parents_imports_read_none_of_the_variables_that_differ_between_programs():
+    code = f"""if True:
+        import os, sys
+
+        def noted(variables, name, get=type(os.environ).__getitem__):
+            if sys._getframe(1).f_code.co_name not in ("copy", "__iter__"):  # a subprocess is handed all of them
+                print(name)
+            return get(variables, name)
+
+        type(os.environ).__getitem__ = noted
+        import {", ".join(warm.PRELOADED)}
+        os._exit(0)
+    """
+    read = output_of(run_python("-c", code, PYTHONUNBUFFERED="1")).split()
+    assert read and [name for name in read if name.startswith(warm.READ_LATE)] == []
+
+
 def test_a_program_ends_when_its_client_is_killed():
     command = [*warm.python(environment()), "-c", "import time; print(flush=True); time.sleep(600)"]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as client:

@@ -18,7 +18,10 @@ HERE = Path(__file__).parent
 # What the parent imports, of what is installed. Most programs for the other frameworks are about their start or exit.
 PRELOADED = [name for name in ("numpy", "torch", "sympy") if importlib.util.find_spec(name)]
 # The variables that nothing reads before the program starts, so that each child can have its own.
-READ_LATE = ("SAFEOPS_", "PYTEST_", "RANK", "XDG_CACHE_HOME", "CXX", "IPYTHONDIR", "MPLCONFIGDIR", "YOLO_", "GLOO_")
+READ_LATE = (
+    *("SAFEOPS_", "PYTEST_", "RANK", "XDG_CACHE_HOME", "CXX", "IPYTHONDIR", "MPLCONFIGDIR", "YOLO_", "GLOO_"),
+    *("TORCHINDUCTOR_CACHE_DIR", "_TORCHINDUCTOR_", "TRITON_CACHE_DIR", "PYTORCH_NVML_"),  # libraries set these
+)
 
 
 def suits(arguments, variables, folder):
