@@ -92,6 +92,7 @@ INTERPRETER = "$$(command -v $(PYTHON))"
 $(addprefix .venvs/,$(addsuffix /ready,$(OTHERS))): INTERPRETER = "$$(.ci/find-python 3.9)"
 .venvs/torch-py313/ready: INTERPRETER = "$$(.ci/find-python 3.13)"
 # uv unpacks each package once, into its cache, and links the files into every environment that needs them.
+# It does not read pip's settings: name a mirror in UV_DEFAULT_INDEX.
 UV := .venvs/uv/bin/uv
 INSTALL = $(UV) pip install --quiet --python $(@D)
 

@@ -24,5 +24,3 @@ jobs:
       - name: Make room for eight environments
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
       - run: bash .ci/run
-        env:
-          PIP_NO_CACHE_DIR: "1"
