@@ -31,14 +31,17 @@ from tests.backends.torch.skip.training import (
     step,
 )
 
-SCENARIOS = {2: {}, 4: {}}
+SCENARIOS = {}
 VOTING = "safeops._backends.torch.training.skip.ranks"
 STORES = []  # one that is written in Python must be kept alive
 FAULTS = {0: "id", 2: "nan", 3: "label"}
 
 
-def on(ranks):
-    return lambda scenario: SCENARIOS[ranks].setdefault(scenario.__name__, scenario)
+def on(ranks, native=False):
+    """The vote is Python on either path. A scenario is `native` too if it reaches the gate in a way of its own."""
+    if os.environ.get("SAFEOPS_NATIVE") == "on" and not native:
+        return lambda scenario: scenario
+    return lambda scenario: SCENARIOS.setdefault(ranks, {}).setdefault(scenario.__name__, scenario)
 
 
 def own_batch(seed, fault=None, faulty=None):
@@ -73,7 +76,7 @@ def collectives():
     return dist.group.WORLD._get_sequence_number_for_group()
 
 
-@on(2)
+@on(2, native=True)
 def ddp_drops_together_and_restores_each_rank_s_buffers():
     assert_drops_exactly(training(DistributedDataParallel), {**FAULTS, 5: "nan"}, steps=6)
 
@@ -100,7 +103,7 @@ def accumulation_and_several_optimizers_add_no_collective_to_any_step():
     assert counts == [0] * 7
 
 
-@on(2)
+@on(2, native=True)
 def fsdp2_drops_together():
     assert_drops_exactly(training(sharded(dist.init_device_mesh("cpu", (2,)))), FAULTS)
 
@@ -198,7 +201,7 @@ def a_collective_for_the_log_does_not_tie_a_lone_optimizer_to_the_others():
     assert (shared.module.norm.num_batches_tracked, skips()) == (3, first)
 
 
-@on(2)
+@on(2, native=True)
 def a_communication_hook_forgets_a_dropped_step():
     from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
 
@@ -211,7 +214,7 @@ def a_communication_hook_forgets_a_dropped_step():
     assert_drops_exactly(training(wrap), {3: "nan", 5: "id"}, steps=7)
 
 
-@on(2)
+@on(2, native=True)
 def a_save_on_another_thread_and_group_does_not_meet_the_vote():
     import torch.distributed.checkpoint as checkpoint
 
@@ -226,7 +229,7 @@ def a_save_on_another_thread_and_group_does_not_meet_the_vote():
     assert (model.module.norm.num_batches_tracked, skips()) == (60, 0)
 
 
-@on(2)
+@on(2, native=True)
 def a_rank_with_a_fault_raises_before_it_shares_its_gradient():
     for mode in ("defer", "async"):
         safeops.enable(mode=mode)
@@ -261,7 +264,7 @@ def every_rank_raises_the_original_error():
     assert_same(state_of(model), before)
 
 
-@on(2)
+@on(2, native=True)
 def a_decorated_loss_is_enough():
     model = DistributedDataParallel(Net())
     optimizer, before = adam(model), state_of(model)
@@ -285,7 +288,7 @@ def uneven_inputs_are_refused_unless_they_throw():
     assert skips() == 1
 
 
-@on(2)
+@on(2, native=True)
 def a_pipeline_s_stages_drop_together():
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
@@ -360,7 +363,7 @@ def subgroups_decide_apart_and_may_take_different_numbers_of_steps():
     assert_drops_exactly(train, *((FAULTS, 5) if dist.get_rank() < 2 else ({}, 2)))
 
 
-@on(2)
+@on(2, native=True)
 def generated_loops_end_as_if_without_their_bad_steps():
     for seed in range(int(os.environ["GENERATED_LOOPS"])):
         if seed % 3 == 2:

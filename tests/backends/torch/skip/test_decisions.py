@@ -31,6 +31,7 @@ def test_a_run_may_drop_its_share_of_steps_and_no_more(share, fails):
     assert (state.decisions.complaint() is not None) == fails
 
 
+@pytest.mark.portable  # steps are counted in Python on either path
 def test_a_run_that_dropped_most_of_its_steps_fails(tmp_path):
     source = """
         import safeops.auto, torch

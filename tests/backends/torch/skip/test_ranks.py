@@ -13,8 +13,6 @@ from tests.backends.torch.skip import ranks
 from tests.process import environment
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# More ranks change only the vote, which is Python on either path.
-MARKS = {2: (), 4: pytest.mark.portable}
 
 
 def torchrun(size, folder, loops=8):
@@ -43,17 +41,14 @@ def job(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(
-    ("size", "name"),
-    [pytest.param(size, name, marks=MARKS[size]) for size, names in ranks.SCENARIOS.items() for name in names],
-)
+@pytest.mark.parametrize(("size", "name"), [(size, name) for size, names in ranks.SCENARIOS.items() for name in names])
 def test_on_every_rank(job, size, name):
     outcomes, errors, _ = job(size)
     results = [rank.get(name, "not reached") for rank in outcomes]
     assert results == ["passed"] * size, "\n".join(results or [errors])
 
 
-@pytest.mark.parametrize("size", [pytest.param(size, marks=MARKS[size]) for size in ranks.SCENARIOS])
+@pytest.mark.parametrize("size", ranks.SCENARIOS)
 def test_the_job_ends_cleanly(job, size):
     _, errors, status = job(size)
     assert status == 0, errors
