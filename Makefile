@@ -84,7 +84,9 @@ $(SUITES): test-%: .venvs/%/ready $(KERNEL)
 	@echo "== $@"
 	@.venvs/$*/bin/python $(PYTEST)
 
-$(TORCH_SUITES): .venvs/torch/ready .venvs/flash-attn/ready $(KERNEL)
+test-torch-guards test-native-again: .venvs/flash-attn/ready
+
+$(TORCH_SUITES): .venvs/torch/ready $(KERNEL)
 	@echo "== $@"
 	@$(TORCH)/python $(PYTEST) $(ON_DEVICE)
 
@@ -118,7 +120,7 @@ $(UV):
 # and such a build must stay out of the user's cache.
 .venvs/flash-attn/ready: WITHOUT_CUDA = FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE
 .venvs/torch-scatter/ready: WITHOUT_CUDA = FORCE_ONLY_CPU=1
-.venvs/flash-attn/ready .venvs/torch-scatter/ready: .venvs/%/ready: requirements/%.txt .venvs/torch/ready
+.venvs/flash-attn/ready .venvs/torch-scatter/ready: .venvs/%/ready: requirements/%.txt | .venvs/torch/ready
 	$(WITHOUT_CUDA) $(TORCH)/python -m pip install --quiet --no-cache-dir --no-deps --no-build-isolation \
 		--upgrade --target $(@D) -r $<
 	touch $@
