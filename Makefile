@@ -16,22 +16,15 @@ export OMP_NUM_THREADS ?= 1
 unexport PYTHONDONTWRITEBYTECODE
 
 # Each suite's output comes in one piece, where make can do that (4.0 and later), and a failure does not stop the rest.
-ifneq ($(filter test test-all test-thorough test-torch test-native,$(MAKECMDGOALS)),)
+ifneq ($(filter ci test test-all test-torch test-native,$(MAKECMDGOALS)),)
 MAKEFLAGS += --jobs=$(JOBS) --keep-going $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 endif
 
-# torch's suite runs in parts, which share the cores. test-torch-rest takes whatever no part names.
-PARTS := ops skip install
-PATHS_skip := tests/backends/torch/skip
-PATHS_install := tests/test_install.py tests/test_benchmarks.py tests/cli
-PATHS_ops := $(wildcard tests/backends/torch/test_*.py)
-TORCH_PARTS := $(addprefix test-torch-,$(PARTS) rest)
-NATIVE_PARTS := test-native-own test-native-again
-THOROUGH_PARTS := $(addprefix test-thorough-,torch native mindspore)
+# These run in torch's environment. Each of the others has an environment of its own name.
+TORCH_SUITES := $(addprefix test-,torch-guards torch-rest native-own native-again)
 SUITES := $(addprefix test-,mindspore paddle $(OTHERS))
 
-.PHONY: demo test test-torch test-native test-thorough test-all test-slow test-upstream lint bench
-.PHONY: $(TORCH_PARTS) $(NATIVE_PARTS) $(THOROUGH_PARTS) $(SUITES)
+.PHONY: demo ci test test-torch test-native test-all test-slow test-upstream lint bench $(TORCH_SUITES) $(SUITES)
 .PRECIOUS: .venvs/%/ready
 
 # Where the native checks cannot be built, the demo uses the portable ones.
@@ -39,21 +32,21 @@ demo: .venvs/torch/demo-ready
 	@$(TORCH)/python -m safeops build || true
 	@$(TORCH)/python -m safeops demo
 
-# make starts them in this order, so the long ones belong first.
+# make starts the suites in this order. The long ones come first, so that the cores finish together.
 test: test-torch test-mindspore test-native-own test-paddle
 test: MARKS = -m "not slow and not thorough"
 
-test-thorough: $(THOROUGH_PARTS)
-test-thorough: MARKS = -m "thorough and not slow"
+test-all: test-torch-guards test-native-own test-torch-rest test-native-again test-mindspore
+test-all: test-mindspore-old test-torch-py313 test-paddle test-paddle-old test-torch-2.1 test-torch-1.11
 
-test-all: test-native-again test-thorough test $(addprefix test-,$(OTHERS))
+ci: test-all lint
 
-test-torch: $(TORCH_PARTS)
+test-torch: test-torch-guards test-torch-rest
 
-test-native: $(NATIVE_PARTS)
+test-native: test-native-own test-native-again
 
 # The Arm test needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
-test-slow: .venvs/torch/ready $(KERNEL)
+test-slow: .venvs/torch/ready .venvs/torch-scatter/ready $(KERNEL)
 	$(TORCH)/python -m pytest -m slow $(ON_DEVICE)
 
 # It clones other libraries from GitHub, for their tests.
@@ -72,12 +65,12 @@ bench: .venvs/torch/bench-ready .venvs/mindspore/ready .venvs/paddle/ready $(KER
 TORCH_ALONE := tests/core tests/contract $(patsubst %,tests/backends/torch/test_%.py,\
 	checks reports rewrite fallback defer schedule subscripts every_release activation owners valid_calls no_harm reloading scan)
 NOT_CURRENT := -m "not slow and not current"
-$(addprefix test-torch-,$(PARTS)): SELECT = $(PATHS_$(@:test-torch-%=%))
-test-torch-rest: SELECT = $(addprefix --ignore=,$(foreach part,$(PARTS),$(PATHS_$(part))))
+test-torch-guards: SELECT = tests/backends
+test-torch-rest: SELECT = --ignore=tests/backends
 # The tests of torch's native checks, and then the other tests of its guards again, on those checks.
-test-native-own test-thorough-native: SELECT = --native tests/contract tests/backends/torch/native
+test-native-own: SELECT = --native tests/contract tests/backends/torch/native
 test-native-again: SELECT = --native tests/backends tests/evidence --ignore=tests/backends/torch/native
-test-mindspore test-thorough-mindspore: SELECT = --framework=mindspore
+test-mindspore: SELECT = --framework=mindspore
 test-paddle: SELECT = --framework=paddle
 test-mindspore-old: SELECT = --framework=mindspore $(NOT_CURRENT)
 test-paddle-old: SELECT = --framework=paddle $(NOT_CURRENT)
@@ -91,39 +84,53 @@ $(SUITES): test-%: .venvs/%/ready $(KERNEL)
 	@echo "== $@"
 	@.venvs/$*/bin/python $(PYTEST)
 
-test-thorough-mindspore: .venvs/mindspore/ready $(KERNEL)
-	@echo "== $@"
-	@.venvs/mindspore/bin/python $(PYTEST)
+test-torch-guards test-native-again: .venvs/flash-attn/ready
 
-$(TORCH_PARTS) $(NATIVE_PARTS) test-thorough-torch test-thorough-native: .venvs/torch/ready $(KERNEL)
+$(TORCH_SUITES): .venvs/torch/ready $(KERNEL)
 	@echo "== $@"
 	@$(TORCH)/python $(PYTEST) $(ON_DEVICE)
 
-INTERPRETER = $(PYTHON)
+INTERPRETER = "$$(command -v $(PYTHON))"
 $(addprefix .venvs/,$(addsuffix /ready,$(OTHERS))): INTERPRETER = "$$(.ci/find-python 3.9)"
 .venvs/torch-py313/ready: INTERPRETER = "$$(.ci/find-python 3.13)"
-INSTALL = $(@D)/bin/python -m pip install --quiet --no-compile
+# uv unpacks each package once, into its cache, and links the files into every environment that needs them.
+# It does not read pip's settings: name a mirror in UV_DEFAULT_INDEX.
+UV := .venvs/uv/bin/uv
+INSTALL = $(UV) pip install --quiet --python $(@D)
 
-.venvs/%/ready: requirements/%.txt requirements/common.txt
-	test -x $(@D)/bin/python || $(INTERPRETER) -m venv $(@D)
+$(UV):
+	$(PYTHON) -m venv .venvs/uv
+	.venvs/uv/bin/python -m pip install --quiet uv==0.14.0
+
+.venvs/%/ready: requirements/%.txt requirements/common.txt | $(UV)
+	test -x $(@D)/bin/python || $(UV) venv --quiet --seed --python $(INTERPRETER) $(@D)
 	$(INSTALL) -r $<
 	touch $@
 
-# The demo shares torch's environment, and needs only a part of it.
+.venvs/torch/ready: requirements/demo.txt
+
+# The demo shares torch's environment, and needs only a part of it. It installs with pip, which knows the user's mirror.
 .venvs/torch/demo-ready: requirements/demo.txt requirements/common.txt
 	@echo "Installing torch into $(@D). This takes a few minutes, once."
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(INSTALL) -r $<
+	$(@D)/bin/python -m pip install --quiet --no-compile -r $<
 	touch $@
 
-.venvs/torch/ready: .venvs/torch/demo-ready
+# Other libraries would start to use these, so each has a folder of its own. They are built without their CUDA code,
+# and such a build must stay out of the user's cache.
+.venvs/flash-attn/ready: WITHOUT_CUDA = FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE
+.venvs/torch-scatter/ready: WITHOUT_CUDA = FORCE_ONLY_CPU=1
+.venvs/flash-attn/ready .venvs/torch-scatter/ready: .venvs/%/ready: requirements/%.txt | .venvs/torch/ready
+	$(WITHOUT_CUDA) $(TORCH)/python -m pip install --quiet --no-cache-dir --no-deps --no-build-isolation \
+		--upgrade --target $(@D) -r $<
+	touch $@
 
-.venvs/torch/upstream-ready: requirements/upstream.txt .venvs/torch/ready
+.venvs/torch/upstream-ready: requirements/upstream.txt .venvs/torch/ready | $(UV)
 	$(INSTALL) -r $<
 	touch $@
 
 # lsnms pins a numba that would downgrade NumPy.
-.venvs/torch/bench-ready: requirements/bench.txt .venvs/torch/ready
+.venvs/torch/bench-ready: requirements/bench.txt .venvs/torch/ready | $(UV)
 	$(INSTALL) -r $<
 	$(INSTALL) --no-deps lsnms
 	touch $@

@@ -1,7 +1,7 @@
 """Usage: parent.py LISTENER PACKAGE... Import the packages, then fork a child for each client, until stdin closes.
 
 A child starts with the packages absent from `sys.modules`, and each comes back at once when the program imports it.
-So the program decides whether safeops or the framework comes first, and import hooks run as they always do.
+So the program decides whether safeops or torch comes first, and import hooks run as they always do.
 safeops itself is never preloaded.
 """
 
@@ -42,7 +42,7 @@ class Preloaded:
     def exec_module(self, module):
         module.__spec__ = module.__spec__.loader_state
         sys.modules.update(self.hidden.pop(module.__name__))
-        importlib.import_module("numpy")  # every framework imports it
+        importlib.import_module("numpy")  # torch imports it
 
 
 def serve(listener):
@@ -78,6 +78,13 @@ def start_child(client):
         os._exit(0)
 
 
+def reseed():
+    """Each new interpreter has random streams of its own. Python's `random` sees to that by itself."""
+    preloaded.hidden["torch"]["torch"].default_generator.seed()
+    if "numpy.random" in preloaded.hidden["numpy"]:
+        preloaded.hidden["numpy"]["numpy.random"].seed()
+
+
 def run(arguments):
     """Do what `python ARGUMENTS` does. The interpreter then exits in its usual way."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -109,7 +116,8 @@ started_with = dict(os.environ)
 for package in sys.argv[2:]:
     importlib.import_module(package)
 set_by_imports = dict(os.environ.items() - started_with.items())
-sys.meta_path.insert(0, Preloaded(sys.argv[2:]))
+preloaded = Preloaded(sys.argv[2:])
+sys.meta_path.insert(0, preloaded)
 gc.freeze()  # a child's collector then leaves these objects, and their shared pages, alone
 gc.enable()
 print("ready", flush=True)
@@ -117,4 +125,5 @@ print("ready", flush=True)
 arguments, folder, variables = serve(socket.socket(fileno=int(sys.argv[1])))
 os.chdir(folder)
 os.environ.update({**variables, **set_by_imports})
+reseed()
 run(arguments)

@@ -4,6 +4,7 @@ Usage: python -m tests.backends.torch.opinfo DEVICE [DTYPE...]. It prints its co
 """
 
 import json
+import os
 import sys
 import warnings
 from collections import Counter
@@ -29,6 +30,8 @@ NAMES = {
     ),
 }
 EVERY_OP = [op for op in catalog.OPS if op != "schedule"]
+# The remedies are Python on either path, so the native path does not repeat them.
+REMEDIES = {} if os.environ.get("SAFEOPS_NATIVE") == "on" else {"rewrite": {}, "fallback": {"fallback": EVERY_OP}}
 counts = Counter()
 
 
@@ -48,7 +51,10 @@ def outcome(function, sample, device, in_place):
     first, args, kwargs = inputs = copied(sample, device)
     tensors = [value for value in tree_leaves(inputs) if isinstance(value, torch.Tensor)]
     leaves = [tensor for tensor in tensors if tensor.requires_grad]
-    torch.manual_seed(0)
+    # `torch.manual_seed` formats a stack trace for each kind of device that is absent, which outweighs most calls.
+    torch.default_generator.manual_seed(0)
+    if device != "cpu":
+        torch.get_device_module(device).manual_seed(0)
     try:
         result = function(first.clone() if in_place else first, *args, **kwargs)
         results = tree_leaves(result)
@@ -83,7 +89,7 @@ def compare(op, function, sample, device, in_place):
         settings = {mode: {"mode": mode, "disable": "ascend-index-put"} for mode in ("raise", "defer")}
         # The host draws from its own random stream, and the simulated device has no sparse tensors.
         if place != "cpu" and catalog.description(op.name).is_repeatable and not sample.kwargs.get("sparse"):
-            settings.update({"rewrite": {}, "fallback": {"fallback": EVERY_OP}})
+            settings.update(REMEDIES)
         elif place != "cpu" and sample.kwargs.get("sparse"):
             continue
         for name, options in settings.items():

@@ -1,4 +1,7 @@
-"""`safeops.scan` finds every bad row and no other, and `safeops.without` leaves them out."""
+"""`safeops.scan` finds every bad row and no other, and `safeops.without` leaves them out.
+
+The tests marked `portable` are about the search for rows, which begins only once Python has the fault.
+"""
 
 import copy
 import json
@@ -16,8 +19,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import safeops
 from safeops._cli import main
 from safeops._core.runtime.state import state
+from tests import warm
 from tests.backends.torch.test_samples import BAD, CLASSES, table, train
-from tests.process import ROOT, output_of, run_python
+from tests.process import ROOT, environment, output_of, run_python
 
 BAD_ROWS = [3, 4, 37, 63]
 
@@ -49,6 +53,7 @@ def test_each_bad_row_gets_its_own_error_and_the_summary_groups_them(place, caps
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.portable
 def test_any_mix_of_faults_is_found_exactly(seed):
     """One fault may hide another: a bad label is refused before the loss shows another row's NaN."""
 
@@ -65,6 +70,7 @@ def test_any_mix_of_faults_is_found_exactly(seed):
     assert {row: error.op for row, error in bad.items()} == kinds
 
 
+@pytest.mark.portable
 def test_a_block_of_bad_rows_at_the_start_is_not_taken_for_a_broken_model():
     assert list(scan(table(range(48)), 4)) == list(range(48))
 
@@ -223,6 +229,7 @@ def test_ctrl_c_keeps_what_was_found_and_restores_the_model(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.portable
 def test_a_report_gives_the_rows_of_its_last_scan_however_it_was_saved(encoding, tmp_path, capsys):
     path = tmp_path / "bad.jsonl"
     for rows in (BAD_ROWS, [7, 9]):
@@ -286,6 +293,7 @@ def test_a_wrong_call_says_what_is_wrong(call, said):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.portable
 def test_the_trainers_loader_and_its_dataset_keeps_its_type(tmp_path):
     datasets, transformers = pytest.importorskip("datasets"), pytest.importorskip("transformers")
     tokens = [[5] * 7 + [50 if row in BAD_ROWS else 6] for row in range(64)]
@@ -299,6 +307,7 @@ def test_the_trainers_loader_and_its_dataset_keeps_its_type(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.portable
 def test_pygs_loader_and_an_edge_that_leaves_its_graph():
     graphs, loaders = pytest.importorskip("torch_geometric.data"), pytest.importorskip("torch_geometric.loader")
     ends = [1000 if row in BAD_ROWS else 1 for row in range(64)]
@@ -332,6 +341,7 @@ dist.destroy_process_group()
 def test_each_rank_scans_its_share_and_all_get_the_whole_answer(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
-    process = run_python(*launcher, "--rdzv-endpoint=127.0.0.1:0", "rank.py", cwd=tmp_path, timeout=200)
+    rank = ["--no-python", *warm.python(environment()), "rank.py"]
+    process = run_python(*launcher, "--rdzv-endpoint=127.0.0.1:0", *rank, cwd=tmp_path, timeout=200)
     output_of(process)
     assert process.stderr.count("safeops scan read 64 rows, and found 4 bad.") == 1
