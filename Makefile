@@ -96,6 +96,8 @@ $(addprefix .venvs/,$(addsuffix /ready,$(OTHERS))): INTERPRETER = "$$(.ci/find-p
 # uv unpacks each package once, into its cache, and links the files into every environment that needs them.
 # It does not read pip's settings: name a mirror in UV_DEFAULT_INDEX.
 UV := .venvs/uv/bin/uv
+# A mirror may be silent for minutes while it fetches a large wheel.
+export UV_HTTP_TIMEOUT ?= 300
 INSTALL = $(UV) pip install --quiet --python $(@D)
 
 $(UV):

@@ -101,12 +101,14 @@ ONE, ROWS = torch.rand(1), torch.rand(40, 1)
         (lambda s, b, h, q, k: s + SHORT[IDS[k] // 2 - 40], None),
     ],
 )
+@pytest.mark.portable
 def test_each_form_of_lookup(score, text, said):
     safeops.enable()
     assert refusal(score) == text
     assert not [message for message in said() if "unchecked" in message]
 
 
+@pytest.mark.portable
 def test_an_index_that_the_shapes_prove_costs_nothing_and_one_from_the_score_is_announced(said):
     def attend(score):
         return checks_in(lambda x: flex_attention(x, x, x, score), X)
@@ -121,6 +123,7 @@ def test_an_index_that_the_shapes_prove_costs_nothing_and_one_from_the_score_is_
     assert ["depends on the score" in message for message in said()] == [True]
 
 
+@pytest.mark.portable
 def test_exactly_the_blocks_that_the_kernel_visits_are_checked():
     safeops.enable()
     launches, pick, outcomes = Launches(), random.Random(0), set()
@@ -152,6 +155,7 @@ def test_exactly_the_blocks_that_the_kernel_visits_are_checked():
     assert len(outcomes) == 6
 
 
+@pytest.mark.portable
 def test_lengths_that_change_add_no_graph():
     safeops.enable()
     attend, score = torch.compile(flex_attention, backend=Launches().__call__, dynamic=True), by_distance(SHORT)
@@ -179,6 +183,7 @@ def test_a_kernel_that_cannot_take_an_empty_mask_is_checked_at_once(options):
     assert "index 63" in refusal(by_distance(SHORT), **options)
 
 
+@pytest.mark.portable
 def test_grouped_heads_a_captured_size_and_a_subgraph_are_checked(said, monkeypatch):
     def attend(query, key, slopes):
         def score(value, batch, head, row, column):
@@ -198,6 +203,7 @@ def test_grouped_heads_a_captured_size_and_a_subgraph_are_checked(said, monkeypa
         compiled(query, key, torch.rand(2))
 
 
+@pytest.mark.portable
 def test_a_graph_of_atens_ops_is_checked():
     graph = make_fx(lambda x, bias: (flex_attention(x, x, x, by_distance(bias)),))(X, torch.rand(64))
     safeops.enable()

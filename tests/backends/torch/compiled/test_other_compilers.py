@@ -87,6 +87,7 @@ class Stack(nn.Module):
 
 
 @torch.no_grad()
+@pytest.mark.portable
 def test_a_model_that_is_cut_into_equal_pieces_shares_their_code(tmp_path):
     def piecewise(graph, inputs):
         numbers, number = {}, 0
@@ -111,6 +112,7 @@ def test_a_model_that_is_cut_into_equal_pieces_shares_their_code(tmp_path):
 
 
 @pytest.mark.parametrize("trace", [lambda: make_fx(look)(TABLE, GOOD), lambda: torch.fx.symbolic_trace(look)])
+@pytest.mark.portable
 def test_a_graph_that_the_program_traced_itself_is_checked_and_names_the_call(trace):
     safeops.enable()
     compiled = torch._inductor.compile(trace(), [TABLE, GOOD])
@@ -119,6 +121,7 @@ def test_a_graph_that_the_program_traced_itself_is_checked_and_names_the_call(tr
     assert "test_other_compilers.py" in caught.value.where
 
 
+@pytest.mark.portable
 def test_a_graph_that_skips_the_first_half_of_inductor_is_announced(said):
     safeops.enable()
     graph = make_fx(look, tracing_mode="fake")(TABLE, GOOD)
@@ -127,6 +130,7 @@ def test_a_graph_that_skips_the_first_half_of_inductor_is_announced(said):
 
 
 @pytest.mark.parametrize("aot", [False, True])
+@pytest.mark.portable
 def test_only_saved_code_that_has_no_checks_is_announced_and_only_once(tmp_path, said, aot):
     def saved(name, function, **options):
         safeops.enable(**options)

@@ -88,6 +88,7 @@ def test_a_compiled_optimizer_raises_the_fault_that_defer_left_waiting():
     assert not optimizer.state
 
 
+@pytest.mark.portable
 def test_raise_mode_adds_no_graph_and_no_break_and_skip_keeps_the_graphs(tmp_path):
     source = """
         import torch, safeops
