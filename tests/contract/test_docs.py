@@ -48,3 +48,14 @@ def test_links_between_pages_lead_to_files():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8"))]
     assert links
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_links_to_sections_lead_to_headings():
+    def sections(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    pattern = re.compile(r"\]\(([^)#:]*)#([^)]+)\)")
+    links = [(page, *link) for page in PAGES for link in pattern.findall(page.read_text("utf-8"))]
+    assert links
+    assert [link for link in links if link[2] not in sections(link[0].parent / (link[1] or link[0].name))] == []

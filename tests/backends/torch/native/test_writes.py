@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import safeops
+from safeops._backends.torch.training.steps import STEPS
 from tests.backends.torch.native.stand_in import without_kernel
 from tests.backends.torch.native.test_gate import NO_REMEDY, python_kernels
 
@@ -50,6 +51,12 @@ def drawn(seed):
         t.scatter_(dim, given[0].reshape(lined_up).expand(part), 1 if adds else values.to(t.device))
 
     return target, [index], scatter
+
+
+@pytest.fixture(autouse=True)
+def no_stale_weights():
+    """A write to where an earlier test's weight lay would go to Python."""
+    STEPS.optimizers._forget_addresses()
 
 
 @pytest.fixture(params=["kernel", "ops"])
