@@ -127,19 +127,28 @@ def after_run(
     scope: Scope | None = None,
     why_at_once: str | None = None,
     is_queued: bool = False,
+    sees_reads: bool = False,
+    device: str | None = None,
 ) -> None:
     """Raise the run's fault now, or leave its record to be read later, as the mode asks.
 
     `scope` is that of a decorator inside the program, if its mode is to decide. `why_at_once` says why this program's
-    fault cannot wait. `is_queued` is for a run on the CPU that may not have ended: its record is read late too.
+    fault cannot wait, and is empty if that needs no explaining. `is_queued` is for a run on the CPU that may not have
+    ended: its record is read late too. `sees_reads` lets `async` wait although the backend's eager checks do not.
+    `device` is the one that errors name, if the record has already left it.
     """
-    scope, device, owner = scope or state.current(), backend.device(record), state.owner()
+    scope, owner = scope or state.current(), state.owner()
+    ran_on, device = device, backend.device(record)
     settings = scope.policy.settings if scope is not None and scope.checks else None
-    faults = functools.partial(_faults, reader, device, location.locate(), settings, next(state.clock))
+    faults = functools.partial(_faults, reader, ran_on or device, location.locate(), settings, next(state.clock))
     if scope is None or not scope.checks or not scope.policy.mode.waits:
         return _raise_first(backend, record, faults)
     mode = scope.policy.mode
-    reason = why_at_once or screening.why_not_wait(screening.Call(backend, scope, catalog.COMPILED, None), owner)
+    reason = why_at_once
+    if reason is None and mode.at_reads and sees_reads and owner is not None:
+        reason = backend.why_not_wait(mode)
+    elif reason is None:
+        reason = screening.why_not_wait(screening.Call(backend, scope, catalog.COMPILED, None), owner)
     is_late = device != "cpu" or is_queued
     if reason is not None or (mode.is_prompt and not is_late):
         return _raise_first(backend, record, faults, lambda error: screening.say_why_at_once(error, mode, reason))
