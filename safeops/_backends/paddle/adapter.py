@@ -25,7 +25,6 @@ from safeops._core.runtime.records import SMALL
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_INTEGERS = (*tensors.INDEX_TYPES, paddle.int16, paddle.int8, paddle.uint8)  # ids and labels may be narrow
 _is_capturing = getattr(tensors.core, "is_cuda_graph_capturing", lambda: False)  # private, since 2.2
 
 
@@ -37,6 +36,10 @@ class PaddleBackend(Backend):
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, paddle.Tensor)
+
+    def read(self, tensors: Sequence[Any]) -> Sequence[NDArray[Any]]:
+        """A program's record may have reached the host already."""
+        return tensors if all(isinstance(each, np.ndarray) for each in tensors) else super().read(tensors)
 
     def is_floating(self, tensor: Any) -> bool:
         return tensor.dtype in tensors.FLOATS
@@ -55,7 +58,7 @@ class PaddleBackend(Backend):
         return paddle.to_tensor(array, place=like.place)
 
     def is_integer(self, tensor: Any) -> bool:
-        return tensor.dtype.kind == "i" if type(tensor) is np.ndarray else tensor.dtype in _INTEGERS
+        return tensor.dtype.kind == "i" if type(tensor) is np.ndarray else tensor.dtype in tensors.INTEGERS
 
     def is_mask(self, tensor: Any) -> bool:
         return bool(tensor.dtype.kind == "b" if isinstance(tensor, np.ndarray) else tensor.dtype == paddle.bool)
@@ -64,8 +67,7 @@ class PaddleBackend(Backend):
         return tensor
 
     def without_padding(self, rows: Any, lengths: Any) -> Any:
-        is_read = paddle.ones_like(rows, "int64").cumsum(1) <= lengths.astype("int64").reshape([-1, 1])
-        return rows * is_read.astype(rows.dtype)
+        return tensors.without_padding(rows, lengths)
 
     def replacement(self, array: NDArray[Any], like: Any) -> Any:
         if isinstance(like, np.ndarray):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 CPU = paddle.CPUPlace()
 INDEX_TYPES = (paddle.int64, paddle.int32)
+INTEGERS = (*INDEX_TYPES, paddle.int16, paddle.int8, paddle.uint8)  # ids and labels may be narrow
 HALVES = (paddle.float16, paddle.bfloat16)
 FLOATS = (paddle.float32, paddle.float64, *HALVES)
 _AUTOCAST_NAMES = {"cross_entropy_with_softmax": "softmax_with_cross_entropy", "embedding": "lookup_table_v2"}
@@ -80,6 +81,27 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     return array
 
 
+def place_name(place: Any) -> str:
+    return _device_name(str(place))
+
+
+def without_padding(rows: Any, lengths: Any) -> Any:
+    is_read = paddle.ones_like(rows, "int64").cumsum(1) <= lengths.astype("int64").reshape([-1, 1])
+    return rows * is_read.astype(rows.dtype)
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Paddle's functions run at once in here, even while a program is being built."""
+    if paddle.in_dynamic_mode():
+        yield
+        return
+    tracer = paddle.base.dygraph.Tracer()
+    tracer._expected_place = current_place()
+    with _framework._dygraph_guard(tracer):
+        yield
+
+
 @contextmanager
 def on_cpu() -> Iterator[None]:
     """Legacy ops, and any tensor that Paddle makes for itself, go to the current device whatever the input's."""
@@ -105,6 +127,13 @@ def without_autocast() -> Iterator[None]:
 def copy(tensor: Tensor, place: Any = None, *, blocking: bool = False) -> Tensor:
     """A copy outside autograd and autocast, on the tensor's own device unless told otherwise."""
     return tensor._copy_to(tensor.place if place is None else place, blocking)  # private, since 2.0
+
+
+def sharing(stored: Any) -> Tensor:
+    """A tensor on the memory of a scope's variable."""
+    tensor = Tensor()
+    tensor.get_tensor()._share_data_with(stored)
+    return tensor
 
 
 def autocasts_to_float32(kernel: str) -> bool:

@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.bindings import negatives
+from safeops._backends.paddle.static.operands import Operand
 from safeops._core.checks import rules
 from safeops._core.checks.bindings import bind
 from safeops._core.checks.rules import Bound
@@ -18,6 +19,8 @@ from safeops._core.checks.rules import Bound
 
 def _array(value: Any) -> Any:
     """The parts of a sparse tensor may be lists. Their checks raise at once, and so would wait for a tensor anyway."""
+    if isinstance(value, Operand):
+        return value
     return BACKEND.to_numpy(value) if isinstance(value, Tensor) else np.asarray(value)
 
 

@@ -20,7 +20,7 @@ def _kernel(
     name: str, op: str, parameters: str, on_ascend: Change | None = None, in_place_too: bool = False, **options: Any
 ) -> dict[str, Guard]:
     """The table's rows for a kernel that is asked whether its index may count from the end."""
-    source = f"backends/npu/kernels/{name}_kernel.cc in github.com/PaddlePaddle/PaddleCustomDevice"
+    source = negatives.ASCEND_SOURCE.format(name)
     exceptions = (DeviceRange("npu", on_ascend, source),) if on_ascend else ()
     guard = bind(op, parameters, negative=functools.partial(negatives.wraps, name), ranges=exceptions, **options)
     return _both_forms(name, guard) if in_place_too else {name: guard}

@@ -15,6 +15,8 @@ from paddle import Tensor, to_tensor
 from safeops._backends.paddle import tensors
 from safeops._core.runtime import nesting
 
+ASCEND_SOURCE = "backends/npu/kernels/{}_kernel.cc in github.com/PaddlePaddle/PaddleCustomDevice"
+
 
 def _assign(table: Tensor, index: int) -> Tensor:
     table[to_tensor([1]), to_tensor([index])] = 9.0
@@ -55,7 +57,7 @@ def _agree(kernel: str, in_gradient: bool) -> bool:
         result = _TRIALS[kernel](table, index)
         return (paddle.grad(result, table)[0] if in_gradient else result).numpy().tolist()
 
-    with nesting.unguarded(), tensors.on_cpu(), tensors.without_autocast():
+    with nesting.unguarded(), tensors.eagerly(), tensors.on_cpu(), tensors.without_autocast():
         try:
             return bool(trial(-1) == trial(1))
         except (IndexError, ValueError, RuntimeError):

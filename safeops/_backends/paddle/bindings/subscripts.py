@@ -14,9 +14,11 @@ from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.bindings import negatives
 from safeops._backends.paddle.remedies import new_axes
+from safeops._backends.paddle.static.operands import Operand
 from safeops._core.checks import rules, subscripts
 from safeops._core.checks.bindings import bind
 from safeops._core.checks.guards import Guard, Launch
+from safeops._core.checks.ranges import DeviceRange
 from safeops._core.checks.rules import Bound
 from safeops._core.runtime import pipeline
 from safeops._core.runtime.installation import attempt
@@ -27,13 +29,13 @@ _BASIC = frozenset({int, slice, bool, type(None), type(...)})
 
 
 def _is_mask(item: Any) -> bool:
-    return isinstance(item, (Tensor, np.ndarray)) and BACKEND.is_mask(item)
+    return isinstance(item, (Tensor, np.ndarray, Operand)) and BACKEND.is_mask(item)
 
 
 def _is_index(item: Any) -> bool:
     if isinstance(item, np.ndarray):
         return item.dtype.kind in "iu"
-    return isinstance(item, Tensor) and item.dtype in tensors.INDEX_TYPES
+    return isinstance(item, (Tensor, Operand)) and item.dtype in tensors.INDEX_TYPES
 
 
 def _width(item: Any) -> int:
@@ -74,6 +76,22 @@ NONZERO = bind("nonzero")
 MASKED_SELECT = bind("masked_select")
 # Paddle applies a mask with one of those two kernels, so their remedies cover it.
 _BY_MASK = {INDEX: (NONZERO, MASKED_SELECT), INDEX_PUT: (bind("nonzero", writes=True),)}
+
+
+def _in_program(wraps: Callable[[Any], bool]) -> Callable[..., list[Bound]]:
+    """A program reads `x[i]` with `gather_nd`. A scalar `i` becomes a slice, whose bounds count from the end."""
+
+    def of_call(x: Any, key: Any, *_: Any) -> list[Bound]:
+        items = key if type(key) is tuple else (key,)
+        both = zip(*(bounds(x, items, negative=negative, scalars=True) for negative in (True, wraps(x))))
+        return [own if own.source.shape else wrapping for wrapping, own in both]
+
+    return of_call
+
+
+_ON_ASCEND = DeviceRange("npu", lambda _: _in_program(lambda _: False), negatives.ASCEND_SOURCE.format("gather_nd"))
+PROGRAM_INDEX = bind("index", _in_program(functools.partial(negatives.wraps, "gather_nd")), ranges=(_ON_ASCEND,))
+PROGRAM_INDEX_PUT = bind("index_put", _in_program(lambda _: True), writes=True)
 
 
 def _as_array(item: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Say that `to_static` runs unchecked, and keep its bytecode compiler out of safeops.
+"""Keep the bytecode compiler of `to_static` out of safeops.
 
 After a graph break it compiles every Python frame that runs, and it fails on ours and on those of the libraries
 that we call. None of them holds any of the user's graph.
@@ -33,20 +33,7 @@ def _uncompiled(function: Callable[..., Any], _: Any, args: tuple[Any, ...], kwa
         tensors.core.set_eval_frame(callback)
 
 
-def _static_call(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if state.current() is not None and function._program_trans.enable_to_static:  # private, since 2.0
-        found = decoration.find(function.dygraph_function)
-        # Only the bytecode compiler leaves a `safe_loss` on the function itself to run.
-        if found is None or found.loss is None or type(function).__name__ != "SymbolicStaticFunction":
-            unchecked.say_compiled("paddle", "to_static", "call paddle.jit.enable_to_static(False)")
-    return original(function, *args, **kwargs)
-
-
 def install() -> None:
-    translator = sys.modules.get("paddle.jit.dy2static.program_translator")  # private, since 2.5
-    if translator is not None:
-        with attempt("paddle", ["to_static"]):
-            patching.wrap(translator.StaticFunction, "__call__", _static_call)
     skip = getattr(tensors.core, "eval_frame_skip_file_prefix", None)  # private, and as old as that compiler: 2.6
     if skip is None:
         return

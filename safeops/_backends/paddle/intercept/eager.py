@@ -20,6 +20,7 @@ import wrapt
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.intercept import kernels
+from safeops._backends.paddle.static import notes
 from safeops._core.checks.guards import Guard
 from safeops._core.checks.ranges import DeviceRange, Finder, Rules
 from safeops._core.checks.rules import Bound
@@ -68,15 +69,17 @@ def install(table: Mapping[str, Guard], *, legacy: bool = True) -> None:
                 wrap(module, name, guard)
 
 
-def wrap(module: ModuleType, name: str, guard: Guard, without_tensors: pipeline.Devices = ()) -> None:
+def wrap(module: ModuleType, name: str, guard: Guard, without_tensors: pipeline.Devices = (), is_kernel: bool = True) -> None:
     """`without_tensors` are the devices of a call that is given only lists or arrays."""
     in_dynamic_mode, current = paddle.in_dynamic_mode, state.current
 
     def guarded(kernel: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if current() is not None and in_dynamic_mode():  # a static graph's values do not exist yet
+        if current() is not None and in_dynamic_mode():
             devices = tensors.device_types((*args, *kwargs.values()) if kwargs else args) or without_tensors
             if devices:
                 return pipeline.run(BACKEND, guard, devices, kernel, args, kwargs)
+        elif not is_kernel and not in_dynamic_mode():  # a program shows its kernels, but not the functions above them
+            return notes.call(guard, kernel, args, kwargs)
         return kernel(*args, **kwargs)
 
     original = getattr(module, name)
@@ -99,7 +102,7 @@ def install_functions(table: Mapping[str, Guard]) -> None:
             if module is not None and hasattr(module, name):
                 with attempt("paddle", [guard.op]):
                     is_method = vars(paddle.Tensor).get(name) is getattr(module, name)
-                    wrap(module, name, dataclasses.replace(guard, writes=name.endswith("_")), ("cpu",))
+                    wrap(module, name, dataclasses.replace(guard, writes=name.endswith("_")), ("cpu",), is_kernel=False)
                     if is_method:
                         setattr(paddle.Tensor, name, _as_method(getattr(module, name)))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any, Callable
@@ -44,8 +43,8 @@ class PaddleSteps(Steps):
 
     def __init__(self) -> None:
         super().__init__()
-        self.statistics: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # each buffer, and its earlier values
-        self.compiled = False  # a static graph ran, and changed we know not what
+        self.undos: dict[object, Callable[[], None]] = {}
+        """These put back what this step's forward passes changed. Each thing has only its earliest."""
 
     def has_peers(self) -> bool:
         return os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1"  # `get_world_size` would cache it
@@ -77,8 +76,6 @@ class PaddleSteps(Steps):
         model = _model()
         if model is not None and not model.training:
             return "the model is in eval mode, so this is an evaluation"
-        if self.compiled:
-            return "this step ran a to_static function, whose changes to BatchNorm's statistics cannot be undone"
         return None
 
     def follow_policy(self) -> None:
@@ -103,13 +100,10 @@ class PaddleSteps(Steps):
         return fault
 
     def end(self, optimizer: Any, *, dropped: bool) -> None:
-        saved = self.statistics.copy()
-        self.statistics.clear()
-        self.compiled = False
-        for reference, earlier in saved.values() if dropped else ():
-            buffer = reference()
-            if buffer is not None:
-                buffer.copy_(earlier, False)
+        undos = list(self.undos.values())
+        self.undos.clear()
+        for undo in reversed(undos) if dropped else ():
+            undo()
 
     def drop(self, optimizer: Any) -> None:
         optimizer.clear_grad()
@@ -124,9 +118,15 @@ def _is_skipping() -> bool:
 
 def _save(buffer: Tensor) -> None:
     """On a CPU, inside a training step, `clone` is several times cheaper than `tensors.copy`."""
-    key, saved = id(buffer), STEPS.statistics
-    if key not in saved:
-        saved[key] = (weakref.ref(buffer, lambda _: saved.pop(key, None)), buffer.clone())
+    key, undos = id(buffer), STEPS.undos
+    if key not in undos:
+        undos[key] = functools.partial(_put_back, weakref.ref(buffer, lambda _: undos.pop(key, None)), buffer.clone())
+
+
+def _put_back(reference: weakref.ref[Tensor], earlier: Tensor) -> None:
+    buffer = reference()
+    if buffer is not None:
+        buffer.copy_(earlier, False)
 
 
 def _batch_norm(is_legacy: bool, kernel: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -145,12 +145,6 @@ def _backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     return original(*args, **kwargs)
 
 
-def _static_call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _is_skipping() and paddle.is_grad_enabled():
-        STEPS.compiled = True
-    return original(*args, **kwargs)
-
-
 @functools.cache
 def watch_backward() -> None:
     with attempt("paddle", ["backward pass"]):
@@ -166,7 +160,3 @@ def watch() -> None:
             for name in _BATCH_NORMS:
                 if hasattr(module, name):
                     wrapt.wrap_function_wrapper(module, name, functools.partial(_batch_norm, is_legacy))
-        # Private, since 2.5. In earlier releases a compiled step goes unnoticed.
-        translator = sys.modules.get("paddle.jit.dy2static.program_translator")
-        if translator is not None:
-            patching.wrap(translator.StaticFunction, "__call__", _static_call)

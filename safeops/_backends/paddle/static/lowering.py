@@ -1,0 +1,277 @@
+"""The ops that test a program's bounds and replace its bad values.
+
+An index costs one `clip`, and a flat view of it before and after. All the indices of one type in a block are then
+compared with their clipped selves at once. Nothing here waits for the device, except in a loop, which waits anyway.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from safeops._backends.paddle import tensors
+from safeops._backends.paddle.static import ir, records
+from safeops._backends.paddle.static.operands import Operand, Size
+from safeops._core.checks import rules
+from safeops._core.checks.points import Point
+from safeops._core.checks.rules import KINDS, Bound, Rule
+from safeops._core.runtime import replacing
+from safeops._core.runtime.records import SMALL
+
+_CLIPS_EXACTLY = 2**24  # `clip` takes its limits as float32
+_INT32 = 2**31 - 1
+
+
+class _Entry(NamedTuple):
+    """A tensor whose test is still to be added."""
+
+    kept: records.Kept
+    flat: ir.Value
+    sizes: list[ir.Value]
+    pairs: list[tuple[ir.Value, ir.Value]]  # for integers: flat tensors that are equal unless a check failed
+    rule: Rule  # for floats
+
+
+class _Block:
+    def __init__(self, op: ir.Op | None, repeats: bool) -> None:
+        self.op, self.repeats = op, repeats  # the op that holds it, and whether that is in a loop or is one
+        self.pending: dict[Any, list[_Entry]] = {}
+
+
+class Lowering:
+    """Its methods add ops at Paddle's insertion point."""
+
+    def __init__(self, device: str) -> None:
+        # An Ascend computes with int64 on its AI CPU, which is slow and is where its index kernels have gone wrong.
+        self._wide = paddle.int32 if device == "npu" else paddle.int64
+        self._blocks = [_Block(None, False)]
+        self._order = itertools.count()
+        self._faults: list[ir.Value] = []  # the flags of the groups that do more than warn
+        self.groups: list[records.Group] = []
+        self.outputs: list[ir.Value] = []
+        self.stops = False
+
+    def enter(self, op: ir.Op) -> None:
+        self._blocks.append(_Block(op, self._blocks[-1].repeats or ir.kernel(op) == "while"))
+
+    def leave(self) -> None:
+        self._flush(len(self._blocks) - 1)
+        self._blocks.pop()
+
+    def finish(self) -> None:
+        """The record comes last among the outputs."""
+        self._flush(0)
+        if self.groups:
+            self._output(_joined([self.outputs[group.flag] for group in self.groups]).astype("int32"))
+
+    def has_checks(self) -> bool:
+        return bool(self._faults) or any(block.pending for block in self._blocks)
+
+    def has_failed(self) -> ir.Value:
+        """Whether any check so far has failed, as a tensor of one element."""
+        for depth, inner in enumerate(self._blocks[1:]):
+            with ir.before(inner.op):
+                self._flush(depth)
+        self._flush(len(self._blocks) - 1)
+        return _any(_joined(self._faults)) if self._faults else paddle.zeros([1], "bool")
+
+    def stopped(self, value: ir.Value) -> ir.Value:
+        """`value`, which the program gets only if no check has failed. Otherwise it ends here."""
+        self.stops = True
+        size = paddle.where(self.has_failed(), _filled(records.STOP, paddle.int32), _filled(1, paddle.int32))
+        return value * paddle.ones([1], value.dtype).reshape(size).reshape([])
+
+    def check(self, point: Point, bounds: Sequence[Bound], source: ir.Value) -> ir.Value:
+        """Test the bounds on one argument, and return what to pass in its place. `source` holds its values."""
+        is_hopeless = any(_is_hopeless(bound.rule) for bound in bounds)
+        is_direct = all(_operand(bound).value.is_same(bound.source.value) for bound in bounds)
+        if is_direct and source.dtype in tensors.INTEGERS and (len(bounds) == 1 or bounds[0].rule.column is not None):
+            safe = self._integers(point, bounds, source)
+        else:
+            safe = source
+            for bound in bounds:
+                safe = self._derived(point, bound, safe, replaces=not is_hopeless)
+        return self.stopped(source) if is_hopeless else safe
+
+    def _integers(self, point: Point, bounds: Sequence[Bound], values: ir.Value) -> ir.Value:
+        """There is one bound, or one for each column."""
+        tested = self._comparable(values)
+        most = 2**63 - 1 if tested.dtype == paddle.int64 else _INT32
+        lows, highs = zip(*(_limits(bound.rule, most) for bound in bounds))
+        raised = None
+        if len(bounds) == 1 and all(type(end) is int and abs(end) < _CLIPS_EXACTLY for end in (*lows, *highs)):
+            safe = paddle.clip(tested, lows[0], highs[0])
+        else:
+            raised = paddle.maximum(tested, _ends(lows, tested.dtype))
+            safe = paddle.minimum(raised, _ends(highs, tested.dtype))
+        steps = [tested, safe]
+        # No value lies in an empty range, yet one would be equal to its clipped self.
+        if any(isinstance(high, Size) or isinstance(low, Size) or high < low for low, high in zip(lows, highs)):
+            steps = [tested, raised, safe] if raised is not None else [tested, paddle.bitwise_not(tested)]
+        for ignored in bounds[0].rule.ignore:
+            is_ignored = tested == ignored
+            steps[1:] = [paddle.where(is_ignored, tested, step) for step in steps[1:]]
+        flats = [_flat(step) for step in steps]
+        self._keep(point, bounds, values, flats[0] if tested is values else _flat(values), list(zip(flats, flats[1:])))
+        return steps[-1].astype(values.dtype) if tested is not values else steps[-1]
+
+    def _comparable(self, values: ir.Value) -> ir.Value:
+        if values.dtype in (paddle.int32, self._wide):
+            return values
+        narrow = values.astype("int32")
+        if values.dtype != paddle.int64:
+            return narrow
+        fits = values.astype("float32").abs() < float(2**31)
+        return paddle.where(fits, narrow, paddle.full([], -_INT32 - 1, "int32"))
+
+    def _derived(self, point: Point, bound: Bound, source: ir.Value, *, replaces: bool) -> ir.Value:
+        rule, values = bound.rule, _operand(bound).value
+        harmless = KINDS[rule.kind].harmless if replaces else None
+        if values.dtype in tensors.INTEGERS:
+            safe = self._integers(point, [bound], values)
+            bad = None if harmless is None else self._comparable(safe) != self._comparable(values)
+        else:
+            bad = None if harmless is None else _offenders(rule, values)
+            self._keep(point, [bound], values, _flat(values), [], bad)
+        if bad is None:
+            return source
+        if bound.blames != rules.ELEMENT:
+            bad = bad.unsqueeze(-1) if bound.blames == rules.ROW else bad.any()
+        if source.dtype not in (*tensors.FLOATS, *tensors.INDEX_TYPES):
+            return (source.astype("int32") * paddle.logical_not(bad).astype("int32")).astype(source.dtype)
+        bad = bad if bound.blames == rules.ELEMENT else paddle.expand(bad, paddle.shape(source))
+        return paddle._C_ops.where(bad, paddle.full_like(source, harmless), source)
+
+    def _keep(
+        self,
+        point: Point,
+        bounds: Sequence[Bound],
+        values: ir.Value,
+        flat: ir.Value,
+        pairs: list[tuple[ir.Value, ir.Value]],
+        bad: ir.Value | None = None,
+    ) -> None:
+        sizes, checks = [paddle.shape(values).astype(self._wide)] if -1 in values.shape else [], []
+        for bound in bounds:
+            rule = bound.rule
+            is_sized = isinstance(rule.low, Size) or isinstance(rule.high, Size)
+            if is_sized:
+                sizes += [_filled(end, self._wide) for end in (rule.low, rule.high)]
+            own = point._replace(rule=rule._replace(low=0, high=0) if is_sized else rule, sized=is_sized)
+            checks.append(records.Check(next(self._order), own, _operand(bound).view))
+        entry = _Entry(records.Kept(values.shape, checks), flat, sizes, pairs, rule)
+        key: Any = (point.options, KINDS[rule.kind].warns, values.dtype)
+        if not pairs and (bad is not None or -1 in values.shape or math.prod(values.shape) > SMALL):
+            flag = _any(_flat(_offenders(rule, flat) if bad is None else bad))
+            return self._add_group(len(self._blocks) - 1, [entry], flag)  # joining floats would cost more than it saves
+        if not pairs:
+            key += (rule._replace(argument=""),)
+        return self._blocks[-1].pending.setdefault(key, []).append(entry)
+
+    def _flush(self, depth: int) -> None:
+        pending, self._blocks[depth].pending = self._blocks[depth].pending, {}
+        for entries in pending.values():
+            self._add_group(depth, entries)
+
+    def _add_group(self, depth: int, entries: list[_Entry], flag: ir.Value | None = None) -> None:
+        flats = [entry.flat for entry in entries]
+        values = _joined(flats, copy=True)
+        pairs = [pair for entry in entries for pair in entry.pairs]
+        if pairs:
+            firsts, seconds = zip(*pairs)
+            is_same = len(firsts) == len(flats) and all(first is flat for first, flat in zip(firsts, flats))
+            flag = _any((values if is_same else _joined(firsts)) != _joined(seconds))
+        elif flag is None:
+            flag = _any(_offenders(entries[0].rule, values))
+        sizes = [size for entry in entries for size in entry.sizes]
+        made = [flag, values, *([_joined(sizes)] if sizes else [])]
+        positions = [self._output(value) for value in (self._carried_out(depth, made) if depth else made)]
+        point = entries[0].kept.checks[0].point
+        kept = [entry.kept for entry in entries]
+        self.groups.append(records.Group(kept, point.options, *positions[:2], positions[2] if sizes else None))
+        if not KINDS[point.rule.kind].warns:
+            self._faults.append(self.outputs[positions[0]])
+
+    def _carried_out(self, depth: int, made: list[ir.Value]) -> list[ir.Value]:
+        """What a branch or a loop makes is gone after it. In a loop, the first round that fails is the one to keep."""
+        with ir.before(self._blocks[1].op):
+            variables = [ir.variable(value.dtype) for value in made]
+
+        def store(_: Any = None) -> None:
+            for value, variable in zip(made, variables):
+                value.stop_gradient = True
+                ir.store(value, variable)
+
+        if self._blocks[depth].repeats:
+            ir.only_if(paddle.logical_and(made[0], paddle.logical_not(variables[0])), store)
+        else:
+            store()
+        return variables
+
+    def _output(self, value: ir.Value) -> int:
+        value.stop_gradient = True
+        self.outputs.append(value)
+        return len(self.outputs) - 1
+
+
+def _operand(bound: Bound) -> Operand:
+    """A check that is meant for the host may have wrapped its values in an array."""
+    values: Operand = bound.values.item() if isinstance(bound.values, np.ndarray) else bound.values
+    return values
+
+
+def _is_hopeless(rule: Rule) -> bool:
+    """No value can stand in for a bad one."""
+    return rule.at_once or (KINDS[rule.kind].is_index and not isinstance(rule.high, Size) and rule.high <= 0)
+
+
+def _limits(rule: Rule, most: int) -> tuple[Any, Any]:
+    """The least and the greatest valid integer."""
+    low: Any = rule.low
+    high: Any = rule.high
+    known = rule._replace(low=0 if isinstance(low, Size) else low, high=0 if isinstance(high, Size) else high)
+    least, greatest = replacing.whole_limits(known, -most, most)
+    return low + least if isinstance(low, Size) else least, high + greatest if isinstance(high, Size) else greatest
+
+
+def _filled(number: Any, dtype: Any) -> ir.Value:
+    if isinstance(number, Size):
+        return number.value(dtype)
+    return paddle.full([1], min(number, 2**62), dtype)  # the number passes through a double
+
+
+def _ends(numbers: Sequence[Any], dtype: Any) -> ir.Value:
+    if len(numbers) == 1:
+        return numbers[0].value(dtype).reshape([]) if isinstance(numbers[0], Size) else _scalar(numbers[0], dtype)
+    return paddle.concat([_filled(number, dtype) for number in numbers])
+
+
+def _scalar(number: int, dtype: Any) -> ir.Value:
+    return paddle.full([], max(min(number, 2**62), -(2**62)), dtype)
+
+
+def _offenders(rule: Rule, floats: ir.Value) -> ir.Value:
+    if (rule.low, rule.high) == (-math.inf, math.inf):
+        is_closed = KINDS[rule.kind].brackets == "[]"
+        return paddle.isnan(floats) if is_closed else paddle.logical_not(paddle.isfinite(floats))
+    return rule.offenders(floats.astype("float32") if floats.dtype in tensors.HALVES else floats)
+
+
+def _flat(value: ir.Value) -> ir.Value:
+    return value if len(value.shape) == 1 else paddle.flatten(value)
+
+
+def _joined(flats: Sequence[ir.Value], *, copy: bool = False) -> ir.Value:
+    """With `copy`, the result is never the program's own tensor, which may be changed before the host reads it."""
+    if len(flats) > 1:
+        return paddle.concat(list(flats))
+    return paddle.assign(flats[0]) if copy else flats[0]
+
+
+def _any(flat: ir.Value) -> ir.Value:
+    return paddle.any(flat, 0, keepdim=True)
