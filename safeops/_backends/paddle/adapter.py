@@ -37,9 +37,8 @@ class PaddleBackend(Backend):
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, paddle.Tensor)
 
-    def read(self, tensors: Sequence[Any]) -> Sequence[NDArray[Any]]:
-        """A program's record may have reached the host already."""
-        return tensors if all(isinstance(each, np.ndarray) for each in tensors) else super().read(tensors)
+    def read(self, flat: Sequence[Any]) -> Sequence[NDArray[Any]]:
+        return [self.to_numpy(each) for each in flat] if self.device(flat[0]) == "cpu" else super().read(flat)
 
     def is_floating(self, tensor: Any) -> bool:
         return tensor.dtype in tensors.FLOATS

@@ -64,6 +64,8 @@ class Device:
                         _wrap_innermost(module, kernel, functools.partial(self._kernel, op))
         _wrap_innermost(Tensor, "_getitem_dygraph", functools.partial(self._subscript, "index"))
         _wrap_innermost(Tensor, "_setitem_dygraph", functools.partial(self._subscript, "index_put"))
+        if hasattr(_C_ops, "run_program"):
+            _wrap_innermost(_C_ops, "run_program", self._program)
 
     def declare(self, defects: Mapping[str, Iterable[str]]) -> None:
         self._defects = {
@@ -93,6 +95,14 @@ class Device:
         if is_ascends_scatter and not args[2].stop_gradient and not result.stop_gradient and (args[1] < 0).any():
             result.register_hook(lambda _: setattr(self._faulted, "value", 1))
         return result
+
+    def _program(self, kernel: Callable[..., Any], _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A static program's kernels all fall back to the CPU here. A device would leave their results on itself."""
+        results = kernel(*args, **kwargs)
+        if not isinstance(results, list) or not paddle.get_device().startswith(f"{self.name}:"):
+            return results
+        place = paddle.CustomPlace(self.name, 0)
+        return [each._copy_to(place, True) if each.stop_gradient else each for each in results]
 
     def _subscript(self, op: str, kernel: Callable[..., Any], x: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         indices = [item for _, item in containers.leaves(args[0]) if getattr(item, "shape", None)]

@@ -15,7 +15,7 @@ import paddle
 
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
-from safeops._backends.paddle.static import calls, ir, records, rewriting
+from safeops._backends.paddle.static import calls, ir, lowering, records, rewriting
 from safeops._backends.paddle.static.operands import Operand
 from safeops._backends.paddle.static.rewriting import Circumstances, Rewriter
 from safeops._backends.paddle.training.steps import STEPS
@@ -112,18 +112,18 @@ class _Copy:
     def __init__(self, program: Any, circumstances: Circumstances, place: Any, fetched: list[Any], finite: bool) -> None:
         rewriter = _TrainingRewriter(program, circumstances, place)
         self.program, self.mapping, self.has_run = rewriter.program, rewriter.mapping, False
-        number, lowering = next(_numbers), rewriter.lowering
+        number, checks = next(_numbers), rewriter.lowering
         with ir.editing(self.program):
             rewriter.run()
             self.trains = rewriter.gate_updates({self.mapping.look_up(value).hash() for value in fetched}, finite)
-            lowering.finish()
+            checks.finish()
             # They stay in the scope, since a fetch would copy them all to the host and change the user's results.
-            self.names = [f"safeops_{number}_{position}" for position in range(len(lowering.outputs))]
-            for name, value in zip(self.names, lowering.outputs):
-                own = paddle.assign(value) if ir.written_operands(value.get_defining_op()) else value
+            self.names = [f"safeops_{number}_{position}" for position in range(len(checks.outputs))]
+            for name, value in zip(self.names, checks.outputs):
+                own = paddle.concat([value]) if ir.written_operands(value.get_defining_op()) else value
                 own.persistable = True
                 paddle._pir_ops.set_persistable_value(own, name)
-        self.groups = lowering.groups
+        self.groups = checks.groups
         ops = (op for op in ir.walk(self.program.global_block()) if op.id() not in rewriter.gated)
         self.changed = sorted({value.name for op in ops for value in ir.writes(op) if _is_lasting(value)})
         _keys[self.program] = f"safeops {number}"
@@ -183,7 +183,7 @@ def _run(original: Callable[..., Any], executor: Any, /, **given: Any) -> Any:
     try:
         results = original(executor, **{**given, "program": copy.program, "fetch_list": wanted})
     except Exception as error:
-        is_ours = not copy.has_run and BACKEND.is_missing_kernel(error)
+        is_ours = not copy.has_run and lowering.is_to_blame(error)
         if is_ours or records.has_stopped(error):
             snapshot.restore()
         if records.has_stopped(error):

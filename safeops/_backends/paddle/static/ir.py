@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +19,7 @@ native: Any = getattr(tensors.core, "pir", None)
 Op = Value = Block = Program = Any
 
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+), in (.*)')
+_COMPILER = "from_func_spec"  # the function of `to_static` that calls the user's
 _ALIASES = ("share_data_",)  # marked as in place, but they write nothing
 
 
@@ -103,10 +106,22 @@ def parsed_lines(stack: list[str]) -> list[Line]:
     found = []
     for entry in reversed(stack):
         frame = _FRAME.fullmatch(entry)
-        if frame and frame[3].endswith("from_func_spec"):
+        if frame and frame[3].endswith(_COMPILER):
             break
         if frame:
             found.append(Line(frame[1], int(frame[2])))
+    return found
+
+
+def current_lines() -> list[Line]:
+    """The same for the code that is running. `to_static` runs a rewritten copy of the user's source."""
+    origins = sys.modules["paddle.jit.dy2static.origin_info"].global_origin_info_map
+    found = []
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name.endswith(_COMPILER):
+            break
+        origin = origins.get((frame.f_code.co_filename, number))
+        found.append(Line(*origin.location.line_location) if origin else Line(frame.f_code.co_filename, number))
     return found
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import paddle
 
 from safeops._backends.paddle import tensors
+from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.static import ir, records
 from safeops._backends.paddle.static.operands import Operand, Size
 from safeops._core.checks import rules
@@ -82,9 +83,16 @@ class Lowering:
 
     def stopped(self, value: ir.Value) -> ir.Value:
         """`value`, which the program gets only if no check has failed. Otherwise it ends here."""
-        self.stops = True
-        size = paddle.where(self.has_failed(), _filled(records.STOP, paddle.int32), _filled(1, paddle.int32))
-        return value * paddle.ones([1], value.dtype).reshape(size).reshape([])
+        return self._stopped_if(value, None)
+
+    def _stopped_if(self, value: ir.Value, condition: ir.Value | None) -> ir.Value:
+        """The host reads the condition. The groups so far are complete by then, since this depends on their flags."""
+        self.stops, failed = True, self.has_failed().astype("int32")
+        size = paddle.scale(paddle.scale(failed if condition is None else condition, records.STOP), 1, 1)
+        one = paddle.scale(failed, 0, 1).reshape(size).reshape([])
+        if value.dtype == paddle.int64 and self._wide != paddle.int64:
+            return paddle._C_ops.where(paddle.expand(one.astype("bool"), paddle.shape(value)), value, value)
+        return value * one.astype(value.dtype)
 
     def check(self, point: Point, bounds: Sequence[Bound], source: ir.Value) -> ir.Value:
         """Test the bounds on one argument, and return what to pass in its place. `source` holds its values."""
@@ -96,23 +104,24 @@ class Lowering:
             safe = source
             for bound in bounds:
                 safe = self._derived(point, bound, safe, replaces=not is_hopeless)
-        return self.stopped(source) if is_hopeless else safe
+        if is_hopeless:
+            return self.stopped(source)
+        sizes = [rule.high for rule, *_ in bounds if isinstance(rule.high, Size) and KINDS[rule.kind].is_index]
+        return self._stopped_if(safe, _has_no_room(source, sizes)) if sizes else safe
 
     def _integers(self, point: Point, bounds: Sequence[Bound], values: ir.Value) -> ir.Value:
         """There is one bound, or one for each column."""
         tested = self._comparable(values)
         most = 2**63 - 1 if tested.dtype == paddle.int64 else _INT32
         lows, highs = zip(*(_limits(bound.rule, most) for bound in bounds))
-        raised = None
-        if len(bounds) == 1 and all(type(end) is int and abs(end) < _CLIPS_EXACTLY for end in (*lows, *highs)):
-            safe = paddle.clip(tested, lows[0], highs[0])
+        has_room = all(type(low) is type(high) is int and low <= high for low, high in zip(lows, highs))
+        if has_room and len(bounds) == 1 and max(-lows[0], highs[0]) < _CLIPS_EXACTLY:
+            steps = [tested, paddle.clip(tested, lows[0], highs[0])]
         else:
             raised = paddle.maximum(tested, _ends(lows, tested.dtype))
             safe = paddle.minimum(raised, _ends(highs, tested.dtype))
-        steps = [tested, safe]
-        # No value lies in an empty range, yet one would be equal to its clipped self.
-        if any(isinstance(high, Size) or isinstance(low, Size) or high < low for low, high in zip(lows, highs)):
-            steps = [tested, raised, safe] if raised is not None else [tested, paddle.bitwise_not(tested)]
+            # No value lies in an empty range, yet one would be equal to its clipped self.
+            steps = [tested, safe] if has_room else [tested, raised, safe]
         for ignored in bounds[0].rule.ignore:
             is_ignored = tested == ignored
             steps[1:] = [paddle.where(is_ignored, tested, step) for step in steps[1:]]
@@ -207,7 +216,12 @@ class Lowering:
                 value.stop_gradient = True
                 ir.store(value, variable)
 
+        # Paddle orders an op after a branch or a loop only if that writes its input directly, not in a deeper block.
+        for inner in self._blocks[2 : depth + 1]:
+            with ir.before(inner.op):
+                ir.store(variables[0], variables[0])
         if self._blocks[depth].repeats:
+            ir.store(variables[0], variables[0])
             ir.only_if(paddle.logical_and(made[0], paddle.logical_not(variables[0])), store)
         else:
             store()
@@ -219,6 +233,11 @@ class Lowering:
         return len(self.outputs) - 1
 
 
+def is_to_blame(error: Exception) -> bool:
+    """Whether a run may have failed because of the ops that we added. Paddle's text has the stack that made the op."""
+    return BACKEND.is_missing_kernel(error) or (__file__ in str(error) and not records.has_stopped(error))
+
+
 def _operand(bound: Bound) -> Operand:
     """A check that is meant for the host may have wrapped its values in an array."""
     values: Operand = bound.values.item() if isinstance(bound.values, np.ndarray) else bound.values
@@ -228,6 +247,13 @@ def _operand(bound: Bound) -> Operand:
 def _is_hopeless(rule: Rule) -> bool:
     """No value can stand in for a bad one."""
     return rule.at_once or (KINDS[rule.kind].is_index and not isinstance(rule.high, Size) and rule.high <= 0)
+
+
+def _has_no_room(index: ir.Value, sizes: Sequence[Size]) -> ir.Value:
+    """1 if a dimension has turned out empty, and the index has not. Shapes are on the host, so this is no wait."""
+    lengths = paddle.concat([size.value("int32") for size in sizes]).min(keepdim=True).clip(0, 1)
+    answer = paddle.scale(lengths, -1, 1)
+    return answer * paddle.shape(index).astype("int32").min(keepdim=True).clip(0, 1) if -1 in index.shape else answer
 
 
 def _limits(rule: Rule, most: int) -> tuple[Any, Any]:
@@ -268,9 +294,7 @@ def _flat(value: ir.Value) -> ir.Value:
 
 def _joined(flats: Sequence[ir.Value], *, copy: bool = False) -> ir.Value:
     """With `copy`, the result is never the program's own tensor, which may be changed before the host reads it."""
-    if len(flats) > 1:
-        return paddle.concat(list(flats))
-    return paddle.assign(flats[0]) if copy else flats[0]
+    return paddle.concat(list(flats)) if copy or len(flats) > 1 else flats[0]
 
 
 def _any(flat: ir.Value) -> ir.Value:

@@ -6,7 +6,6 @@ A note covers a range of op ids. It is kept beside the program and not in it, so
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -41,8 +40,8 @@ class Call(NamedTuple):
 class Span:
     start: int
     stop: float = math.inf
-    layers: list[weakref.ref[Any]] = field(default_factory=list)  # innermost first, as are the lines
-    lines: list[Line] = field(default_factory=list)
+    layer: tuple[int, str] | None = None  # its `id`, and the name of its class
+    lines: list[Line] = field(default_factory=list)  # innermost first
     options: dict[str, Any] | None = None  # a decorator's
     in_loss: bool = False
     call: Call | None = None
@@ -53,6 +52,7 @@ class Span:
 class Notes:
     spans: list[Span] = field(default_factory=list)  # outer ones first
     decorators: list[Span] = field(default_factory=list)  # those of the spans that have options
+    paths: dict[int, str] = field(default_factory=dict)  # by `id`: each layer's, in the outermost one that was called
     ids: dict[int, int] = field(default_factory=dict)  # in a copy: the id that each op had when it was made
 
     def id_of(self, op: ir.Op) -> int:
@@ -60,7 +60,7 @@ class Notes:
         return self.ids.get(own, own)
 
     def around(self, op_id: int) -> list[Span]:
-        return [span for span in self.spans if span.start < op_id < span.stop]
+        return [span for span in self.spans if span.call is None and span.start < op_id < span.stop]
 
 
 _notes: ByIdentity[Any, Notes] = ByIdentity()
@@ -101,7 +101,7 @@ def call(guard: Guard, function: Callable[..., Any], args: tuple[Any, ...], kwar
     """Make a call that adds ops to the program, and note that `guard` is for it."""
     if not are_taken():
         return function(*args, **kwargs)
-    with span() as noted:
+    with span(lines=ir.current_lines()) as noted:
         result = function(*args, **kwargs)
     noted.call = Call(guard, *referenced((args, kwargs)))
     return result
@@ -129,4 +129,4 @@ def pass_on(program: ir.Program, copy: ir.Program) -> None:
     if notes.spans:
         pairs = zip(ir.walk(program.global_block()), ir.walk(copy.global_block()))
         ids = {new.id(): notes.id_of(old) for old, new in pairs}
-        _notes[copy] = Notes(list(notes.spans), list(notes.decorators), ids)
+        _notes[copy] = Notes(list(notes.spans), list(notes.decorators), dict(notes.paths), ids)

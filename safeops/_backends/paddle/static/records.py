@@ -27,8 +27,8 @@ from safeops._core.runtime.state import state
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-STOP = 734_003_201
-"""A program that must not go on asks for a tensor of this size. Paddle refuses that on the host, and names the size."""
+STOP = 734_003_200  # exact in float32
+"""A program that must not go on asks for a tensor one larger than this. Paddle refuses that, and names the size."""
 
 Fetch = Callable[[int], "NDArray[Any]"]
 """Reads one of a run's extra outputs, by its position among them."""
@@ -106,7 +106,7 @@ def in_scope(scope: Any, name: str) -> NDArray[Any]:
 
 
 def has_stopped(error: Exception) -> bool:
-    return str(STOP) in str(error)
+    return str(STOP + 1) in str(error)
 
 
 def raise_after_stop(groups: Sequence[Group], fetch: Fetch, device: str) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import json
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import paddle
@@ -97,7 +99,6 @@ class Rewriter:
         self._covered: list[notes.Span] = []
         self._calls = self._calls_by_first_op()
         self._position, self._ends = -1, [len(self._ops)]
-        self._paths: dict[int, dict[int, str]] = {}
         self._models = [model for model in location.selves() if BACKEND.named_layers(model) is not None]
 
     def _calls_by_first_op(self) -> dict[int | None, list[notes.Span]]:
@@ -120,7 +121,7 @@ class Rewriter:
             self._visit(block)
             ir.native.set_insertion_point_to_block_end(block)
             for span in self._calls.get(None, ()):
-                self._check_call(span, None)
+                self._check_call(span)
 
     def ops_after_checks(self) -> list[ir.Op]:
         """Those of the outermost block, with any of ours that stand among them."""
@@ -136,13 +137,13 @@ class Rewriter:
             self._position = self._positions[op.id()]
             ir.native.set_insertion_point(op)
             for span in self._calls.get(op.id(), ()):
-                self._check_call(span, op)
+                self._check_call(span)
             self._check_op(op)
             if len(self._ends) == 1:
                 self.before_op(op)
             for inner in op.blocks() if op.num_regions() else ():
                 if not inner.empty():
-                    self._ends.append(self._positions[inner.front.id()] + sum(1 for _ in ir.walk(inner)))
+                    self._ends.append(self._positions[inner.front().id()] + sum(1 for _ in ir.walk(inner)))
                     self.lowering.enter(op)
                     self._visit(inner)
                     ir.native.set_insertion_point(inner.back())  # the op that yields its results
@@ -151,7 +152,7 @@ class Rewriter:
 
     # Which calls there are.
 
-    def _check_call(self, span: notes.Span, first: ir.Op | None) -> None:
+    def _check_call(self, span: notes.Span) -> None:
         """A subscript, a function that Paddle builds from several ops, or a check of `safe_loss`."""
         assert span.call is not None
         guard, args, kwargs = span.call
@@ -159,7 +160,7 @@ class Rewriter:
             return
         try:
             args, kwargs = containers.mapped(self._resolved, (args, kwargs))
-            replaced = self._check(guard, args, kwargs, span.start, first)
+            replaced = self._check(guard, args, kwargs, [*self._notes.around(span.start), span], None)
         except Exception as error:
             if span.stop == math.inf:
                 self._say_unchecked(guard, error)
@@ -206,8 +207,11 @@ class Rewriter:
         given.update((name, attributes[name]) for name in op.get_attr_names())
         # A size that may be a tensor comes before the attributes here, so a binding may need to find it by its name.
         named = given if isinstance(guard.checks, Signature) else {}
-        for source, safe in self._check(guard, tuple(given.values()), named, self._notes.id_of(op), op):
+        for source, safe in self._check(guard, tuple(given.values()), named, self._spans_of(op), op):
             _substitute(op, source, safe)
+
+    def _spans_of(self, op: ir.Op) -> list[notes.Span]:
+        return self._notes.around(self._notes.id_of(op))
 
     def _argument(self, value: ir.Value) -> Any:
         if not value.initialized():
@@ -229,7 +233,7 @@ class Rewriter:
             if axis in dropped and ir.constant(start.source()) is None:
                 key = (*[slice(None)] * axis, Operand(start.source(), self.place))
                 with ir.before(start.owner()):
-                    for _, safe in self._check(guard, (x, key), {}, self._notes.id_of(op), op):
+                    for _, safe in self._check(guard, (x, key), {}, self._spans_of(op), op):
                         start.set_source(safe)
                         end.set_source((safe + 1).astype(end.source().dtype))
 
@@ -250,10 +254,9 @@ class Rewriter:
     # How one is checked.
 
     def _check(
-        self, guard: Guard, args: tuple[Any, ...], kwargs: dict[str, Any], op_id: int, op: ir.Op | None
+        self, guard: Guard, args: tuple[Any, ...], kwargs: dict[str, Any], spans: list[notes.Span], op: ir.Op | None
     ) -> list[tuple[ir.Value, ir.Value]]:
         """Add a call's checks. Returns each argument that must be replaced, with its replacement."""
-        spans = self._notes.around(op_id)
         policy = _policy_under(spans)
         plan = policy and programs.plan(policy, BACKEND, guard, self._device)
         if not plan:
@@ -311,25 +314,21 @@ class Rewriter:
         return Point(name, None, options=text, user=user, library=library, layer=self._layer(spans, op))  # type: ignore[arg-type]
 
     def _layer(self, spans: list[notes.Span], op: ir.Op | None) -> Layer | None:
-        layers = [*filter(_exists, (each() for span in reversed(spans) for each in span.layers)), *self._models]
         saved = ir.layer_type(op) if op and not self._notes.spans else None
-        if saved or not layers:
-            return Layer(None, saved) if saved else None
-        paths = (path for model in reversed(layers) for path in self._paths_in(model, layers[0]))
-        return Layer(next(paths, None) or None, type(layers[0]).__name__)
+        if saved:
+            return Layer(None, saved)
+        running = [(id(model), type(model).__name__) for model in self._models[:1]]
+        known = [*(span.layer for span in reversed(spans) if span.layer), *running]
+        return Layer(self._paths.get(known[0][0]) or None, known[0][1]) if known else None
 
-    def _paths_in(self, model: Any, layer: Any) -> Iterator[str]:
-        if id(model) not in self._paths:
-            self._paths[id(model)] = {id(each): path for path, each in BACKEND.named_layers(model) or ()}
-        if id(layer) in self._paths[id(model)]:
-            yield self._paths[id(model)][id(layer)]
+    @functools.cached_property
+    def _paths(self) -> dict[int, str]:
+        """The outermost model that is running may hold the compiled one."""
+        named = (pair for model in self._models for pair in BACKEND.named_layers(model) or ())
+        return {**self._notes.paths, **{id(layer): path for path, layer in named}}
 
     def _say_unchecked(self, guard: Guard, error: Exception) -> None:
         programs.say_unchecked("paddle", f"{guard.op} in a static program", reason(error))
-
-
-def _exists(layer: Any) -> bool:
-    return layer is not None
 
 
 def _substitute(op: ir.Op, source: ir.Value, safe: ir.Value) -> None:
@@ -347,5 +346,6 @@ def _substitute(op: ir.Op, source: ir.Value, safe: ir.Value) -> None:
 def reason(error: Exception) -> str:
     if isinstance(error, NotImplementedError):
         return str(error)
-    first = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
-    return f"adding them failed with {type(error).__name__}: {first[:200]}"
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    said = next((line for line in reversed(lines) if re.match(r"\w+Error: ", line)), lines[0])  # after Paddle's stack
+    return f"they failed with {type(error).__name__}: {said[:200].rstrip('.')}"

@@ -15,7 +15,7 @@ from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
-from safeops._backends.paddle.static import calls, ir, records, rewriting
+from safeops._backends.paddle.static import calls, ir, lowering, records, rewriting
 from safeops._backends.paddle.static.rewriting import Circumstances, Rewriter
 from safeops._core import patching
 from safeops._core.identity import ByIdentity
@@ -121,7 +121,7 @@ def _run(in_sot_mode: bool, original: Callable[..., Any], layer: Any, given: Any
         try:
             outputs = twin.run(inputs, layer._params, attributes, circumstances.device)
         except Exception as error:
-            is_ours = not twin.has_run and BACKEND.is_missing_kernel(error)
+            is_ours = not twin.has_run and lowering.is_to_blame(error)
             for snapshot in saved if is_ours or may_misfire else ():
                 snapshot.restore()
             if not is_ours:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import json
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,13 +28,20 @@ from safeops._core.runtime.location import Line
 from safeops._core.runtime.state import state
 
 _statements: ByIdentity[Any, dict[str, Any]] = ByIdentity()
-"""For each statement that the bytecode compiler has read: its lines and its layers."""
+"""For each statement that the bytecode compiler has read: its lines and its layer."""
+
+
+def _named(layer: Any) -> tuple[int, str]:
+    return id(layer), type(layer).__name__
 
 
 def _layer_call(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not notes.are_taken():
         return original(layer, *args, **kwargs)
-    with notes.span(layers=[weakref.ref(layer)]):
+    paths = notes.current().paths
+    if id(layer) not in paths:
+        paths.update((id(each), path) for path, each in BACKEND.named_layers(layer) or () if id(each) not in paths)
+    with notes.span(layer=_named(layer)):
         return original(layer, *args, **kwargs)
 
 
@@ -55,7 +61,7 @@ def _statement_read(original: Callable[..., Any], graph: Any, statement: Any) ->
     selves = (getattr(frame.vframe.locals.get("self"), "value", None) for frame in frames)
     _statements[statement] = {
         "lines": [Line(frame.vframe.code.co_filename, frame._current_line) for frame in frames],
-        "layers": [weakref.ref(each) for each in selves if isinstance(each, paddle.nn.Layer)],
+        "layer": next((_named(each) for each in selves if isinstance(each, paddle.nn.Layer)), None),
     }
     return original(graph, statement)
 
@@ -105,10 +111,10 @@ class ProgramTracer:
         return BACKEND if ir.is_value(value) and value.is_dense_tensor_type() else None  # type: ignore[attr-defined]
 
     def check(self, options: str, bounds: Sequence[tuple[Backend, Bound]], inputs: Any) -> Any:
-        self._innermost().in_loss = True
+        self._innermost().in_loss, lines = True, ir.current_lines()
         for _, bound in bounds:
             guard = Guard(loss.OP, functools.partial(_as_stated, bound.rule))
-            notes.begin(call=notes.Call(guard, notes.referenced((bound.source,)), {}))
+            notes.begin(call=notes.Call(guard, notes.referenced((bound.source,)), {}), lines=lines)
         return inputs
 
 
