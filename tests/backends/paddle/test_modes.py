@@ -349,22 +349,22 @@ def test_skip_raises_at_once_in_evaluation():
         Model()(T(BAD_ID[0]))
 
 
-def test_skip_raises_and_says_why_on_several_ranks(monkeypatch):
+def test_skip_raises_and_says_why_on_ranks_that_cannot_vote(monkeypatch):
     monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
     safeops.enable(mode="skip")
-    with pytest.raises(safeops.BadIndexError, match="in a single process only"):
+    with pytest.raises(safeops.BadIndexError, match="before paddle.distributed.init_parallel_env"):
         Model()(T(BAD_ID[0]))
 
 
 @pytest.mark.parametrize("batch", [BAD_ID, BAD_LABEL], ids=["fault before", "fault after"])
-def test_skip_raises_and_says_why_around_a_static_graph(batch):
+def test_skip_drops_a_step_that_ran_a_static_graph(batch):
     def loop(model):
         paddle.jit.to_static(model.norm, full_graph=True)
         return LOOPS["Adam"](model)
 
+    expected = trained(loop, [GOOD, GOOD])
     safeops.enable(mode="skip")
-    with pytest.raises(safeops.BadIndexError, match="ran a to_static function"):
-        trained(loop, [GOOD, batch])
+    np.testing.assert_equal(trained(loop, [GOOD, batch, GOOD]), expected)
 
 
 @pytest.mark.parametrize("mode", ["defer", "skip"])

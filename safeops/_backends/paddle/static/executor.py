@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import paddle
 
 from safeops._backends.paddle import tensors
@@ -32,14 +31,15 @@ _numbers = itertools.count()
 
 
 class _TrainingRewriter(Rewriter):
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, votes: bool, *args: Any) -> None:
         super().__init__(*args)
+        self.votes = votes  # with the other ranks
         self.has_stopped_for = self.last_checked
         self.gated: set[int] = set()  # the ids of the updates
 
     def before_op(self, op: ir.Op) -> None:
-        """A rank with a fault ends its run here, or the others would apply its made-up gradients."""
-        if ir.kernel(op).startswith(_COLLECTIVES) and self.last_checked != self.has_stopped_for:
+        """Unless they vote, a rank with a fault ends its run here, or the others would apply its made-up gradients."""
+        if not self.votes and ir.kernel(op).startswith(_COLLECTIVES) and self.last_checked != self.has_stopped_for:
             self.has_stopped_for, sent = self.last_checked, op.operand_source(0)
             if ir.written_operands(op):
                 ir.store(self.lowering.stopped(sent), sent)
@@ -74,8 +74,10 @@ class _TrainingRewriter(Rewriter):
                 if gradient.is_dense_tensor_type():
                     self._check_gradient(ir.storage(weight).name, gradient, op)
         if updates and self.lowering.has_checks():
-            passed = paddle.logical_not(self.lowering.has_failed())
-            ir.only_if(passed, lambda branch: list(map(branch.move_op_to_block_end, updates)))
+            failures = self.lowering.has_failed().astype("int32")
+            if self.votes:
+                failures = paddle._C_ops.all_reduce(failures, 0, int(paddle.distributed.ReduceOp.SUM))
+            ir.only_if(failures == 0, lambda branch: list(map(branch.move_op_to_block_end, updates)))
             self.gated.update(op.id() for op in updates)
 
     def _check_gradient(self, name: str, gradient: ir.Value, op: ir.Op) -> None:
@@ -106,16 +108,24 @@ def _is_lasting(value: ir.Value) -> bool:
     return ir.kernel(value.get_defining_op()) in ("parameter", "data") and bool(value.persistable)
 
 
+class _Step(NamedTuple):
+    """What the policy asks of a program's optimizer."""
+
+    checks_gradients: bool
+    votes: bool
+
+
 class _Copy:
     """In `skip` it also stands for the program's optimizer."""
 
-    def __init__(self, program: Any, circumstances: Circumstances, place: Any, fetched: list[Any], finite: bool) -> None:
-        rewriter = _TrainingRewriter(program, circumstances, place)
+    def __init__(self, program: Any, circumstances: Circumstances, place: Any, fetched: list[Any], step: _Step) -> None:
+        rewriter = _TrainingRewriter(step.votes, program, circumstances, place)
         self.program, self.mapping, self.has_run = rewriter.program, rewriter.mapping, False
         number, checks = next(_numbers), rewriter.lowering
         with ir.editing(self.program):
             rewriter.run()
-            self.trains = rewriter.gate_updates({self.mapping.look_up(value).hash() for value in fetched}, finite)
+            results = {self.mapping.look_up(value).hash() for value in fetched}
+            self.trains = rewriter.gate_updates(results, step.checks_gradients)
             checks.finish()
             # They stay in the scope, since a fetch would copy them all to the host and change the user's results.
             self.names = [f"safeops_{number}_{position}" for position in range(len(checks.outputs))]
@@ -148,12 +158,14 @@ def _copy_for(executor: Any, program: Any, fetched: list[Any]) -> tuple[Any, _Co
         _copies[program] = (text, {})
     circumstances, policy = Circumstances.now(program, executor.place, '_grad"' in text), programs.policy_in_force()
     assert circumstances is not None
-    finite = policy is not None and (policy.mode.votes or policy.settings.gradients == "finite")
-    key, copies = (circumstances, finite, *(value.hash() for value in fetched)), _copies[program][1]
+    skips = policy is not None and policy.mode.votes
+    is_strict = policy is not None and policy.settings.gradients == "finite"
+    step = _Step(skips or is_strict, skips and STEPS.ranks_vote())
+    key, copies = (circumstances, step, *(value.hash() for value in fetched)), _copies[program][1]
     if key not in copies:
         copies[key] = None
         try:
-            made = _Copy(program, circumstances, executor.place, fetched, finite) if _may_need(text) else None
+            made = _Copy(program, circumstances, executor.place, fetched, step) if _may_need(text) else None
             copies[key] = made if made and made.groups else None
         except Exception as error:
             programs.say_unchecked("paddle", _WHAT, rewriting.reason(error))
@@ -198,7 +210,7 @@ def _run(original: Callable[..., Any], executor: Any, /, **given: Any) -> Any:
     record = fetch(-1)
     if records.has_fault(copy.groups, record):
         snapshot.restore()
-    _conclude(copy, record, fetch, device)
+    _conclude(copy, snapshot, record, fetch, device)
     return results
 
 
@@ -208,14 +220,13 @@ def _saved(scope: Any, names: list[str]) -> calls.Snapshot:
         return calls.Snapshot([tensors.sharing(each) for each in held if each._is_initialized()])
 
 
-def _conclude(copy: _Copy, record: np.ndarray[Any, Any], fetch: records.Fetch, device: str) -> None:
+def _conclude(copy: _Copy, snapshot: calls.Snapshot, record: Any, fetch: records.Fetch, device: str) -> None:
     """The results are on the host by now, so a fault waits for nothing but `skip`'s verdict on this very step."""
     policy, reason = state.skip_policy(), ""
     if policy is not None and not copy.trains:
         reason = "this program has no optimizer, so there is no step to drop"
-    elif policy is not None and STEPS.has_peers():
-        reason = "the ranks of a program that Executor runs do not vote"
     elif policy is not None:
+        STEPS.undos[id(copy)] = snapshot.restore  # the fault may be another rank's
         with paddle.enable_grad():
             records.hand_over(copy.groups, record, fetch, device)
         try:

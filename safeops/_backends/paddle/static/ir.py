@@ -58,9 +58,15 @@ def members(value: Value) -> list[Any]:
     return list(op.operands()) if kernel(op) == "combine" else []
 
 
+def _is_in_place(op: Op) -> bool:
+    name: str = op.name()
+    if name == "pd_op.assign_value_":  # this is also how Paddle makes a constant
+        return kernel(op.operand_source(0).get_defining_op()) != "full" or not op.operand_source(0).has_one_use()
+    return name.endswith("_") and name.startswith("pd_op.")
+
+
 def written_operands(op: Op) -> list[int]:
-    name = op.name()
-    if not (name.endswith("_") and name.startswith("pd_op.")) or kernel(op) in _ALIASES:
+    if not _is_in_place(op) or kernel(op) in _ALIASES:
         return []
     if is_norm(op) and op.attrs().get("is_test") and not op.attrs().get("trainable_statistics"):
         return []
@@ -74,7 +80,7 @@ def is_norm(op: Op) -> bool:
 def storage(value: Value) -> Value:
     """The value that first had this one's memory, before any op changed it in place."""
     op = value.get_defining_op()
-    while op is not None and op.name().startswith("pd_op.") and op.name().endswith("_"):
+    while op is not None and _is_in_place(op):
         source = native.get_op_inplace_info(op).get(value.index())
         if source is None:
             break
@@ -153,14 +159,21 @@ def before(op: Op) -> Iterator[None]:
         native.set_insertion_point(point)
 
 
-def only_if(condition: Value, fill: Callable[[Block], Any]) -> None:
-    """Add an `if` with no results. A device waits here for the condition."""
+def only_if(condition: Value, fill: Callable[[Block], Any]) -> Value:
+    """Add an `if`, at which a device waits for the condition. Its result is that condition again.
+
+    The predictor removes an `if` whose result is not used.
+    """
     branch = native.build_if_op(condition)
     with branch.true_block():
         fill(branch.true_block())
-    for block in (branch.true_block(), branch.false_block()):
+    for block, is_taken in ((branch.true_block(), True), (branch.false_block(), False)):
         with block:
-            native.cf_yield([])
+            native.cf_yield([paddle.full([1], is_taken, "bool")])
+    branch.update_output()
+    (result,) = branch.results()
+    result.stop_gradient = True
+    return result
 
 
 def store(value: Value, variable: Value) -> None:

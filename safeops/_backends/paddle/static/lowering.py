@@ -221,8 +221,8 @@ class Lowering:
             with ir.before(inner.op):
                 ir.store(variables[0], variables[0])
         if self._blocks[depth].repeats:
-            ir.store(variables[0], variables[0])
-            ir.only_if(paddle.logical_and(made[0], paddle.logical_not(variables[0])), store)
+            is_first = ir.only_if(paddle.logical_and(made[0], paddle.logical_not(variables[0])), store)
+            ir.store(paddle.logical_or(is_first, variables[0]), variables[0])
         else:
             store()
         return variables

@@ -82,6 +82,14 @@ def _converted(original: Callable[..., Any], cache: Any, function: Any) -> Any:
     return found.around(inner)
 
 
+def _called(original: Callable[..., Any], function: Any) -> Any:
+    """The same for a function that compiled code calls. Paddle would stop converting at our wrapper."""
+    found = decoration.find(function) if inspect.isfunction(function) else None
+    if found is None or found.wrapper is not function:
+        return original(function)
+    return found.around(_called(original, found.function))
+
+
 def _cloned(original: Callable[..., Any], program: Any, /, *args: Any, **kwargs: Any) -> Any:
     copy = original(program, *args, **kwargs)
     notes.pass_on(program, copy)
@@ -129,6 +137,7 @@ def install() -> None:
     patching.wrap(ir.native.Value, "__setitem__", functools.partial(_subscript, subscripts.PROGRAM_INDEX_PUT))
     patching.wrap(ir.native.Program, "clone", _cloned)
     patching.wrap(program_translator.FunctionCache, "convert_with_cache", _converted)
+    patching.wrap(paddle.jit.dy2static, "Call", _called)
     patching.wrap(statement_ir.StatementIR, "add_statement", _statement_read)
     for kind in ("api", "method", "layer", "AST"):
         patching.wrap(interpreter.Interpreter, kind, _statement_built)

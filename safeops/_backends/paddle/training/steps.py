@@ -17,12 +17,12 @@ from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.intercept import kernels
 from safeops._core import containers, patching
 from safeops._core.errors import SafeOpsError
-from safeops._core.runtime import location
+from safeops._core.runtime import location, nesting
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
 from safeops._training.gradients import Pairs
-from safeops._training.steps import Steps, undroppable
+from safeops._training.steps import Steps, decode, encode, undroppable
 
 _BATCH_NORMS = ("batch_norm", "batch_norm_", "sync_batch_norm", "sync_batch_norm_")
 
@@ -38,6 +38,18 @@ def _weights(optimizer: Any) -> list[Tensor]:
     return [weight for item in given for weight in (item["params"] if isinstance(item, dict) else [item])]
 
 
+def _any_ranks(own: SafeOpsError | None) -> SafeOpsError | None:
+    """This rank's fault, or else the first that another has. A good step costs one `all_reduce` of one number."""
+    with nesting.unguarded(), tensors.eagerly(), tensors.without_autocast():
+        count = paddle.full([1], own is not None, "int32")
+        paddle.distributed.all_reduce(count)
+        if not count.item():
+            return None
+        texts: list[str] = []
+        paddle.distributed.all_gather_object(texts, "" if own is None else encode(own))
+    return own or next(decode(text, rank) for rank, text in enumerate(texts) if text)
+
+
 class PaddleSteps(Steps):
     backend = BACKEND
 
@@ -48,6 +60,13 @@ class PaddleSteps(Steps):
 
     def has_peers(self) -> bool:
         return os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1"  # `get_world_size` would cache it
+
+    def ranks_vote(self) -> bool:
+        return self.has_peers() and bool(paddle.distributed.is_initialized())
+
+    def needs_own_vote(self, optimizer: Any) -> bool:
+        """Every rank must make the same collective calls, whatever its own checks have found."""
+        return self.ranks_vote() or super().needs_own_vote(optimizer)
 
     def is_differentiable(self, inputs: Any) -> bool:
         leaves = containers.leaves(inputs) if paddle.is_grad_enabled() else ()
@@ -71,8 +90,8 @@ class PaddleSteps(Steps):
             return [paddle.stack(sums) for sums in groups.values()]
 
     def why_no_vote(self) -> str | None:
-        if self.has_peers():
-            return "Paddle's steps can be skipped in a single process only, since its ranks do not vote"
+        if self.has_peers() and not self.ranks_vote():
+            return "its ranks cannot vote before paddle.distributed.init_parallel_env() has been called"
         model = _model()
         if model is not None and not model.training:
             return "the model is in eval mode, so this is an evaluation"
@@ -92,6 +111,8 @@ class PaddleSteps(Steps):
 
     def vote(self, optimizer: Any) -> SafeOpsError | None:
         fault = super().vote(optimizer)
+        if self.ranks_vote():
+            fault = _any_ranks(fault)
         reason = fault and self.why_no_vote()
         if fault and reason:  # the reason arose after the fault
             self.end(optimizer, dropped=True)

@@ -1,6 +1,4 @@
-"""Static graphs are not guarded, and safeops must not get in their way."""
-
-import warnings
+"""safeops does not get in the way of a valid static program. The folder `static` tests the checks in one."""
 
 import numpy as np
 import paddle
@@ -145,22 +143,3 @@ def test_a_static_program_trains():
     finally:
         paddle.disable_static(paddle.CPUPlace())
     assert second < first
-
-
-@each_compiler
-def test_one_log_line_says_that_compiled_code_is_unchecked(full_graph, caplog):
-    def lines():
-        return [message for message in caplog.messages if "to_static compiles are not checked" in message]
-
-    model, ids = paddle.jit.to_static(Lookup(), full_graph=full_graph), T([0, 2, 1])
-    model(ids)
-    safeops.enable(disable="compiled")
-    model(ids)
-    safeops.enable()
-    safeops.safe_loss(lambda ids: model(ids))(ids)
-    assert lines() == []
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", safeops.SafeOpsWarning)
-        model(ids)
-        model(ids)
-    assert len(lines()) == 1 and "safe_loss" in lines()[0]
