@@ -18,6 +18,7 @@ import paddle
 
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
+from safeops._core import settings
 from safeops._core.checks.points import Point
 from safeops._core.checks.rules import KINDS
 from safeops._core.runtime import programs, scopes
@@ -78,7 +79,7 @@ def hand_over(
     outer = programs.policy_in_force()
     for position, options in enumerate(dict.fromkeys(group.options for group in groups)):
         reader = functools.partial(_read, groups, options, fetch)
-        policy = scopes.policy_for(json.loads(options)) if options else None
+        policy = scopes.policy_for(settings.parse_options(json.loads(options))) if options else None
         # The decorator's scope has ended by now, and only `skip` waits past the end of its scope.
         has_ended = policy is not None and not policy.mode.votes and (outer is None or outer.mode is not policy.mode)
         with scopes.borrowed(policy) if policy else contextlib.nullcontext():

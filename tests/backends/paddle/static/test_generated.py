@@ -50,7 +50,7 @@ TABLES = [
     lambda x, i: paddle.gather(x, i.astype("int32"), 1),
     lambda x, i: paddle.index_select(x, i, 1),
     lambda x, i: paddle.index_add(x, i, 0, x * 2),
-    lambda x, i: paddle.scatter(x, i, x * 2, overwrite=False),
+    lambda x, i: paddle.scatter(x, i, x.reshape([N, N]) * 2, overwrite=False),
     lambda x, i: paddle.scatter_nd_add(x, i.unsqueeze(1), x),
     lambda x, i: x * paddle.take_along_axis(x, i.unsqueeze(1), 1),
     lambda x, i: x * paddle.gather_nd(x, paddle.stack([i, i.flip(0)], 1)),
@@ -68,9 +68,9 @@ def program(seed):
     steps = [(draw.choice(INDICES), draw.choice(TABLES)) for _ in range(10)]
 
     def function(x, i):
-        tables = [x]
+        tables = [x + i.astype("float32") / 9]
         for make_index, make_table in steps:
-            i = make_index(tables[-1], i).reshape([N])
+            i = make_index(tables[-1], i).reshape([N]).detach()
             tables.append(make_table(tables[-1], i).tanh() + x)
         return tables[1:]
 

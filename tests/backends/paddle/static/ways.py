@@ -106,6 +106,7 @@ def loaded(function, arrays, folder):
 def config(path):
     made = paddle.inference.Config(f"{path}.{'pdmodel' if IS_OLD else 'json'}", f"{path}.pdiparams")
     made.disable_glog_info()
+    made.disable_mkldnn()
     return made
 
 
