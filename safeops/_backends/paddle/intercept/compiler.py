@@ -9,7 +9,6 @@ from __future__ import annotations
 import importlib.util
 import logging
 import os
-import sys
 import sysconfig
 from pathlib import Path
 from typing import Any, Callable
@@ -17,10 +16,7 @@ from typing import Any, Callable
 import wrapt
 
 from safeops._backends.paddle import tensors
-from safeops._core import patching
-from safeops._core.runtime import decoration, unchecked
 from safeops._core.runtime.installation import attempt
-from safeops._core.runtime.state import state
 
 _PACKAGES = ("safeops", "wrapt", "packaging", "tomli")
 

@@ -69,7 +69,9 @@ def install(table: Mapping[str, Guard], *, legacy: bool = True) -> None:
                 wrap(module, name, guard)
 
 
-def wrap(module: ModuleType, name: str, guard: Guard, without_tensors: pipeline.Devices = (), is_kernel: bool = True) -> None:
+def wrap(
+    module: ModuleType, name: str, guard: Guard, without_tensors: pipeline.Devices = (), is_kernel: bool = True
+) -> None:
     """`without_tensors` are the devices of a call that is given only lists or arrays."""
     in_dynamic_mode, current = paddle.in_dynamic_mode, state.current
 

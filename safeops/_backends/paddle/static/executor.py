@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import paddle
 
 from safeops._backends.paddle import tensors
-from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.static import calls, ir, lowering, records, rewriting
 from safeops._backends.paddle.static.operands import Operand
 from safeops._backends.paddle.static.rewriting import Circumstances, Rewriter

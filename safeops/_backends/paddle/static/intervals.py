@@ -14,8 +14,7 @@ Interval = Optional[tuple[int, int]]
 
 # Each value of the result is one of the first operand's.
 _REARRANGING = frozenset(
-    "assign broadcast_to concat expand expand_as flatten flip reshape roll slice squeeze stack strided_slice tile "
-    "transpose unsqueeze".split()
+    ["assign", "broadcast_to", "concat", "expand", "expand_as", "flatten", "flip", "reshape", "roll", "slice", "squeeze", "stack", "strided_slice", "tile", "transpose", "unsqueeze"]
 )
 # The result that holds positions. On an accelerator, NaN in the input can make these return anything.
 _POSITIONS = {"argmax": 0, "argmin": 0, "argsort": 1, "topk": 1}

@@ -6,7 +6,6 @@ The log names the fragile ops that this leaves unchecked.
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import paddle
 
 from safeops._backends.paddle import tensors
-from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.static import ir, records, rewriting
 from safeops._backends.paddle.static.rewriting import Circumstances, Rewriter
 from safeops._core import patching

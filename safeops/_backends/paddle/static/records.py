@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import paddle
 
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
@@ -72,9 +71,7 @@ def failures(groups: Sequence[Group], fetch: Fetch, flags: Sequence[Any]) -> lis
     return [failed for _, failed in sorted(found, key=lambda pair: pair[0])]
 
 
-def hand_over(
-    groups: Sequence[Group], record: Any, fetch: Fetch, device: str, why_at_once: str | None = None
-) -> None:
+def hand_over(groups: Sequence[Group], record: Any, fetch: Fetch, device: str, why_at_once: str | None = None) -> None:
     """Raise the run's fault, or let it wait, as the mode asks. A decorator inside the program may have its own mode."""
     outer = programs.policy_in_force()
     for position, options in enumerate(dict.fromkeys(group.options for group in groups)):

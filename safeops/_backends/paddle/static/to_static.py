@@ -14,7 +14,6 @@ import paddle
 from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 
 from safeops._backends.paddle import tensors
-from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.static import calls, ir, lowering, records, rewriting
 from safeops._backends.paddle.static.rewriting import Circumstances, Rewriter
 from safeops._core import patching

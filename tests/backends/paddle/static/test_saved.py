@@ -58,7 +58,10 @@ def test_each_way_to_get_a_predictor_is_guarded_and_shows_only_the_models_output
     before = sorted(Path(path).parent.iterdir())
     stock = paddle.inference.create_predictor(ways.config(path))
     safeops.enable()
-    first, pool = paddle.inference.create_predictor(ways.config(path)), paddle.inference.PredictorPool(ways.config(path), 2)
+    first, pool = (
+        paddle.inference.create_predictor(ways.config(path)),
+        paddle.inference.PredictorPool(ways.config(path), 2),
+    )
     for made in (first, first.clone(), paddle.inference.Predictor(ways.config(path)), pool.retrieve(1)):
         assert made.get_output_names() == stock.get_output_names()
         refusal(ways.predict, made, BAD, match=r"embedding: id 5 at x\[1\] is outside \[0, 5\)")
@@ -98,4 +101,6 @@ def test_paddle_2_says_once_what_it_cannot_check(path, caplog):
         paddle.jit.load(path)(paddle.to_tensor(GOOD))
         ways.predict(paddle.inference.create_predictor(ways.config(path)), GOOD)
     said = [message.partition(" runs without")[0] for message in caplog.messages if "runs without" in message]
-    assert said == [f"safeops: {what}" for what in ("index_select in a static program", "a model from jit.load", "a predictor")]
+    assert said == [
+        f"safeops: {what}" for what in ("index_select in a static program", "a model from jit.load", "a predictor")
+    ]
