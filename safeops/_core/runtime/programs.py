@@ -7,8 +7,7 @@ a flat tensor of integers. After each run the backend calls `after_run`, which r
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from safeops._core import catalog
@@ -16,7 +15,6 @@ from safeops._core.backend import Backend
 from safeops._core.checks import violations
 from safeops._core.checks.guards import Guard
 from safeops._core.checks.points import Point
-from safeops._core.checks.rules import Number, Rule
 from safeops._core.checks.violations import Violation
 from safeops._core.evidence import console, refusals
 from safeops._core.policy.policy import Policy
@@ -42,9 +40,6 @@ Reader = Callable[["NDArray[Any]"], Iterable[FailedCheck]]
 """From a record's numbers to its failed checks, in the program's order. It may read more, and clear the record."""
 
 _MOST_UNREAD_RUNS = 256
-_numbers: dict[tuple[Point, tuple[int, ...] | None], int] = {}
-_checks: list[tuple[Point, tuple[int, ...] | None]] = []
-_lock = threading.Lock()
 
 
 # While a program is compiled.
@@ -71,16 +66,6 @@ def plan(policy: Policy, backend: Backend, guard: Guard, device: str) -> pipelin
     return found if found.guarded else None
 
 
-def number(point: Point, shape: Sequence[int] | None) -> int:
-    """A check's number, which is never 0. `shape` has -1 for each size that varies, and is None if the rank does."""
-    check = (point, None if shape is None else tuple(shape))
-    with _lock:
-        if check not in _numbers:
-            _checks.append(check)
-            _numbers[check] = len(_checks)
-        return _numbers[check]
-
-
 def say_unchecked(framework: str, what: str, reason: str) -> None:
     """Say once that some compiled code runs without checks."""
     console.notice(
@@ -89,34 +74,16 @@ def say_unchecked(framework: str, what: str, reason: str) -> None:
     )
 
 
-# After it has run. A program either reduces a check to a tally, or keeps the values for the host to examine.
-
-
-def tallied(numbers: Sequence[int], real: Number | None = None) -> list[FailedCheck]:
-    """Read a tally: `[check, count, offset, value]`, in which the check's number is 0 if nothing was wrong.
-
-    `offset` is the first bad value's, in row-major order. `real` is that value, if it is a float. For a point that is
-    `sized`, the two ends of its range follow. Then come the sizes that vary, or one flat size if the rank does.
-    """
-    check, count, offset, value, *rest = (int(each) for each in numbers)
-    if not check:
-        return []
-    (point, known), more = _checks[check - 1], iter(rest)
-    rule = _with_range(point, more)
-    if known is None:
-        rule, known = rule._replace(argument=f"{rule.argument}.flat"), (-1,)
-    shape = tuple(size if size >= 0 else next(more) for size in known)
-    return [FailedCheck(point, Violation(rule, shape, offset, value if real is None else real, count))]
+# After it has run.
 
 
 def examined(point: Point, values: NDArray[Any], limits: Iterable[int] = ()) -> list[FailedCheck]:
     """Test the values that a program kept, which gives eager code's very message. `limits` are a `sized` point's."""
-    violation = violations.examine(_with_range(point, iter(limits)), values)
+    rule, ends = point.rule, iter(limits)
+    if point.sized:
+        rule = rule._replace(low=int(next(ends)), high=int(next(ends)))
+    violation = violations.examine(rule, values)
     return [] if violation is None else [FailedCheck(point, violation, values)]
-
-
-def _with_range(point: Point, numbers: Iterator[int]) -> Rule:
-    return point.rule._replace(low=int(next(numbers)), high=int(next(numbers))) if point.sized else point.rule
 
 
 def after_run(

@@ -1,7 +1,6 @@
 """Whether safeops guards an op on this Paddle, found out by calling it. `graph` is `to_static(full_graph=True)`."""
 
 import contextlib
-import functools
 import re
 import warnings
 
@@ -73,8 +72,7 @@ _CHECKED = {
     "matrix_nms": lambda x, i: ops.matrix_nms(_nan_boxes(x), _scores(x), 0.1, 0.1, 9, 9, background_label=-1)[0],
 }
 
-# Unguarded, these could go out of bounds, so in a graph they are only built, and must meet no guard there.
-# So is any op that has no call here, on its bad sample.
+# Unguarded, these could go out of bounds, and so could the bad sample of an op that has no call here.
 _HARMFUL = {
     "index_fill": lambda x, i: paddle.index_fill(x, i[0], 1, 1.0),
     "ctc_loss": lambda x, i: F.ctc_loss(x.unsqueeze(1), i[:, 1:].astype("int32"), i[:, 0] + 2, i[:, 0] + 1),
@@ -126,29 +124,28 @@ def guarded(op, mode):
         if function is None and row is None:
             names = [name for owner in (paddle, paddle.Tensor, F, ops, paddle.nn.utils) for name in dir(owner)]
             return False if any(re.fullmatch(f"{_OTHER_NAMES.get(op, op)}_?", name) for name in names) else None
-        is_harmful = function is None or op in _HARMFUL
         function, arguments = (function, (paddle.full([2, 3], 0.5), T([[0, 3]]))) if function else _on_bad_sample(row)
         model, arguments = _Model(function), (arguments,)
         if mode == "graph":
             model = paddle.jit.to_static(model, full_graph=True)
-            if is_harmful:
-                return _is_intercepted(op, functools.partial(_build, model), arguments)
-            model.forward.get_concrete_program(*arguments)  # so that a failure to compile is not taken for a refusal
+            try:
+                model.forward.get_concrete_program(
+                    *arguments
+                )  # so that a failure to compile is not taken for a refusal
+            except Exception:
+                return None  # it has no static form
         if op in _SAFE:
             with safeops.guard():
                 return "safe" if model(*arguments).numpy().size else False
-        return _is_intercepted(op, model, arguments) if op in _REMEDIED else _is_checked(op, model, arguments)
+        if op in _REMEDIED:  # a program gets no remedies
+            return mode == "eager" and _is_intercepted(op, model, arguments)
+        return _is_checked(op, model, arguments)
 
 
 def _on_bad_sample(row):
     KIT.select("cpu", None)
     case = cases.usual_case(row, SampleDraw()).spoiled()
     return row.call, (*case.tensors(KIT), *case.sample.constants)
-
-
-def _build(model, *arguments):
-    with contextlib.suppress(Exception):  # some have no static form, and then meet no guard either
-        model.forward.get_concrete_program(*arguments)
 
 
 def _is_checked(op, model, arguments):

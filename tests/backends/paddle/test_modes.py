@@ -352,7 +352,7 @@ def test_skip_raises_at_once_in_evaluation():
 def test_skip_raises_and_says_why_on_ranks_that_cannot_vote(monkeypatch):
     monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
     safeops.enable(mode="skip")
-    with pytest.raises(safeops.BadIndexError, match="before paddle.distributed.init_parallel_env"):
+    with pytest.raises(safeops.BadIndexError, match="its ranks cannot vote before"):
         Model()(T(BAD_ID[0]))
 
 

@@ -78,12 +78,16 @@ MASKED_SELECT = bind("masked_select")
 _BY_MASK = {INDEX: (NONZERO, MASKED_SELECT), INDEX_PUT: (bind("nonzero", writes=True),)}
 
 
-def _in_program(wraps: Callable[[Any], bool]) -> Callable[..., list[Bound]]:
-    """A program reads `x[i]` with `gather_nd`. A scalar `i` becomes a slice, whose bounds count from the end."""
+def _in_program(wraps: Callable[[Any], bool], writes: bool = False) -> Callable[..., list[Bound]]:
+    """A program reads `x[i]` with `gather_nd`. A scalar `i` becomes a slice, whose bounds count from the end.
+
+    The host waits for such bounds anyway, so a write to a bad scalar index is refused at once, as in eager mode.
+    """
 
     def of_call(x: Any, key: Any, *_: Any) -> list[Bound]:
         items = key if type(key) is tuple else (key,)
-        both = zip(*(bounds(x, items, negative=negative, scalars=True) for negative in (True, wraps(x))))
+        as_scalars, as_tensors = (bounds(x, items, negative=negative, scalars=True) for negative in (True, wraps(x)))
+        both = zip(rules.at_once(as_scalars) if writes else as_scalars, as_tensors)
         return [own if own.source.shape else wrapping for wrapping, own in both]
 
     return of_call
@@ -91,7 +95,7 @@ def _in_program(wraps: Callable[[Any], bool]) -> Callable[..., list[Bound]]:
 
 _ON_ASCEND = DeviceRange("npu", lambda _: _in_program(lambda _: False), negatives.ASCEND_SOURCE.format("gather_nd"))
 PROGRAM_INDEX = bind("index", _in_program(functools.partial(negatives.wraps, "gather_nd")), ranges=(_ON_ASCEND,))
-PROGRAM_INDEX_PUT = bind("index_put", _in_program(lambda _: True), writes=True)
+PROGRAM_INDEX_PUT = bind("index_put", _in_program(lambda _: True, writes=True), writes=True)
 
 
 def _as_array(item: Any) -> Any:

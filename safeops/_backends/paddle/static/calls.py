@@ -43,7 +43,7 @@ def _copy(group: list[Any]) -> Any:
 
 
 class _Thread(threading.local):
-    undos: dict[object, Callable[[], None]] | None = None
+    undos: dict[int, Callable[[], None]] | None = None
 
 
 _thread = _Thread()
@@ -55,7 +55,8 @@ def undone_if_bad() -> Iterator[None]:
     if _thread.undos is not None:
         yield
         return
-    undos = _thread.undos = {}
+    undos: dict[int, Callable[[], None]] = {}
+    _thread.undos = undos
     try:
         yield
     except SafeOpsError:
@@ -64,7 +65,8 @@ def undone_if_bad() -> Iterator[None]:
         raise
     else:
         for ledger in checkpoints.pending() if undos and state.busy else ():
-            ledger.undos = {**ledger.undos, **{key: undo for key, undo in undos.items() if key not in ledger.undos}}
+            for key, undo in undos.items():
+                ledger.undos.setdefault(key, undo)
     finally:
         _thread.undos = None
 
@@ -72,7 +74,7 @@ def undone_if_bad() -> Iterator[None]:
 def save(owner: object, held: Sequence[Any]) -> Snapshot:
     """Call it inside `undone_if_bad`, before `owner`'s program changes these tensors."""
     assert _thread.undos is not None
-    snapshot, key = Snapshot(held), (id(owner), *map(id, held))
+    snapshot, key = Snapshot(held), hash((id(owner), len(held)))
     _thread.undos.setdefault(key, snapshot.restore)
     if state.skip_policy() is not None and paddle.is_grad_enabled():
         STEPS.undos.setdefault(key, snapshot.restore)

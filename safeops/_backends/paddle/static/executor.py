@@ -30,41 +30,43 @@ _numbers = itertools.count()
 
 
 class _TrainingRewriter(Rewriter):
-    def __init__(self, votes: bool, *args: Any) -> None:
+    def __init__(self, step: _Step, fetched: Container[int], *args: Any) -> None:
         super().__init__(*args)
-        self.votes = votes  # with the other ranks
+        self.step, self.fetched = step, fetched
         self.has_stopped_for = self.last_checked
         self.gated: set[int] = set()  # the ids of the updates
 
     def before_op(self, op: ir.Op) -> None:
         """Unless they vote, a rank with a fault ends its run here, or the others would apply its made-up gradients."""
-        if not self.votes and ir.kernel(op).startswith(_COLLECTIVES) and self.last_checked != self.has_stopped_for:
+        if not self.step.votes and ir.kernel(op).startswith(_COLLECTIVES) and self.last_checked != self.has_stopped_for:
             self.has_stopped_for, sent = self.last_checked, op.operand_source(0)
             if ir.written_operands(op):
                 ir.store(self.lowering.stopped(sent), sent)
             else:
                 op.operand(0).set_source(self.lowering.stopped(sent))
 
-    def gate_updates(self, fetched: Container[int], checks_gradients: bool) -> bool:
-        """Move the updates as late as they can go, so that few branches hold them all. False if there are none."""
+    def after_checks(self) -> None:
+        """Move the updates as late as they can go, so that few branches hold them all."""
         block, late = self.program.global_block(), self.ops_after_checks()
         waiting: list[ir.Op] = []
-        read, written, found = set[int](), set[int](), False
+        read, written = set[int](), set[int]()
         # A loss scaler deals with gradients that are not finite.
-        checks_gradients &= not any(ir.kernel(op).startswith("check_finite_and_unscale") for op in late)
+        checks_gradients = self.step.checks_gradients and not any(
+            ir.kernel(op).startswith("check_finite_and_unscale") for op in late
+        )
         for op in late:
             reads = {ir.storage(value).hash() for value in _used_by(op)}
             writes = {value.hash() for inner in _within(op) for value in ir.writes(inner)}
-            if _is_update(op, fetched):
+            if _is_update(op, self.fetched):
                 waiting.append(op)
-                read, written, found = read | reads, written | writes, True
+                read |= reads
+                written |= writes
             elif waiting and (reads & written or writes & read):
                 ir.native.set_insertion_point(op)
                 self._gate(waiting, checks_gradients)
                 waiting, read, written = [], set(), set()
         ir.native.set_insertion_point_to_block_end(block)
         self._gate(waiting, checks_gradients)
-        return found
 
     def _gate(self, updates: list[ir.Op], checks_gradients: bool) -> None:
         for op in updates if checks_gradients else ():
@@ -74,7 +76,7 @@ class _TrainingRewriter(Rewriter):
                     self._check_gradient(ir.storage(weight).name, gradient, op)
         if updates and self.lowering.has_checks():
             failures = self.lowering.has_failed().astype("int32")
-            if self.votes:
+            if self.step.votes:
                 failures = paddle._C_ops.all_reduce(failures, 0, int(paddle.distributed.ReduceOp.SUM))
             ir.only_if(failures == 0, lambda branch: list(map(branch.move_op_to_block_end, updates)))
             self.gated.update(op.id() for op in updates)
@@ -103,6 +105,10 @@ def _is_update(op: ir.Op, fetched: Container[int]) -> bool:
     return all(result.use_empty() and result.hash() not in fetched for result in op.results())
 
 
+def _is_optimizers(op: ir.Op) -> bool:
+    return "param" in op.get_input_names()
+
+
 def _is_lasting(value: ir.Value) -> bool:
     return ir.kernel(value.get_defining_op()) in ("parameter", "data") and bool(value.persistable)
 
@@ -118,22 +124,24 @@ class _Copy:
     """In `skip` it also stands for the program's optimizer."""
 
     def __init__(self, program: Any, circumstances: Circumstances, place: Any, fetched: list[Any], step: _Step) -> None:
-        rewriter = _TrainingRewriter(step.votes, program, circumstances, place)
-        self.program, self.mapping, self.has_run = rewriter.program, rewriter.mapping, False
+        self.mapping, self.has_run = paddle.pir.IrMapping(), False
+        self.program = program.clone(self.mapping)
+        results = {self.mapping.look_up(value).hash() for value in fetched}
+        rewriter = _TrainingRewriter(step, results, self.program, circumstances, place)
         number, checks = next(_numbers), rewriter.lowering
+        rewriter.run()
         with ir.editing(self.program):
-            rewriter.run()
-            results = {self.mapping.look_up(value).hash() for value in fetched}
-            self.trains = rewriter.gate_updates(results, step.checks_gradients)
-            checks.finish()
             # They stay in the scope, since a fetch would copy them all to the host and change the user's results.
             self.names = [f"safeops_{number}_{position}" for position in range(len(checks.outputs))]
             for name, value in zip(self.names, checks.outputs):
                 own = paddle.concat([value]) if ir.written_operands(value.get_defining_op()) else value
                 own.persistable = True
                 paddle._pir_ops.set_persistable_value(own, name)
-        self.groups = checks.groups
-        ops = (op for op in ir.walk(self.program.global_block()) if op.id() not in rewriter.gated)
+        ops = list(ir.walk(self.program.global_block()))
+        self.groups, self.trains = checks.groups, any(ir.written_operands(op) and _is_optimizers(op) for op in ops)
+        # Outside training, what a program writes is most likely a cache, which is too large to copy at each run.
+        saves_all = self.trains or circumstances.has_gradient or rewriter.checks_writes
+        ops = [op for op in ops if op.id() not in rewriter.gated and (saves_all or ir.is_norm(op))]
         self.changed = sorted({value.name for op in ops for value in ir.writes(op) if _is_lasting(value)})
         _keys[self.program] = f"safeops {number}"
 

@@ -13,9 +13,10 @@ from safeops._backends.paddle.static import ir
 Interval = Optional[tuple[int, int]]
 
 # Each value of the result is one of the first operand's.
-_REARRANGING = frozenset(
-    ["assign", "broadcast_to", "concat", "expand", "expand_as", "flatten", "flip", "reshape", "roll", "slice", "squeeze", "stack", "strided_slice", "tile", "transpose", "unsqueeze"]
-)
+_REARRANGING = {
+    *("assign", "broadcast_to", "concat", "expand", "expand_as", "flatten", "flip", "reshape", "roll", "slice"),
+    *("squeeze", "stack", "strided_slice", "tile", "transpose", "unsqueeze"),
+}
 # The result that holds positions. On an accelerator, NaN in the input can make these return anything.
 _POSITIONS = {"argmax": 0, "argmin": 0, "argsort": 1, "topk": 1}
 _EXACT = 2**24  # some of these kernels compute in float32

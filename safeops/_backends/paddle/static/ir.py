@@ -16,7 +16,10 @@ from safeops._core.runtime.location import Line
 
 IS_SUPPORTED = hasattr(tensors.core, "deserialize_pir_program")  # 2.6 has an early PIR, which it does not use
 native: Any = getattr(tensors.core, "pir", None)
-Op = Value = Block = Program = Any
+Op = Any
+Value = Any
+Block = Any
+Program = Any
 
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+), in (.*)')
 _COMPILER = "from_func_spec"  # the function of `to_static` that calls the user's

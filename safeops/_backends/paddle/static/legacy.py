@@ -42,7 +42,7 @@ _checks: ByIdentity[Any, dict[Any, list[_InputCheck]]] = ByIdentity()
 
 def _bounds(guard: Guard, op: Any, place: Any) -> list[Bound]:
     proto = paddle.base.framework.OpProtoHolder.instance().get_op_proto(op.type)
-    names = [op.input(role.name) if role.name in op.input_names else [] for role in proto.inputs]
+    names: list[Any] = [op.input(role.name) if role.name in op.input_names else [] for role in proto.inputs]
     args = [Operand(op.block._var_recursive(each[0]), place) if len(each) == 1 else None for each in names]
     while args and args[-1] is None:
         args.pop()

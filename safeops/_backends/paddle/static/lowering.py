@@ -55,7 +55,6 @@ class Lowering:
         self._faults: list[ir.Value] = []  # the flags of the groups that do more than warn
         self.groups: list[records.Group] = []
         self.outputs: list[ir.Value] = []
-        self.stops = False
 
     def enter(self, op: ir.Op) -> None:
         self._blocks.append(_Block(op, self._blocks[-1].repeats or ir.kernel(op) == "while"))
@@ -87,7 +86,7 @@ class Lowering:
 
     def _stopped_if(self, value: ir.Value, condition: ir.Value | None) -> ir.Value:
         """The host reads the condition. The groups so far are complete by then, since this depends on their flags."""
-        self.stops, failed = True, self.has_failed().astype("int32")
+        failed = self.has_failed().astype("int32")
         size = paddle.scale(paddle.scale(failed if condition is None else condition, records.STOP), 1, 1)
         one = paddle.scale(failed, 0, 1).reshape(size).reshape([])
         if value.dtype == paddle.int64 and self._wide != paddle.int64:
@@ -106,7 +105,9 @@ class Lowering:
                 safe = self._derived(point, bound, safe, replaces=not is_hopeless)
         if is_hopeless:
             return self.stopped(source)
-        sizes = [rule.high for rule, *_ in bounds if isinstance(rule.high, Size) and KINDS[rule.kind].is_index]
+        sizes: list[Any] = [
+            rule.high for rule, *_ in bounds if isinstance(rule.high, Size) and KINDS[rule.kind].is_index
+        ]
         return self._stopped_if(safe, _has_no_room(source, sizes)) if sizes else safe
 
     def _integers(self, point: Point, bounds: Sequence[Bound], values: ir.Value) -> ir.Value:
@@ -202,7 +203,7 @@ class Lowering:
         positions = [self._output(value) for value in (self._carried_out(depth, made) if depth else made)]
         point = entries[0].kept.checks[0].point
         kept = [entry.kept for entry in entries]
-        self.groups.append(records.Group(kept, point.options, *positions[:2], positions[2] if sizes else None))
+        self.groups.append(records.Group(kept, point.options, *positions))
         if not KINDS[point.rule.kind].warns:
             self._faults.append(self.outputs[positions[0]])
 
@@ -272,20 +273,19 @@ def _filled(number: Any, dtype: Any) -> ir.Value:
 
 
 def _ends(numbers: Sequence[Any], dtype: Any) -> ir.Value:
-    if len(numbers) == 1:
-        return numbers[0].value(dtype).reshape([]) if isinstance(numbers[0], Size) else _scalar(numbers[0], dtype)
-    return paddle.concat([_filled(number, dtype) for number in numbers])
-
-
-def _scalar(number: int, dtype: Any) -> ir.Value:
-    return paddle.full([], max(min(number, 2**62), -(2**62)), dtype)
+    """A limit for each column, or one for all."""
+    joined = _joined([_filled(number, dtype) for number in numbers])
+    return joined if len(numbers) > 1 else joined.reshape([])
 
 
 def _offenders(rule: Rule, floats: ir.Value) -> ir.Value:
     if (rule.low, rule.high) == (-math.inf, math.inf):
         is_closed = KINDS[rule.kind].brackets == "[]"
         return paddle.isnan(floats) if is_closed else paddle.logical_not(paddle.isfinite(floats))
-    return rule.offenders(floats.astype("float32") if floats.dtype in tensors.HALVES else floats)
+    wide = floats.astype("float32") if floats.dtype in tensors.HALVES else floats
+    if KINDS[rule.kind].brackets != "[]" or rule.ignore:
+        return rule.offenders(wide)
+    return paddle.logical_or(paddle.logical_or(wide < rule.low, wide > rule.high), paddle.isnan(wide))  # the quickest
 
 
 def _flat(value: ir.Value) -> ir.Value:

@@ -28,7 +28,7 @@ _OPTIONS = re.compile(
 class _Guarded(NamedTuple):
     folder: tempfile.TemporaryDirectory[str]  # a predictor's clone reads the file again
     groups: list[records.Group]
-    count: int  # of our outputs
+    outputs: int  # how many are ours
     device: str
 
 
@@ -62,18 +62,17 @@ def _guarded_copy(config: Any) -> tuple[Any, _Guarded] | None:
     circumstances = Circumstances.now(program, place, False)
     assert circumstances is not None
     rewriter = Rewriter(program, circumstances, tensors.CPU)
-    lowering = rewriter.lowering
+    rewriter.can_undo, lowering = False, rewriter.lowering
     first = sum(ir.kernel(op) == "fetch" for op in program.global_block().ops)
-    with ir.editing(rewriter.program):
-        rewriter.run()
-        lowering.finish()
+    rewriter.run()
+    with ir.editing(program):
         for position, value in enumerate(lowering.outputs):
             paddle._pir_ops.fetch(value, f"{_PREFIX}{position}", first + position).persistable = True
     if not lowering.groups:
         return None
     folder = tempfile.TemporaryDirectory(prefix="safeops-")
     path = os.path.join(folder.name, os.path.basename(config.prog_file()))
-    tensors.core.serialize_pir_program(rewriter.program, path)
+    tensors.core.serialize_pir_program(program, path)
     own = paddle.inference.Config(config)
     own.set_model(path, config.params_file())
     return own, _Guarded(folder, lowering.groups, len(lowering.outputs), circumstances.device)
@@ -144,8 +143,8 @@ def _run(original: Callable[..., Any], predictor: Any, /, *args: Any, **kwargs: 
             records.raise_after_stop(guarded.groups, fetch, guarded.device)
         raise
     reason = "a predictor's next run overwrites its record"
-    records.hand_over(guarded.groups, fetch(guarded.count - 1), fetch, guarded.device, reason)
-    return outputs[: -guarded.count] if isinstance(outputs, list) else outputs
+    records.hand_over(guarded.groups, fetch(guarded.outputs - 1), fetch, guarded.device, reason)
+    return outputs[: -guarded.outputs] if isinstance(outputs, list) else outputs
 
 
 def install() -> None:

@@ -54,7 +54,7 @@ class Group(NamedTuple):
     options: str | None  # of the decorators that its checks are under, as JSON
     flag: int
     values: int
-    sizes: int | None  # for each tensor: its shape if that varies, then the range of each check that is `sized`
+    sizes: int | None = None  # for each tensor: its shape if that varies, then the range of each `sized` check
 
     def failures(self, fetch: Fetch) -> Iterator[tuple[int, FailedCheck]]:
         values, sizes = fetch(self.values), iter([] if self.sizes is None else fetch(self.sizes).tolist())

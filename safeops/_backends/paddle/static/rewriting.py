@@ -20,6 +20,7 @@ from safeops._backends.paddle.static.intervals import Intervals
 from safeops._backends.paddle.static.lowering import Lowering
 from safeops._backends.paddle.static.operands import TENSORS, Operand, Size
 from safeops._core import catalog, containers
+from safeops._core.checks import rules
 from safeops._core.checks.declarations import Signature
 from safeops._core.checks.guards import Guard
 from safeops._core.checks.messages import Layer
@@ -32,6 +33,7 @@ from safeops._core.runtime.state import state
 
 _SLICES = {"slice": subscripts.PROGRAM_INDEX}
 _SLICES.update(dict.fromkeys(["set_value", "set_value_with_tensor"], subscripts.PROGRAM_INDEX_PUT))
+_KERNEL_PREFIXES = tuple(f"{name}_" for name in bindings.BY_KERNEL)
 _WRITES = {guard.op for guard in bindings.BY_KERNEL.values() if guard.writes} | {"index_fill", "scatter_add"}
 
 
@@ -69,6 +71,18 @@ def _policy_under(spans: Sequence[notes.Span]) -> Policy | None:
     return None if policy.disables([catalog.COMPILED]) else policy
 
 
+def may_need_checks(program: ir.Program) -> bool:
+    """A quick look, so that most programs need no copy."""
+
+    def is_fragile(op: ir.Op) -> bool:
+        name = ir.kernel(op).rstrip("_")
+        if name in _SLICES:
+            return any(ir.kernel(value.get_defining_op()) == "stack" for value in op.operands_source()[1:])
+        return name in bindings.BY_KERNEL and bindings.BY_KERNEL[name].checks is not None
+
+    return any(span.call for span in notes.of(program).spans) or any(map(is_fragile, ir.walk(program.global_block())))
+
+
 class _Replacement(NamedTuple):
     value: ir.Value
     until: int  # the position at which its block ends
@@ -76,16 +90,17 @@ class _Replacement(NamedTuple):
 
 
 class Rewriter:
-    """Make one, and call `run` inside `editing`. Positions count ops in the order of `ir.walk`."""
+    """It edits the program that it is given. Positions count ops in the order of `ir.walk`."""
 
-    def __init__(self, original: ir.Program, circumstances: Circumstances, place: Any) -> None:
-        self.mapping = paddle.pir.IrMapping()
-        self.program = original.clone(self.mapping)
+    def __init__(self, program: ir.Program, circumstances: Circumstances, place: Any) -> None:
+        self.program, self._has_ended = program, False
         self._circumstances, self.place = circumstances, place
         self._device = catalog.device_type(circumstances.device)
         self.lowering = Lowering(self._device)
         self.checks_writes = False
         """A replaced index may steer a write to an element that it was not aimed at."""
+        self.can_undo = True
+        """If the caller cannot take such a write back, the program ends before it."""
         self.last_checked = -1
         """The position of the last op that has a check."""
 
@@ -113,15 +128,26 @@ class Rewriter:
                 calls.setdefault(None, []).append(span)
         return calls
 
-    def run(self) -> None:
-        block = self.program.global_block()
+    def run(self, backward: ir.Op | None = None) -> None:
+        """`backward` is the op at which the program will be cut in two. The record is made before it."""
+        block, self._backward = self.program.global_block(), backward
         if any(op.dist_attr is not None for op in self._ops):
             raise NotImplementedError("its tensors are distributed")
-        with paddle.set_grad_enabled(self._circumstances.has_gradient):
+        with ir.editing(self.program), paddle.set_grad_enabled(self._circumstances.has_gradient):
             self._visit(block)
             ir.native.set_insertion_point_to_block_end(block)
-            for span in self._calls.get(None, ()):
-                self._check_call(span)
+            if backward is None:
+                self._end_checks()
+
+    def _end_checks(self) -> None:
+        for span in self._calls.get(None, ()):
+            self._check_call(span)
+        self.after_checks()
+        self.lowering.finish()
+        self._has_ended = True
+
+    def after_checks(self) -> None:
+        """For subclasses. It is called before the record is made."""
 
     def ops_after_checks(self) -> list[ir.Op]:
         """Those of the outermost block, with any of ours that stand among them."""
@@ -136,6 +162,8 @@ class Rewriter:
         for op in [op for op in block.ops if op.id() in self._positions]:
             self._position = self._positions[op.id()]
             ir.native.set_insertion_point(op)
+            if self._backward is not None and op == self._backward:
+                self._end_checks()
             for span in self._calls.get(op.id(), ()):
                 self._check_call(span)
             self._check_op(op)
@@ -183,7 +211,11 @@ class Rewriter:
     def _redirect(self, source: ir.Value, safe: ir.Value, span: notes.Span) -> None:
         for op in source.all_used_ops():
             is_after = self._position <= self._positions.get(op.id(), -1) < self._ends[-1]
-            if is_after and span.start < self._notes.id_of(op) < span.stop:
+            if (
+                is_after
+                and ir.kernel(op) not in ("shadow_output", "fetch")
+                and span.start < self._notes.id_of(op) < span.stop
+            ):
                 targets = ir.written_operands(op)
                 for position, operand in enumerate(op.operands()):
                     if operand.source().is_same(source) and position not in targets:
@@ -191,7 +223,7 @@ class Rewriter:
 
     def _check_op(self, op: ir.Op) -> None:
         name = ir.kernel(op).rstrip("_")
-        if name.endswith("_grad"):
+        if name.endswith("_grad") or self._has_ended:
             return self._protect_gradient(op, name)
         guard = bindings.BY_KERNEL.get(name) or _SLICES.get(name)
         if guard is None or self._is_covered(self._notes.id_of(op)):
@@ -239,7 +271,7 @@ class Rewriter:
 
     def _protect_gradient(self, op: ir.Op, name: str) -> None:
         """A program that has its backward pass already. The forward op has reported whatever is wrong."""
-        if not any(name.startswith(f"{kernel}_") for kernel in bindings.BY_KERNEL):
+        if not f"{name}_".startswith(_KERNEL_PREFIXES):
             return
         given = [value for role, value in zip(op.get_input_names(), op.operands_source()) if role != "axis"]
         for index in [each for value in given if value.initialized() for each in ir.unpacked(value)]:
@@ -286,8 +318,10 @@ class Rewriter:
         ranges = {(rule.low, rule.high, rule.ignore, rule.column) for rule, *_ in bounds} if is_plain else set()
         if is_index and is_plain and (ranges <= latest.ranges or self._holds(bounds, latest.value)):
             return latest.value
+        if point.op in _WRITES and self._written and not self.can_undo:
+            bounds = rules.at_once(bounds)
         safe = self.lowering.check(point, bounds, latest.value)
-        self.checks_writes |= point.op in _WRITES
+        self.checks_writes |= point.op in _WRITES and not bounds[0].rule.at_once
         self.last_checked = self._position
         if is_index:
             kept = _Replacement(safe, self._ends[-1], latest.ranges | ranges)

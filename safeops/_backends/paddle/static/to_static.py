@@ -6,15 +6,18 @@ twice, and the original is what `jit.save` and a call with safeops off both get.
 
 from __future__ import annotations
 
+import copy
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import paddle
-from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
+from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer, RunnableProgram
+from paddle.jit.dy2static.utils import backend_guard
 
 from safeops._backends.paddle import tensors
-from safeops._backends.paddle.static import calls, ir, lowering, records, rewriting
+from safeops._backends.paddle.static import calls, ir, lowering, notes, records, rewriting
 from safeops._backends.paddle.static.rewriting import Circumstances, Rewriter
 from safeops._core import patching
 from safeops._core.identity import ByIdentity
@@ -31,73 +34,95 @@ class _Changes:
         ops = list(ir.walk(layer._origin_main_program.global_block()))
         written = {value.hash() for op in ops for value in ir.writes(op)}
         statistics = {value.hash() for op in ops if ir.is_norm(op) for value in ir.writes(op)}
-        self.parameters = [tensor for tensor, each in zip(layer._params, layer._param_values) if each.hash() in written]
+        held = [(tensor, value.hash()) for tensor, value in zip(layer._params, layer._param_values)]
+        self.parameters = [tensor for tensor, key in held if key in written]
+        self.statistics = [tensor for tensor, key in held if key in statistics]
         self.inputs = [position for position, value in enumerate(layer._inputs.var_list) if value.hash() in written]
         given = (*layer._param_values, *layer._inputs.var_list)
-        self.are_statistics = all(value.hash() in statistics for value in given if value.hash() in written)
+        self.has_others = any(value.hash() in written and value.hash() not in statistics for value in given)
 
 
 class _Twin:
     def __init__(self, layer: Any, circumstances: Circumstances) -> None:
-        rewriter = Rewriter(layer._origin_main_program, circumstances, tensors.current_place())
-        with ir.editing(rewriter.program):
-            rewriter.run()
-            rewriter.lowering.finish()
-        self.groups, self.checks_writes = rewriter.lowering.groups, rewriter.checks_writes
-        self.stops, self.count = rewriter.lowering.stops, len(layer._outputs.var_list)
-        self.has_run = False
-        if not self.groups:
-            return
-        inputs, outputs, parameters = (
-            [rewriter.mapping.look_up(value) for value in values]
-            for values in (layer._inputs.var_list, layer._outputs.var_list, layer._param_values)
-        )
-        self.layer = PartialProgramLayer(
-            rewriter.program,
-            inputs,
-            [*outputs, *rewriter.lowering.outputs],
-            (list(layer._params), parameters),
-            constraints=layer._constraints,
-            build_strategy=layer._build_strategy,
-            backend=layer._backend,
-        )
-        self.layer._hookers = layer._hookers
+        self.groups: list[records.Group] = []
+        self.checks_writes = self.has_run = False
+        self._place = tensors.current_place()
+        self.count = len(layer._outputs.var_list)
+        self._circumstances, self._original = circumstances, layer.origin_runnable_program
+        self.layer = copy.copy(layer)
+        for name in ("train_program", "infer_program", "_train_program_id", "_infer_program_id"):
+            vars(self.layer).pop(name, None)
+        self.layer._scope_cache, self.layer._prog_attrs_map_cache = {}, {}
+        self._latest, self.layer._create_scope_vec = threading.local(), self._noting_scope
+        # Any op of ours can change the order in which Paddle adds gradients up, so the checks go in after that is
+        # settled. But a compiler such as CINN first breaks the ops down, and then the fragile ones cannot be told.
+        with backend_guard(layer._backend):
+            is_broken_down = layer._hookers or tensors.core._is_bwd_prim_enabled()
+        if layer.training and not is_broken_down:
+            self.layer._append_backward = self._with_backward
+        else:
+            forward = self._original.clone()
+            notes.pass_on(self._original.program, forward.program)
+            self.layer.origin_runnable_program = self._guarded(forward)
 
-    def run(self, inputs: Any, parameters: Any, attributes: Any, device: str) -> Any:
-        layer, scopes = self.layer, []
-        if self.stops:  # note which scope it runs in, since that is all that will be left of it
-            make = functools.partial(PartialProgramLayer._create_scope_vec, layer)
-            layer._create_scope_vec = lambda **options: scopes.extend(make(**options)) or scopes
+    def _with_backward(self, forward: Any) -> Any:
+        notes.pass_on(self._original.program, forward.program)
+        return self._guarded(PartialProgramLayer._append_backward(self.layer, forward))
+
+    def _guarded(self, stock: Any) -> Any:
+        """Both are `RunnableProgram`s: a program, the names of its inputs and outputs, and where its two passes lie."""
+        program, block = stock.program, stock.program.global_block()
+        before, (_, end), (start, stop) = block.ops, stock.forward_range, stock.backward_range
+        rewriter = Rewriter(program, self._circumstances, self._place)
+        rewriter.run(before[end] if end < len(before) else None)
+        extras = rewriter.lowering.outputs
+        self.groups, self.checks_writes = rewriter.lowering.groups, rewriter.checks_writes
+        own_end = block.ops.index(before[end]) if end < len(before) else len(block.ops)
+        ir.native.append_shadow_outputs(program, extras, own_end, "safeops_")
+        own_end += len(extras)
+        unused = [ir.native.get_fake_value_name()] * len(extras) if stock.o_grad_names else []
+        return RunnableProgram(
+            program,
+            (stock.x_names, stock.param_names, [*stock.out_names, *stock.convert_name(extras)]),
+            [*stock.out_stop_gradients, *[True] * len(extras)],
+            (stock.x_grad_names, stock.p_grad_names, [*stock.o_grad_names, *unused]),
+            (0, own_end),
+            (start + own_end - end, stop + len(block.ops) - len(before)),
+        )
+
+    def _noting_scope(self, **options: Any) -> Any:
+        """A run that stops leaves nothing but its scope."""
+        self._latest.scopes = PartialProgramLayer._create_scope_vec(self.layer, **options)
+        return self._latest.scopes
+
+    def run(self, inputs: Any, parameters: Any, attributes: Any) -> Any:
         try:
-            return layer.call_run_impl_with_hook(inputs, parameters, attributes)
+            return self.layer.call_run_impl_with_hook(inputs, parameters, attributes)
         except Exception as error:
-            if self.stops and records.has_stopped(error):
-                names = layer.program.program_attr["fo_names"][self.count :]
-                records.raise_after_stop(self.groups, lambda at: records.in_scope(scopes[0], names[at]), device)
+            if records.has_stopped(error):
+                names, (scope,) = self.layer.program.program_attr["fo_names"][self.count :], self._latest.scopes
+                device = self._circumstances.device
+                records.raise_after_stop(self.groups, lambda at: records.in_scope(scope, names[at]), device)
             raise
 
 
 _changes: ByIdentity[Any, _Changes] = ByIdentity()
-_twins: ByIdentity[Any, dict[Circumstances, _Twin | None]] = ByIdentity()
+_twins: ByIdentity[Any, dict[tuple[Circumstances, bool], _Twin | None]] = ByIdentity()
 
 
-def _compiled(layer: Any, circumstances: Circumstances, in_sot_mode: bool) -> tuple[_Twin, Any] | None:
-    """The twin and the attributes to run it with, or None if the original is to run."""
-    twins = _twins.setdefault(layer, {})
+def _compiled(layer: Any, circumstances: Circumstances, in_sot_mode: bool) -> tuple[_Twin | None, Any]:
+    """The twin and the attributes to run it with, or no twin if the original is to run."""
+    twins, key = _twins.setdefault(layer, {}), (circumstances, layer.training)
     try:
-        if circumstances not in twins:
-            made = _Twin(layer, circumstances)
-            twins[circumstances] = made if made.groups else None
-        twin = twins[circumstances]
-        if twin is None:
-            return None
-        twin.layer.training = layer.training
-        return twin, twin.layer._prepare_attributes(in_sot_mode=in_sot_mode)
+        if key not in twins:
+            twins[key] = _Twin(layer, circumstances) if rewriting.may_need_checks(layer._origin_main_program) else None
+        twin = twins[key]
+        return twin, twin and twin.layer._prepare_attributes(in_sot_mode=in_sot_mode)
     except Exception as error:
         layer._prepare_attributes(in_sot_mode=in_sot_mode)  # if this fails too, the fault is not ours
-        twins[circumstances] = None
+        twins[key] = None
         programs.say_unchecked("paddle", _WHAT, rewriting.reason(error))
-        return None
+        return None, None
 
 
 def _run(in_sot_mode: bool, original: Callable[..., Any], layer: Any, given: Any) -> Any:
@@ -106,19 +131,19 @@ def _run(in_sot_mode: bool, original: Callable[..., Any], layer: Any, given: Any
     if (circumstances is None and state.skip_policy() is None) or nesting.thread.level == nesting.UNGUARDED:
         return original(layer, given)
     changes = _changes.get(layer) or _changes.setdefault(layer, _Changes(layer))
-    compiled = circumstances and _compiled(layer, circumstances, in_sot_mode)
+    twin, attributes = _compiled(layer, circumstances, in_sot_mode) if circumstances else (None, None)
+    may_misfire = twin is not None and twin.checks_writes and changes.has_others
+    # Outside training, what a program writes is most likely a cache, which is too large to copy at each run.
+    at_risk = changes.parameters if has_gradient or may_misfire else changes.statistics
     with calls.undone_if_bad():
-        saved = [calls.save(layer, changes.parameters)] if changes.parameters else []
-        if not compiled:
+        saved = [calls.save(layer, at_risk)] if at_risk else []
+        if twin is None or circumstances is None:
             return original(layer, given)
-        assert circumstances is not None
-        twin, attributes = compiled
         inputs = given if in_sot_mode else layer._prepare_inputs(given)
-        may_misfire = twin.checks_writes and not changes.are_statistics
-        if may_misfire and changes.inputs:
+        if may_misfire:
             saved.append(calls.Snapshot([inputs[position] for position in changes.inputs]))
         try:
-            outputs = twin.run(inputs, layer._params, attributes, circumstances.device)
+            outputs = twin.run(inputs, layer._params, attributes)
         except Exception as error:
             is_ours = not twin.has_run and lowering.is_to_blame(error)
             for snapshot in saved if is_ours or may_misfire else ():
@@ -126,21 +151,27 @@ def _run(in_sot_mode: bool, original: Callable[..., Any], layer: Any, given: Any
             if not is_ours:
                 raise
             result = original(layer, given)
-            _twins[layer][circumstances] = None
+            _twins[layer][circumstances, layer.training] = None
             programs.say_unchecked("paddle", _WHAT, rewriting.reason(error))
             return result
         twin.has_run = True
         outputs, extras = outputs[: twin.count], outputs[twin.count :]
-        record = extras[-1]
-        if may_misfire:  # a write that went astray is taken back before anything can read it
-            with nesting.unguarded():
-                record = tensors.copy(record, tensors.CPU, blocking=True)
-            for snapshot in saved if records.has_fault(twin.groups, record.numpy()) else ():
-                snapshot.restore()
-        records.hand_over(twin.groups, record, lambda at: tensors.to_numpy(extras[at]), circumstances.device)
+        if extras:
+            _hand_over(twin.groups, extras, circumstances.device, saved if may_misfire else [])
     if in_sot_mode:
         return layer._outputs.quick_restore(outputs)
     return layer._remove_no_value(layer._restore_out(outputs))
+
+
+def _hand_over(groups: list[records.Group], extras: list[Any], device: str, saved: list[calls.Snapshot]) -> None:
+    """A write that went astray is taken back before anything can read it, so that takes a wait in every mode."""
+    record = extras[-1]
+    if saved:
+        with nesting.unguarded():
+            record = tensors.to_numpy(record)
+        for snapshot in saved if records.has_fault(groups, record) else ():
+            snapshot.restore()
+    records.hand_over(groups, record, lambda position: tensors.to_numpy(extras[position]), device)
 
 
 def install() -> None:

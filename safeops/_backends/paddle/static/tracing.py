@@ -49,9 +49,9 @@ def _subscript(guard: Guard, original: Callable[..., Any], x: Any, key: Any, *va
     """A mask or a list becomes an index inside the program, where the kernel's own check finds it."""
     items = key if type(key) is tuple else (key,)
     others = [item for item in items if not (item is None or item is ... or type(item) in (int, slice))]
-    if others and all(ir.is_value(item) and item.dtype in tensors.INDEX_TYPES for item in others):
-        if x.is_dense_tensor_type():
-            return notes.call(guard, lambda *_: original(x, key, *value), (x, key), {})
+    are_indices = others and all(ir.is_value(item) and item.dtype in tensors.INDEX_TYPES for item in others)
+    if are_indices and x.is_dense_tensor_type():
+        return notes.call(guard, lambda *_: original(x, key, *value), (x, key), {})
     return original(x, key, *value)
 
 

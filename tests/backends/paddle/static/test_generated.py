@@ -21,6 +21,11 @@ def assigned(x, key, value):
     return x
 
 
+def shared(chances, i):
+    """Three gradients meet here, so the order in which they are added shows in the bytes."""
+    return chances.exp().sin() * F.binary_cross_entropy(chances, F.one_hot(i, N)) + chances.square() / 3
+
+
 # Each makes N indices below N, from a table of N by N and such indices.
 INDICES = [
     lambda x, i: i,
@@ -60,6 +65,7 @@ TABLES = [
     lambda x, i: x * F.binary_cross_entropy(F.sigmoid(x), (x > 0).astype("float32")),
     lambda x, i: assigned(x, (paddle.arange(N), i), x[0] * 2),
     lambda x, i: assigned(x, i[1], 0.5),
+    lambda x, i: shared(F.sigmoid(x), i),
 ]
 
 

@@ -24,9 +24,7 @@ def added_ops(function, device="cpu"):
     safeops.enable()
     rewriter = rewriting.Rewriter(program, rewriting.Circumstances((), device, False, False), paddle.CPUPlace())
     own = {op.id() for op in ir.walk(rewriter.program.global_block())}
-    with ir.editing(rewriter.program):
-        rewriter.run()
-        rewriter.lowering.finish()
+    rewriter.run()
     added = [op for op in ir.walk(rewriter.program.global_block()) if op.id() not in own]
     return rewriter.program, [op for op in added if ir.kernel(op) not in _NO_KERNELS]
 

@@ -34,9 +34,8 @@ def test_both_ranks_drop_a_bad_step_in_skip_and_neither_finishes_it_in_raise():
             rank.kill()
     for rank, output in enumerate(outputs):
         reports = [json.loads(line) for line in output.splitlines() if line.startswith('{"compiled"')]
-        trainers = dict.fromkeys(
-            ["compiled"] if ways.IS_OLD else ["compiled", "executed"], [[False, True, False], True]
-        )
+        names = ["compiled"] if ways.IS_OLD else ["compiled", "executed"]
+        trainers = {name: [[False, True, False], True] for name in names}
         assert reports == [{**trainers, "told": rank == 0}], output
         assert "finished" not in output and ranks[rank].returncode != 0
     assert "BadIndexError: embedding: id 1099511627776" in outputs[1]

@@ -83,6 +83,24 @@ def test_a_predictor_that_saves_its_optimized_model_is_left_alone(path, caplog):
 
 
 @ways.rewritten
+def test_a_refused_write_spoils_no_buffer_of_a_predictor(tmp_path):
+    class Counts(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", paddle.zeros([5]))
+
+        def forward(self, ids):
+            self.seen[ids] = 1.0
+            return self.seen.cumsum()
+
+    paddle.jit.save(Counts(), str(tmp_path / "model"), ways.specs([GOOD]))
+    safeops.enable()
+    made = paddle.inference.create_predictor(ways.config(tmp_path / "model"))
+    refusal(ways.predict, made, BAD)
+    assert ways.predict(made, GOOD)[0].tolist() == [1, 1, 2, 2, 2]
+
+
+@ways.rewritten
 def test_an_inference_model_under_the_executor(path):
     safeops.enable()
     with ways.static_mode():

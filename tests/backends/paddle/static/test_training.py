@@ -1,6 +1,8 @@
 """A bad step moves nothing, in any mode."""
 
 import contextlib
+import gc
+import weakref
 
 import numpy as np
 import paddle
@@ -174,10 +176,11 @@ def test_a_refused_write_spoils_no_buffer_and_no_input(mode):
     model, given = paddle.jit.to_static(Cached(), full_graph=True), paddle.zeros([3, 2])
     model(given, T([0]), T(0))
     for rows, position in (([7], 1), ([1], 7)):
-        with contextlib.nullcontext() if mode == "defer" else pytest.raises(safeops.BadIndexError):
+        waits = mode == "defer" and rows == [7]
+        with contextlib.nullcontext() if waits else pytest.raises(safeops.BadIndexError):
             model(given, T(rows), T(position))
         assert (model.cache[:, 0].tolist(), given[:, 0].tolist()) == ([1, 0, 0], [2, 0, 0])
-        if mode == "defer":
+        if waits:
             refusal(safeops.check, match="index_put: index 7")
 
 
@@ -219,3 +222,32 @@ def test_mixed_precision_gives_stocks_bytes(level):
     expected = trained()
     safeops.enable()
     assert trained(BAD_LABEL) == expected
+
+
+class Rows(paddle.io.Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, row):
+        return np.int64(77 if row == 7 else row % 5), np.int64(row % 3)
+
+
+def test_the_error_and_a_scan_name_the_datasets_row():
+    safeops.enable()
+    model, loader = paddle.jit.to_static(Model(), full_graph=True), paddle.io.DataLoader(Rows(), batch_size=3)
+    assert list(refusal(lambda: [model(*batch) for batch in loader]).samples) == [7]
+    assert list(safeops.scan(loader, lambda batch: model(*batch))) == [7]
+
+
+def test_a_guarded_model_is_freed_as_an_unguarded_one_is():
+    def is_freed():
+        model = paddle.jit.to_static(Model(), full_graph=True)
+        model(*map(T, GOOD)).backward()
+        weight = weakref.ref(model.head.weight)
+        del model
+        gc.collect(), gc.collect()
+        return weight() is None
+
+    stock = is_freed()
+    safeops.enable()
+    assert is_freed() == stock
