@@ -41,6 +41,8 @@ class _Entry(NamedTuple):
 class _Block:
     def __init__(self, op: ir.Op | None, repeats: bool) -> None:
         self.op, self.repeats = op, repeats  # the op that holds it, and whether that is in a loop or is one
+        self.one: ir.Value = None  # a value that follows the first `awaited` outputs
+        self.awaited = 0
         self.pending: dict[Any, list[_Entry]] = {}
 
 
@@ -72,30 +74,39 @@ class Lowering:
     def has_checks(self) -> bool:
         return bool(self._faults) or any(block.pending for block in self._blocks)
 
-    def has_failed(self) -> ir.Value:
-        """Whether any check so far has failed, as a tensor of one element."""
-        for depth, inner in enumerate(self._blocks[1:]):
-            with ir.before(inner.op):
-                self._flush(depth)
-        self._flush(len(self._blocks) - 1)
-        return _any(_joined(self._faults)) if self._faults else paddle.zeros([1], "bool")
+    def has_failed(self, since: int = 0) -> ir.Value:
+        """Whether any check so far has failed, as a tensor of one element. `since` counts the groups to leave out."""
+        self._flush_all()
+        return _any(_joined(self._faults[since:])) if self._faults[since:] else paddle.zeros([1], "bool")
 
-    def stopped(self, value: ir.Value) -> ir.Value:
+    def stopped(self, value: ir.Value, since: int = 0) -> ir.Value:
         """`value`, which the program gets only if no check has failed. Otherwise it ends here."""
-        return self._stopped_if(value, None)
+        return self._stopped_if(value, self.has_failed(since).astype("int32"))
 
-    def _stopped_if(self, value: ir.Value, condition: ir.Value | None) -> ir.Value:
-        """The host reads the condition. The groups so far are complete by then, since this depends on their flags."""
-        failed = self.has_failed().astype("int32")
-        size = paddle.scale(paddle.scale(failed if condition is None else condition, records.STOP), 1, 1)
-        one = paddle.scale(failed, 0, 1).reshape(size).reshape([])
+    def _stopped_if(self, value: ir.Value, condition: ir.Value) -> ir.Value:
+        """The host reads the condition, which is 0 or 1."""
+        size = paddle.scale(paddle.scale(condition, records.STOP), 1, 1)
+        one = self._after_outputs().reshape(size).reshape([])
         if value.dtype == paddle.int64 and self._wide != paddle.int64:
             return paddle._C_ops.where(paddle.expand(one.astype("bool"), paddle.shape(value)), value, value)
         return value * one.astype(value.dtype)
 
+    def _after_outputs(self) -> ir.Value:
+        """[1], made from all the outputs so far. Paddle runs ops in any order that their inputs allow."""
+        self._flush_all()
+        block = self._blocks[-1]
+        parts = [output[:1].astype("int32") for output in self.outputs[block.awaited :]]
+        parts += [paddle.ones([1], "int32") if block.one is None else block.one]
+        block.one = paddle.scale(_joined(parts).sum(0, "int32", keepdim=True), 0, 1)
+        block.awaited = len(self.outputs)
+        return block.one
+
     def check(self, point: Point, bounds: Sequence[Bound], source: ir.Value) -> ir.Value:
         """Test the bounds on one argument, and return what to pass in its place. `source` holds its values."""
         is_hopeless = any(_is_hopeless(bound.rule) for bound in bounds)
+        if is_hopeless:
+            self._flush_all()  # an earlier fault may wait, and is no reason to stop
+        earlier = len(self._faults)
         is_direct = all(_operand(bound).value.is_same(bound.source.value) for bound in bounds)
         if is_direct and source.dtype in tensors.INTEGERS and (len(bounds) == 1 or bounds[0].rule.column is not None):
             safe = self._integers(point, bounds, source)
@@ -104,7 +115,7 @@ class Lowering:
             for bound in bounds:
                 safe = self._derived(point, bound, safe, replaces=not is_hopeless)
         if is_hopeless:
-            return self.stopped(source)
+            return self.stopped(source, earlier)
         sizes: list[Any] = [
             rule.high for rule, *_ in bounds if isinstance(rule.high, Size) and KINDS[rule.kind].is_index
         ]
@@ -182,6 +193,12 @@ class Lowering:
         if not pairs:
             key += (rule._replace(argument=""),)
         return self._blocks[-1].pending.setdefault(key, []).append(entry)
+
+    def _flush_all(self) -> None:
+        for depth, inner in enumerate(self._blocks[1:]):
+            with ir.before(inner.op):
+                self._flush(depth)
+        self._flush(len(self._blocks) - 1)
 
     def _flush(self, depth: int) -> None:
         pending, self._blocks[depth].pending = self._blocks[depth].pending, {}

@@ -77,7 +77,7 @@ def test_an_accelerators_argmax_is_checked():
 def test_on_ascend_int64_values_are_only_moved_or_cast():
     _program, ops = added_ops(test_ops.everything, "npu:0")
     on_int64 = {ir.kernel(op) for op in ops if ir.unpacked(op.operand_source(0))[0].dtype == paddle.int64}
-    assert on_int64 == {"cast", "concat", "flatten"}
+    assert on_int64 == {"cast", "concat", "flatten", "shape64", "slice"}
 
 
 def test_ascends_ranges_and_ops_on_the_cpu(monkeypatch):
