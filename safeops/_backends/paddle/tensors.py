@@ -85,6 +85,13 @@ def place_name(place: Any) -> str:
     return _device_name(str(place))
 
 
+def general_place(place: Any) -> Any:
+    """Only this class can say what kind of place it is. `CPUPlace` and its kin cannot."""
+    general = core.Place()
+    general.set_place(place)
+    return general
+
+
 def without_padding(rows: Any, lengths: Any) -> Any:
     is_read = paddle.ones_like(rows, "int64").cumsum(1) <= lengths.astype("int64").reshape([-1, 1])
     return rows * is_read.astype(rows.dtype)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,10 +10,10 @@ from typing import Any
 import paddle
 
 from safeops._backends.paddle import tensors
-from safeops._backends.paddle.training.steps import STEPS
+from safeops._backends.paddle.training import steps
 from safeops._core import patching
 from safeops._core.errors import SafeOpsError
-from safeops._core.runtime import checkpoints, nesting
+from safeops._core.runtime import checkpoints, nesting, programs
 from safeops._core.runtime.state import state
 
 
@@ -42,48 +41,41 @@ def _copy(group: list[Any]) -> Any:
     return paddle.concat(group) if len(group) > 1 else tensors.copy(group[0])
 
 
-class _Thread(threading.local):
-    undos: dict[int, Callable[[], None]] | None = None
-
-
-_thread = _Thread()
-
-
 @contextmanager
 def undone_if_bad() -> Iterator[None]:
     """The bytecode compiler makes several programs of one call. A fault in the last must undo the first one too."""
-    if _thread.undos is not None:
+    if steps.in_compiled_call.undos is not None:
         yield
         return
     undos: dict[int, Callable[[], None]] = {}
-    _thread.undos = undos
+    steps.in_compiled_call.undos = undos
     try:
         yield
     except SafeOpsError:
-        for undo in reversed(undos.values()):
+        for undo in reversed(list(undos.values())):
             undo()
         raise
     else:
         for ledger in checkpoints.pending() if undos and state.busy else ():
-            for key, undo in undos.items():
+            for key, undo in list(undos.items()):
                 ledger.undos.setdefault(key, undo)
     finally:
-        _thread.undos = None
+        steps.in_compiled_call.undos = None
 
 
-def save(owner: object, held: Sequence[Any]) -> Snapshot:
-    """Call it inside `undone_if_bad`, before `owner`'s program changes these tensors."""
-    assert _thread.undos is not None
-    snapshot, key = Snapshot(held), hash((id(owner), len(held)))
-    _thread.undos.setdefault(key, snapshot.restore)
-    if state.skip_policy() is not None and paddle.is_grad_enabled():
-        STEPS.undos.setdefault(key, snapshot.restore)
+def save(held: Sequence[Any]) -> Snapshot:
+    """Call it inside `undone_if_bad`, before a program changes these tensors."""
+    snapshot, key = Snapshot(held), hash(tuple(map(id, held)))
+    for undos in steps.open_undos():
+        undos.setdefault(key, snapshot.restore)
     return snapshot
 
 
-def _call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if programs.policy_in_force() is not None and type(function).__name__ == "SymbolicStaticFunction":
+        steps.watch()  # the bytecode compiler leaves small graphs to eager mode
     with undone_if_bad():
-        return original(*args, **kwargs)
+        return original(function, *args, **kwargs)
 
 
 def _reraise(original: Callable[..., Any], data: Any) -> None:

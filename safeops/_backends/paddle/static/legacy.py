@@ -27,6 +27,7 @@ from safeops._core.runtime import checkpoints, location, nesting, programs, scre
 from safeops._core.runtime.state import state
 
 _RESHAPES = ("unsqueeze2", "squeeze2", "reshape2", "flatten_contiguous_range")
+_ALIASES = {"lookup_table_v2": "embedding"}  # in a program its ids come first
 _REASON = "in the programs of Paddle 2, safeops can check only the values that come straight from an input"
 
 
@@ -62,7 +63,7 @@ def _find(program: Any, inputs: list[str], policy: Policy, place: Any) -> list[_
         makers.update((name, None if name in makers else op) for name in op.output_arg_names)
     found, unchecked, device = [], set(), catalog.device_type(tensors.place_name(place))
     for op in ops:
-        guard = bindings.BY_KERNEL.get(op.type)
+        guard = bindings.BY_KERNEL.get(_ALIASES.get(op.type, op.type))
         plan = guard and guard.checks and not guard.only_in_loss and programs.plan(policy, BACKEND, guard, device)
         if not plan:
             continue
@@ -96,7 +97,7 @@ def _screened(program: Any, given: dict[str, Any], place: Any) -> dict[str, Any]
     known = _checks.setdefault(program, {})
     key = (programs.cache_key(policy), str(place), len(program.global_block().ops), *given)
     if key not in known:
-        known[key] = _find(program, list(given), policy, place)
+        known[key] = _find(program, list(given), policy, tensors.general_place(place))
     given = dict(given)
     with nesting.at_level(nesting.CHECKED), tensors.eagerly():
         for op, name, bound, (user, library) in known[key]:
@@ -140,7 +141,7 @@ def _call(original: Callable[..., Any], layer: Any, inputs: Any) -> Any:
         inputs = [screened[name] if name else value for name, value in zip(names, flat)]
     with calls.undone_if_bad():
         if _changed_by(layer):
-            calls.save(layer, _changed_by(layer))
+            calls.save(_changed_by(layer))
         return original(layer, inputs)
 
 

@@ -56,6 +56,7 @@ class Operand:
     """A value of a program. With a `view`, it is a part of that value, which the host picks out after a fault."""
 
     def __init__(self, value: ir.Value, place: Any, view: Callable[[NDArray[Any]], NDArray[Any]] | None = None) -> None:
+        """`place` is from `tensors.general_place`, as a tensor's is."""
         self.value, self.place, self.view = value, place, view
         self.dtype, self.stop_gradient = value.dtype, value.stop_gradient
         self.shape = [size if size >= 0 else self._size(dim) for dim, size in enumerate(value.shape)]

@@ -94,7 +94,7 @@ class Rewriter:
 
     def __init__(self, program: ir.Program, circumstances: Circumstances, place: Any) -> None:
         self.program, self._has_ended = program, False
-        self._circumstances, self.place = circumstances, place
+        self._circumstances, self.place = circumstances, tensors.general_place(place)
         self._device = catalog.device_type(circumstances.device)
         self.lowering = Lowering(self._device)
         self.checks_writes = False

@@ -38,6 +38,7 @@ class _Changes:
         self.parameters = [tensor for tensor, key in held if key in written]
         self.statistics = [tensor for tensor, key in held if key in statistics]
         self.inputs = [position for position, value in enumerate(layer._inputs.var_list) if value.hash() in written]
+        self.given_statistics = [at for at, value in enumerate(layer._inputs.var_list) if value.hash() in statistics]
         given = (*layer._param_values, *layer._inputs.var_list)
         self.has_others = any(value.hash() in written and value.hash() not in statistics for value in given)
 
@@ -135,8 +136,10 @@ def _run(in_sot_mode: bool, original: Callable[..., Any], layer: Any, given: Any
     may_misfire = twin is not None and twin.checks_writes and changes.has_others
     # Outside training, what a program writes is most likely a cache, which is too large to copy at each run.
     at_risk = changes.parameters if has_gradient or may_misfire else changes.statistics
+    if in_sot_mode:  # that compiler may pass a layer's statistics as inputs
+        at_risk = [*at_risk, *(given[position] for position in changes.given_statistics)]
     with calls.undone_if_bad():
-        saved = [calls.save(layer, at_risk)] if at_risk else []
+        saved = [calls.save(at_risk)] if at_risk else []
         if twin is None or circumstances is None:
             return original(layer, given)
         inputs = given if in_sot_mode else layer._prepare_inputs(given)

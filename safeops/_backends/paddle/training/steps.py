@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, Callable
@@ -55,7 +56,7 @@ class PaddleSteps(Steps):
 
     def __init__(self) -> None:
         super().__init__()
-        self.undos: dict[object, Callable[[], None]] = {}
+        self.undos: dict[int, Callable[[], None]] = {}
         """These put back what this step's forward passes changed. Each thing has only its earliest."""
 
     def has_peers(self) -> bool:
@@ -133,13 +134,23 @@ class PaddleSteps(Steps):
 STEPS = PaddleSteps()
 
 
-def _is_skipping() -> bool:
-    return state.skip_policy() is not None and bool(paddle.in_dynamic_mode())
+class _Thread(threading.local):
+    undos: dict[int, Callable[[], None]] | None = None
 
 
-def _save(buffer: Tensor) -> None:
+in_compiled_call = _Thread()
+"""While `to_static` code runs, this has the undos of that call, which apply in every mode."""
+
+
+def open_undos() -> list[dict[int, Callable[[], None]]]:
+    """Where to note how to put back a buffer that is about to change."""
+    found = [] if in_compiled_call.undos is None else [in_compiled_call.undos]
+    return [*found, STEPS.undos] if state.skip_policy() is not None else found
+
+
+def _save(buffer: Tensor, undos: dict[int, Callable[[], None]]) -> None:
     """On a CPU, inside a training step, `clone` is several times cheaper than `tensors.copy`."""
-    key, undos = id(buffer), STEPS.undos
+    key = id(buffer)
     if key not in undos:
         undos[key] = functools.partial(_put_back, weakref.ref(buffer, lambda _: undos.pop(key, None)), buffer.clone())
 
@@ -151,13 +162,13 @@ def _put_back(reference: weakref.ref[Tensor], earlier: Tensor) -> None:
 
 
 def _batch_norm(is_legacy: bool, kernel: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-    if _is_skipping():
+    for undos in open_undos() if paddle.in_dynamic_mode() else ():
         # Legacy kernels, and all of them in 2.4, take the scale and the bias before the statistics.
         is_test = kernels.split_legacy(args)[1].get("is_test") if is_legacy else args[5] is True
         with tensors.without_autocast():
             for buffer in () if is_test else args[1:5]:
                 if isinstance(buffer, Tensor) and buffer.stop_gradient:
-                    _save(buffer)
+                    _save(buffer, undos)
     return kernel(*args, **kwargs)
 
 
@@ -175,7 +186,7 @@ def watch_backward() -> None:
 
 @functools.cache
 def watch() -> None:
-    """Start to follow steps. Only `skip` needs this, so no other mode pays for it."""
+    """Start to save norm statistics. Only `skip` and the eager parts of a `to_static` call need that."""
     with attempt("paddle", ["skipped steps"]):
         for module, is_legacy in kernels.modules():
             for name in _BATCH_NORMS:

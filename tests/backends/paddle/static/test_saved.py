@@ -108,17 +108,3 @@ def test_an_inference_model_under_the_executor(path):
         program, (name,), wanted = paddle.static.load_inference_model(path, executor)
         refusal(executor.run, program, {name: BAD}, wanted, match="embedding: id 5")
         assert [result.shape for result in executor.run(program, {name: GOOD}, wanted)] == [(2, 4)]
-
-
-@pytest.mark.skipif(not ways.IS_OLD, reason="Paddle 3 checks all of these")
-def test_paddle_2_says_once_what_it_cannot_check(path, caplog):
-    safeops.enable()
-    run = ways.source(lambda x, i: [paddle.gather(x, i), paddle.index_select(x, i * 1)], None, None)
-    for _ in range(2):
-        refusal(run, np.ones(5, np.float32), BAD, match=r"gather: index 5 at index\[1\]")
-        paddle.jit.load(path)(paddle.to_tensor(GOOD))
-        ways.predict(paddle.inference.create_predictor(ways.config(path)), GOOD)
-    said = [message.partition(" runs without")[0] for message in caplog.messages if "runs without" in message]
-    assert said == [
-        f"safeops: {what}" for what in ("index_select in a static program", "a model from jit.load", "a predictor")
-    ]

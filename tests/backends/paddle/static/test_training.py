@@ -105,6 +105,19 @@ def test_a_bad_step_raises_and_moves_nothing(trainer, mode, stock):
         assert everything() == expected
 
 
+def test_the_eager_parts_of_a_call_move_no_statistic_either(monkeypatch):
+    class SmallGraphs(Model):
+        def forward(self, ids, labels):
+            return F.cross_entropy(self.head(self.norm(self.body["table"](ids))), labels)
+
+    monkeypatch.setenv("MIN_GRAPH_SIZE", "1000")
+    safeops.enable()
+    with compiled(SmallGraphs, False) as (step, everything):
+        before = everything()
+        refusal(step, *BAD_LABEL)
+        assert everything() == before
+
+
 @pytest.mark.parametrize("trainer", ["source", "bytecode", pytest.param("Executor", marks=ways.rewritten)])
 @pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")
 def test_skip_drops_the_bad_steps_and_goes_on(trainer, stock):

@@ -83,7 +83,7 @@ def executor(function, arrays, _):
         results = function(*inputs)
         total = paddle.add_n([(each * each).sum() for each in results if not each.stop_gradient])
         wanted = [*results, *paddle.static.gradients(total, inputs[0])]
-        runner, scope = paddle.static.Executor(), paddle.static.Scope()
+        runner, scope = paddle.static.Executor(paddle.CPUPlace()), paddle.static.Scope()
 
     def run(*given):
         with static_mode():
@@ -104,7 +104,8 @@ def loaded(function, arrays, folder):
 
 
 def config(path):
-    made = paddle.inference.Config(f"{path}.{'pdmodel' if IS_OLD else 'json'}", f"{path}.pdiparams")
+    has_weights = not IS_OLD or os.path.exists(f"{path}.pdiparams")
+    made = paddle.inference.Config(f"{path}.{'pdmodel' if IS_OLD else 'json'}", f"{path}.pdiparams" * has_weights)
     made.disable_glog_info()
     made.disable_mkldnn()
     return made
