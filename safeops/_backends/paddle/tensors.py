@@ -93,7 +93,7 @@ def general_place(place: Any) -> Any:
 
 
 def without_padding(rows: Any, lengths: Any) -> Any:
-    is_read = paddle.ones_like(rows, "int64").cumsum(1) <= lengths.astype("int64").reshape([-1, 1])
+    is_read = (rows.astype("int64") * 0 + 1).cumsum(1) <= lengths.astype("int64").reshape([-1, 1])
     return rows * is_read.astype(rows.dtype)
 
 

@@ -40,6 +40,7 @@ Reader = Callable[["NDArray[Any]"], Iterable[FailedCheck]]
 """From a record's numbers to its failed checks, in the program's order. It may read more, and clear the record."""
 
 _MOST_UNREAD_RUNS = 256
+_MOST_KEPT_VALUES = 2**26
 
 
 # While a program is compiled.
@@ -96,13 +97,15 @@ def after_run(
     is_queued: bool = False,
     sees_reads: bool = False,
     device: str | None = None,
+    kept_values: int = 0,
 ) -> None:
     """Raise the run's fault now, or leave its record to be read later, as the mode asks.
 
     `scope` is that of a decorator inside the program, if its mode is to decide. `why_at_once` says why this program's
     fault cannot wait, and is empty if that needs no explaining. `is_queued` is for a run on the CPU that may not have
     ended: its record is read late too. `sees_reads` lets `async` wait although the backend's eager checks do not.
-    `device` is the one that errors name, if the record has already left it.
+    `device` is the one that errors name, if the record has already left it. `kept_values` counts those that the
+    reader holds on the device until then.
     """
     scope, owner = scope or state.current(), state.owner()
     ran_on, device = device, backend.device(record)
@@ -127,7 +130,7 @@ def after_run(
         runs.setdefault(id(record), (record, faults))  # a record that all runs share keeps its first fault
         state.unread.add(ledger)
         state.busy.add(ledger)
-    if not is_late or len(runs) > _MOST_UNREAD_RUNS:
+    if not is_late or len(runs) > _MOST_UNREAD_RUNS or (len(runs) - 1) * kept_values > _MOST_KEPT_VALUES:
         checkpoints.settle(ledger)
 
 

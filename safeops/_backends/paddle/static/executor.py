@@ -78,13 +78,16 @@ class _TrainingRewriter(Rewriter):
             failures = self.lowering.has_failed().astype("int32")
             if self.step.votes:
                 failures = paddle._C_ops.all_reduce(failures, 0, int(paddle.distributed.ReduceOp.SUM))
-            ir.only_if(failures == 0, lambda branch: list(map(branch.move_op_to_block_end, updates)))
+            ir.only_if(
+                paddle.logical_not(failures.astype("bool")),
+                lambda branch: list(map(branch.move_op_to_block_end, updates)),
+            )
             self.gated.update(op.id() for op in updates)
 
     def _check_gradient(self, name: str, gradient: ir.Value, op: ir.Op) -> None:
         """By its mean, which is small, and overflows far less readily than a sum."""
         wide = gradient.astype("float32") if gradient.dtype in tensors.HALVES else gradient
-        mean = Operand(wide.mean(), self.place)
+        mean = Operand(paddle._C_ops.mean(wide, [], False), self.place)
         bound = rules.gradient(mean, f"{name}.grad.mean()")
         self.lowering.check(self.point(gradients.OP, [], op), [bound], mean.value)
 

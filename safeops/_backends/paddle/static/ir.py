@@ -179,6 +179,11 @@ def only_if(condition: Value, fill: Callable[[Block], Any]) -> Value:
     return result
 
 
+def full_like(value: Value, number: float) -> Value:
+    """Paddle's public function warns that a value has no place."""
+    return paddle._C_ops.full_like(value, number, value.dtype, tensors.core.Place())
+
+
 def store(value: Value, variable: Value) -> None:
     paddle._C_ops.assign_out_(value, variable)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+from paddle import _C_ops  # the public forms of several ops print a warning as they are added to a program
 
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
@@ -39,10 +40,11 @@ class _Entry(NamedTuple):
 
 
 class _Block:
-    def __init__(self, op: ir.Op | None, repeats: bool) -> None:
+    def __init__(self, op: ir.Op, repeats: bool) -> None:
         self.op, self.repeats = op, repeats  # the op that holds it, and whether that is in a loop or is one
         self.one: ir.Value = None  # a value that follows the first `awaited` outputs
         self.awaited = 0
+        self.flags: list[ir.Value] = []  # the variables that it, or a block in it, sets if a check fails
         self.pending: dict[Any, list[_Entry]] = {}
 
 
@@ -63,7 +65,13 @@ class Lowering:
 
     def leave(self) -> None:
         self._flush(len(self._blocks) - 1)
-        self._blocks.pop()
+        block = self._blocks.pop()
+        if ir.kernel(block.op) == "pylayer" and block.flags:
+            # Paddle does not order any op after what a PyLayer writes, but only after its results.
+            ir.native.set_insertion_point_after(block.op)
+            never = _any(paddle.isnan(paddle.shape(block.op.result(0)).astype("float32")))
+            for flag in block.flags:
+                ir.store(paddle.logical_or(never, flag), flag)
 
     def finish(self) -> None:
         """The record comes last among the outputs."""
@@ -88,7 +96,7 @@ class Lowering:
         size = paddle.scale(paddle.scale(condition, records.STOP), 1, 1)
         one = self._after_outputs().reshape(size).reshape([])
         if value.dtype == paddle.int64 and self._wide != paddle.int64:
-            return paddle._C_ops.where(paddle.expand(one.astype("bool"), paddle.shape(value)), value, value)
+            return _C_ops.where(paddle.expand(one.astype("bool"), paddle.shape(value)), value, value)
         return value * one.astype(value.dtype)
 
     def _after_outputs(self) -> ir.Value:
@@ -128,15 +136,15 @@ class Lowering:
         lows, highs = zip(*(_limits(bound.rule, most) for bound in bounds))
         has_room = all(type(low) is type(high) is int and low <= high for low, high in zip(lows, highs))
         if has_room and len(bounds) == 1 and max(-lows[0], highs[0]) < _CLIPS_EXACTLY:
-            steps = [tested, paddle.clip(tested, lows[0], highs[0])]
+            steps = [tested, _C_ops.clip(tested, lows[0], highs[0])]
         else:
             raised = paddle.maximum(tested, _ends(lows, tested.dtype))
             safe = paddle.minimum(raised, _ends(highs, tested.dtype))
             # No value lies in an empty range, yet one would be equal to its clipped self.
             steps = [tested, safe] if has_room else [tested, raised, safe]
         for ignored in bounds[0].rule.ignore:
-            is_ignored = tested == ignored
-            steps[1:] = [paddle.where(is_ignored, tested, step) for step in steps[1:]]
+            is_ignored = _C_ops.equal(tested, _like(ignored, tested))
+            steps[1:] = [_C_ops.where(is_ignored, tested, step) for step in steps[1:]]
         flats = [_flat(step) for step in steps]
         self._keep(point, bounds, values, flats[0] if tested is values else _flat(values), list(zip(flats, flats[1:])))
         return steps[-1].astype(values.dtype) if tested is not values else steps[-1]
@@ -147,26 +155,26 @@ class Lowering:
         narrow = values.astype("int32")
         if values.dtype != paddle.int64:
             return narrow
-        fits = values.astype("float32").abs() < float(2**31)
-        return paddle.where(fits, narrow, paddle.full([], -_INT32 - 1, "int32"))
+        fits = _C_ops.less_than(values.astype("float32").abs(), paddle.full([], 2**31, "float32"))
+        return _C_ops.where(fits, narrow, ir.full_like(narrow, -_INT32 - 1))
 
     def _derived(self, point: Point, bound: Bound, source: ir.Value, *, replaces: bool) -> ir.Value:
         rule, values = bound.rule, _operand(bound).value
         harmless = KINDS[rule.kind].harmless if replaces else None
         if values.dtype in tensors.INTEGERS:
             safe = self._integers(point, [bound], values)
-            bad = None if harmless is None else self._comparable(safe) != self._comparable(values)
+            bad = None if harmless is None else _C_ops.not_equal(self._comparable(safe), self._comparable(values))
         else:
             bad = None if harmless is None else _offenders(rule, values)
             self._keep(point, [bound], values, _flat(values), [], bad)
-        if bad is None:
+        if bad is None or harmless is None:
             return source
         if bound.blames != rules.ELEMENT:
             bad = bad.unsqueeze(-1) if bound.blames == rules.ROW else bad.any()
         if source.dtype not in (*tensors.FLOATS, *tensors.INDEX_TYPES):
             return (source.astype("int32") * paddle.logical_not(bad).astype("int32")).astype(source.dtype)
         bad = bad if bound.blames == rules.ELEMENT else paddle.expand(bad, paddle.shape(source))
-        return paddle._C_ops.where(bad, paddle.full_like(source, harmless), source)
+        return _C_ops.where(bad, ir.full_like(source, harmless), source)
 
     def _keep(
         self,
@@ -212,7 +220,7 @@ class Lowering:
         if pairs:
             firsts, seconds = zip(*pairs)
             is_same = len(firsts) == len(flats) and all(first is flat for first, flat in zip(firsts, flats))
-            flag = _any((values if is_same else _joined(firsts)) != _joined(seconds))
+            flag = _any(_C_ops.not_equal(values if is_same else _joined(firsts), _joined(seconds)))
         elif flag is None:
             flag = _any(_offenders(entries[0].rule, values))
         sizes = [size for entry in entries for size in entry.sizes]
@@ -228,6 +236,9 @@ class Lowering:
         """What a branch or a loop makes is gone after it. In a loop, the first round that fails is the one to keep."""
         with ir.before(self._blocks[1].op):
             variables = [ir.variable(value.dtype) for value in made]
+
+        for block in self._blocks[1 : depth + 1]:
+            block.flags.append(variables[0])
 
         def store(_: Any = None) -> None:
             for value, variable in zip(made, variables):
@@ -269,9 +280,12 @@ def _is_hopeless(rule: Rule) -> bool:
 
 def _has_no_room(index: ir.Value, sizes: Sequence[Size]) -> ir.Value:
     """1 if a dimension has turned out empty, and the index has not. Shapes are on the host, so this is no wait."""
-    lengths = paddle.concat([size.value("int32") for size in sizes]).min(keepdim=True).clip(0, 1)
-    answer = paddle.scale(lengths, -1, 1)
-    return answer * paddle.shape(index).astype("int32").min(keepdim=True).clip(0, 1) if -1 in index.shape else answer
+
+    def has_elements(shape: ir.Value) -> ir.Value:
+        return _C_ops.clip(shape.min(keepdim=True), 0, 1)
+
+    is_empty = paddle.scale(has_elements(_joined([size.value("int32") for size in sizes])), -1, 1)
+    return is_empty * has_elements(paddle.shape(index).astype("int32")) if -1 in index.shape else is_empty
 
 
 def _limits(rule: Rule, most: int) -> tuple[Any, Any]:
@@ -289,6 +303,10 @@ def _filled(number: Any, dtype: Any) -> ir.Value:
     return paddle.full([1], min(number, 2**62), dtype)  # the number passes through a double
 
 
+def _like(number: float, value: ir.Value) -> ir.Value:
+    return paddle.full([], number, value.dtype)
+
+
 def _ends(numbers: Sequence[Any], dtype: Any) -> ir.Value:
     """A limit for each column, or one for all."""
     joined = _joined([_filled(number, dtype) for number in numbers])
@@ -302,7 +320,8 @@ def _offenders(rule: Rule, floats: ir.Value) -> ir.Value:
     wide = floats.astype("float32") if floats.dtype in tensors.HALVES else floats
     if KINDS[rule.kind].brackets != "[]" or rule.ignore:
         return rule.offenders(wide)
-    return paddle.logical_or(paddle.logical_or(wide < rule.low, wide > rule.high), paddle.isnan(wide))  # the quickest
+    below, above = _C_ops.less_than(wide, _like(rule.low, wide)), _C_ops.greater_than(wide, _like(rule.high, wide))
+    return paddle.logical_or(paddle.logical_or(below, above), paddle.isnan(wide))  # twice as fast on a CPU
 
 
 def _flat(value: ir.Value) -> ir.Value:

@@ -123,7 +123,7 @@ class ProgramTensors(Tensors):
         return like.derived(lambda _: paddle.assign(array))
 
     def steps(self, operand: Any) -> Any:
-        return operand.derived(lambda flat: flat - paddle.concat([flat[:1], flat])[:-1])
+        return operand.derived(lambda flat: paddle._C_ops.subtract(flat, paddle.concat([flat[:1], flat])[:-1]))
 
     def without_padding(self, rows: Any, lengths: Any) -> Any:
         return rows.derived(lambda value: tensors.without_padding(value, lengths.value))

@@ -71,7 +71,9 @@ def failures(groups: Sequence[Group], fetch: Fetch, flags: Sequence[Any]) -> lis
     return [failed for _, failed in sorted(found, key=lambda pair: pair[0])]
 
 
-def hand_over(groups: Sequence[Group], record: Any, fetch: Fetch, device: str, why_at_once: str | None = None) -> None:
+def hand_over(
+    groups: Sequence[Group], record: Any, fetch: Fetch, device: str, why_at_once: str | None = None, kept: int = 0
+) -> None:
     """Raise the run's fault, or let it wait, as the mode asks. A decorator inside the program may have its own mode."""
     outer = programs.policy_in_force()
     for position, options in enumerate(dict.fromkeys(group.options for group in groups)):
@@ -82,7 +84,9 @@ def hand_over(groups: Sequence[Group], record: Any, fetch: Fetch, device: str, w
         with scopes.borrowed(policy) if policy else contextlib.nullcontext():
             own = record[:] if position else record  # a ledger tells records apart by identity
             reason = "" if has_ended or state.current() is None else why_at_once
-            programs.after_run(BACKEND, own, reader, why_at_once=reason, sees_reads=True, device=device)
+            programs.after_run(
+                BACKEND, own, reader, why_at_once=reason, sees_reads=True, device=device, kept_values=kept
+            )
 
 
 def _read(groups: Sequence[Group], options: str | None, fetch: Fetch, flags: NDArray[Any]) -> list[FailedCheck]:

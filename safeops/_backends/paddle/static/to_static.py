@@ -174,7 +174,8 @@ def _hand_over(groups: list[records.Group], extras: list[Any], device: str, save
             record = tensors.to_numpy(record)
         for snapshot in saved if records.has_fault(groups, record) else ():
             snapshot.restore()
-    records.hand_over(groups, record, lambda position: tensors.to_numpy(extras[position]), device)
+    kept = sum(extras[group.values].shape[0] for group in groups)
+    records.hand_over(groups, record, lambda position: tensors.to_numpy(extras[position]), device, kept=kept)
 
 
 def install() -> None:

@@ -153,6 +153,44 @@ def test_branches_and_loops(way, tmp_path):
     assert exactly([*run(TABLE, GOOD), *run(TABLE, other), *looped(TABLE, GOOD)]) == stock
 
 
+class Lookup(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context, x, i):
+        context.save_for_backward(x, i)
+        return paddle.gather(x, i)
+
+    @staticmethod
+    def backward(context, gradient):
+        x, i = context.saved_tensor()
+        return paddle.scatter(paddle.zeros_like(x), i, gradient, overwrite=False), None
+
+
+def through_a_py_layer(x, i):
+    return [Lookup.apply(x, i)]
+
+
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+def test_a_py_layer(mode):
+    run = ways.source(through_a_py_layer, None, None)
+    stock = exactly(run(TABLE, GOOD))
+    safeops.enable(mode=mode)
+    refusal(lambda: (run(TABLE, np.array([0, 2**40, 1])), safeops.check()), match="gather: index 1099511627776")
+    assert exactly(run(TABLE, GOOD)) == stock
+
+
+def test_ops_that_a_compiler_will_break_down_are_checked_first():
+    """As CINN does, where Paddle is built with it."""
+    paddle.base.core._set_prim_all_enabled(True)
+    try:
+        run = ways.source(lambda x, i: [F.embedding(i, x)], None, None)
+        stock = exactly(run(TABLE, GOOD))
+        safeops.enable()
+        refusal(run, TABLE, GOOD + 1, match="embedding: id 3")
+        assert exactly(run(TABLE, GOOD)) == stock
+    finally:
+        paddle.base.core._set_prim_all_enabled(False)
+
+
 def test_a_branch_of_a_program_with_its_own_backward_pass():
     def chosen(x, i):
         return [paddle.static.nn.cond(i[0] == 0, lambda: paddle.gather(x, i), lambda: x * 2)]

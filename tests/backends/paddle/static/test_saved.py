@@ -35,7 +35,7 @@ def test_a_saved_model_is_byte_for_byte_stocks(tmp_path):
 
             @guarded
             def forward(self, ids):
-                return self.table(ids)[ids] + paddle.nn.functional.one_hot(ids, 4)
+                return self.table(ids)[ids] * paddle.nn.functional.one_hot(ids, 4)
 
         paddle.seed(0)
         model = paddle.jit.to_static(Model(), [paddle.static.InputSpec([None], "int64")], full_graph=True)
