@@ -56,6 +56,19 @@ class Group(NamedTuple):
     values: int
     sizes: int | None = None  # for each tensor: its shape if that varies, then the range of each `sized` check
 
+    def moved(self, old: str | None, new: str | None) -> Group:
+        """The same checks, with the layers that were at or under the path `old` at or under `new`."""
+
+        def renamed(check: Check) -> Check:
+            layer, start = check.point.layer, old.split(".") if old else []
+            names = layer.path.split(".") if layer and layer.path else []
+            if layer is None or names[: len(start)] != start:
+                return check
+            path = ".".join(filter(None, [new, *names[len(start) :]])) or None
+            return check._replace(point=check.point._replace(layer=layer._replace(path=path)))
+
+        return self._replace(kept=[Kept(shape, list(map(renamed, checks))) for shape, checks in self.kept])
+
     def failures(self, fetch: Fetch) -> Iterator[tuple[int, FailedCheck]]:
         values, sizes = fetch(self.values), iter([] if self.sizes is None else fetch(self.sizes).tolist())
         for shape, checks in self.kept:

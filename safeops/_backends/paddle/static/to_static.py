@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,7 @@ from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer, Runnab
 from paddle.jit.dy2static.utils import backend_guard
 
 from safeops._backends.paddle import tensors
+from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.static import calls, ir, lowering, notes, records, rewriting
 from safeops._backends.paddle.static.rewriting import Circumstances, Rewriter
 from safeops._core import patching
@@ -48,6 +51,8 @@ class _Twin:
         self.groups: list[records.Group] = []
         self.checks_writes = self.has_run = False
         self._place = tensors.current_place()
+        self._home = BACKEND.current_layer()
+        self._renamed: ByIdentity[Any, list[records.Group]] = ByIdentity()
         self.count = len(layer._outputs.var_list)
         self._circumstances, self._original = circumstances, layer.origin_runnable_program
         self.layer = copy.copy(layer)
@@ -91,20 +96,38 @@ class _Twin:
             (start + own_end - end, stop + len(block.ops) - len(before)),
         )
 
+    def groups_of_running_layer(self) -> list[records.Group]:
+        """The bytecode compiler shares a program among the layers of one class, and each must be named as itself."""
+        running = _running_layer()
+        if running is None or self._home is None:
+            return self.groups
+        if running not in self._renamed:
+            own = BACKEND.current_layer()
+            self._renamed[running] = [group.moved(self._home.path, own and own.path) for group in self.groups]
+        return self._renamed[running]
+
     def _noting_scope(self, **options: Any) -> Any:
         """A run that stops leaves nothing but its scope."""
         self._latest.scopes = PartialProgramLayer._create_scope_vec(self.layer, **options)
         return self._latest.scopes
 
-    def run(self, inputs: Any, parameters: Any, attributes: Any) -> Any:
+    def run(self, inputs: Any, parameters: Any, attributes: Any, groups: list[records.Group]) -> Any:
         try:
             return self.layer.call_run_impl_with_hook(inputs, parameters, attributes)
         except Exception as error:
             if records.has_stopped(error):
                 names, (scope,) = self.layer.program.program_attr["fo_names"][self.count :], self._latest.scopes
                 device = self._circumstances.device
-                records.raise_after_stop(self.groups, lambda at: records.in_scope(scope, names[at]), device)
+                records.raise_after_stop(groups, lambda at: records.in_scope(scope, names[at]), device)
             raise
+
+
+def _running_layer() -> Any:
+    """Unlike `location.selves`, this stops at the first, which is a few frames up."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), paddle.nn.Layer):
+            return frame.f_locals["self"]
+    return None
 
 
 _changes: ByIdentity[Any, _Changes] = ByIdentity()
@@ -143,10 +166,11 @@ def _run(in_sot_mode: bool, original: Callable[..., Any], layer: Any, given: Any
         if twin is None or circumstances is None:
             return original(layer, given)
         inputs = given if in_sot_mode else layer._prepare_inputs(given)
+        groups = twin.groups_of_running_layer() if in_sot_mode else twin.groups
         if may_misfire:
             saved.append(calls.Snapshot([inputs[position] for position in changes.inputs]))
         try:
-            outputs = twin.run(inputs, layer._params, attributes)
+            outputs = twin.run(inputs, layer._params, attributes, groups)
         except Exception as error:
             is_ours = not twin.has_run and lowering.is_to_blame(error)
             for snapshot in saved if is_ours or may_misfire else ():
@@ -160,7 +184,7 @@ def _run(in_sot_mode: bool, original: Callable[..., Any], layer: Any, given: Any
         twin.has_run = True
         outputs, extras = outputs[: twin.count], outputs[twin.count :]
         if extras:
-            _hand_over(twin.groups, extras, circumstances.device, saved if may_misfire else [])
+            _hand_over(groups, extras, circumstances.device, saved if may_misfire else [])
     if in_sot_mode:
         return layer._outputs.quick_restore(outputs)
     return layer._remove_no_value(layer._restore_out(outputs))

@@ -125,3 +125,24 @@ def test_a_copy_of_a_program_keeps_its_safe_loss():
     with ways.static_mode(), paddle.static.program_guard(program):
         plain(paddle.static.data("labels", [1], "int64"))
         refusal(paddle.static.Executor().run, program.clone(), {"labels": [4]}, match="safe_loss: label 4")
+
+
+class Gather(paddle.nn.Layer):
+    def forward(self, i):
+        return paddle.gather(paddle.ones([3]), i)
+
+
+class Pair(paddle.nn.Layer):
+    def __init__(self, full_graph):
+        super().__init__()
+        self.first, self.second = (paddle.jit.to_static(Gather(), full_graph=full_graph) for _ in range(2))
+
+    def forward(self, i, j):
+        return self.first(i) + self.second(j)
+
+
+@pytest.mark.parametrize("full_graph", [True, False], ids=["source", "bytecode"])
+def test_layers_that_share_a_program_are_told_apart(full_graph):
+    safeops.enable()
+    model = Pair(full_graph)
+    assert [refusal(model, T([i]), T([j])).module for i, j in ((0, 3), (3, 0))] == ["second", "first"]

@@ -72,11 +72,6 @@ TRAINERS = {"source": compiled, "bytecode": lambda: compiled(BrokenInTwo, False)
 each_trainer = pytest.mark.parametrize("trainer", TRAINERS)
 
 
-@pytest.fixture(autouse=True)
-def small_graphs(monkeypatch):
-    monkeypatch.setenv("MIN_GRAPH_SIZE", "0")
-
-
 @pytest.fixture(scope="module")
 def stock():
     results = {}

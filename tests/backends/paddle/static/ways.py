@@ -69,7 +69,6 @@ def dynamic(function, arrays, _):
 
 
 def bytecode(function, arrays, _):
-    os.environ["MIN_GRAPH_SIZE"] = "0"  # or a small graph runs eagerly
     fresh = types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
     compiled = paddle.jit.to_static(fresh, full_graph=False)
     return _with_gradients(lambda tensors: compiled(*tensors))
