@@ -146,7 +146,7 @@ class _Copy:
         saves_all = self.trains or circumstances.has_gradient or rewriter.checks_writes
         ops = [op for op in ops if op.id() not in rewriter.gated and (saves_all or ir.is_norm(op))]
         self.changed = sorted({value.name for op in ops for value in ir.writes(op) if _is_lasting(value)})
-        _keys[self.program] = f"safeops {number}"
+        _keys[self.program] = f"safeops {number} "
 
     def clear_grad(self) -> None:
         """A program keeps no gradients from one run to the next."""
@@ -154,6 +154,7 @@ class _Copy:
 
 _copies: ByIdentity[Any, tuple[str, dict[Any, _Copy | None]]] = ByIdentity()
 _keys: ByIdentity[Any, str] = ByIdentity()
+"""What stands for a program in the key of Paddle's cache."""
 
 
 def _copy_for(executor: Any, program: Any, fetched: list[Any]) -> tuple[Any, _Copy | None, str]:
@@ -193,7 +194,12 @@ def _run(original: Callable[..., Any], executor: Any, /, **given: Any) -> Any:
     wanted = executor._check_fetch_list(given["fetch_list"])
     key, copy, device = _copy_for(executor, program, list(filter(ir.is_value, wanted)))
     if copy is None:
-        return original(executor, **given)
+        if key is not None:
+            _keys[program] = _copies[program][0]
+        try:
+            return original(executor, **given)
+        finally:
+            _keys.pop(program, None)
     vars(copy.program).update(vars(program))  # such as the learning rate's schedule
     scope = paddle.static.global_scope() if given["scope"] is None else given["scope"]
     wanted = [copy.mapping.look_up(each) if ir.is_value(each) else each for each in wanted]
@@ -250,9 +256,10 @@ def _conclude(copy: _Copy, snapshot: calls.Snapshot, record: Any, fetch: records
 
 def _cache_key(original: Callable[..., str], program: Any, scope: Any, feed: Any, fetch_list: Any) -> str:
     """Paddle prints the whole program at each run. We have just done that, and our copy never changes."""
-    if program not in _keys:
+    text = _keys.get(program)
+    if text is None:
         return original(program, scope, feed, fetch_list)
-    return f"{_keys[program]} {scope.raw_address()} {paddle.base.executor._get_program_cache_key(feed, fetch_list)}"
+    return f"{text}{scope.raw_address()}{paddle.base.executor._get_program_cache_key(feed, fetch_list)}"
 
 
 def install() -> None:

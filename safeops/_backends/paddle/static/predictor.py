@@ -34,6 +34,7 @@ class _Guarded(NamedTuple):
 
 _predictors: ByIdentity[Any, _Guarded | None] = ByIdentity()
 """For each predictor or pool that was made while safeops was on. None if it runs the user's own file."""
+_custom_places: ByIdentity[Any, str] = ByIdentity()
 
 
 def _obstacle(config: Any) -> str | None:
@@ -52,8 +53,15 @@ def _place(config: Any) -> Any:
         return f"Place(gpu:{config.gpu_device_id()})"
     if config.use_xpu():
         return f"Place(xpu:{config.xpu_device_id()})"
-    custom = re.search(r"\| custom_device_type +\| (\w+)", config.summary())
-    return f"Place({custom[1]}:0)" if custom else tensors.CPU
+    return _custom_places.get(config, tensors.CPU)
+
+
+def _use_custom_device(
+    original: Callable[..., Any], config: Any, device_type: str, device_id: int = 0, *more: Any, **named: Any
+) -> Any:
+    """A config does not tell this afterwards."""
+    _custom_places[config] = f"Place({device_type}:{device_id})"
+    return original(config, device_type, device_id, *more, **named)
 
 
 def _guarded_copy(config: Any) -> tuple[Any, _Guarded] | None:
@@ -149,6 +157,8 @@ def _run(original: Callable[..., Any], predictor: Any, /, *args: Any, **kwargs: 
 
 def install() -> None:
     inference = paddle.inference
+    if ir.IS_SUPPORTED:
+        patching.wrap(inference.Config, "enable_custom_device", _use_custom_device)
     patching.wrap(inference, "create_predictor", _create)
     patching.wrap(inference.Predictor, "__init__", _construct)
     patching.wrap(inference.Predictor, "clone", _derive)

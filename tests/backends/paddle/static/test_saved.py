@@ -101,6 +101,25 @@ def test_a_refused_write_spoils_no_buffer_of_a_predictor(tmp_path):
 
 
 @ways.rewritten
+def test_a_predictor_names_its_device(path, simulate):
+    safeops.enable()
+    config = ways.config(path)
+    config.enable_custom_device(simulate().name, 0)
+    assert refusal(ways.predict, paddle.inference.create_predictor(config), BAD).device == "simdev:0"
+
+
+@ways.rewritten
+def test_an_edited_program_is_guarded_afresh():
+    safeops.enable()
+    program = paddle.static.Program()
+    with ways.static_mode(), paddle.static.program_guard(program):
+        executor, ids = paddle.static.Executor(), paddle.static.data("ids", [2], "int64")
+        assert executor.run(program, {"ids": BAD}, [ids * 2])[0].tolist() == [0, 10]
+        rows = paddle.gather(paddle.ones([5]), ids)
+        refusal(executor.run, program, {"ids": BAD}, [rows])
+
+
+@ways.rewritten
 def test_an_inference_model_under_the_executor(path):
     safeops.enable()
     with ways.static_mode():
