@@ -17,7 +17,7 @@ from safeops._core.runtime import checkpoints, nesting, programs
 from safeops._core.runtime.state import state
 
 
-class Snapshot:
+class SavedTensors:
     """The values of some tensors. All the flat ones of one type, such as a model's norm statistics, take one copy."""
 
     def __init__(self, held: Sequence[Any]) -> None:
@@ -63,9 +63,9 @@ def undone_if_bad() -> Iterator[None]:
         steps.in_compiled_call.undos = None
 
 
-def save(held: Sequence[Any]) -> Snapshot:
+def save(held: Sequence[Any]) -> SavedTensors:
     """Call it inside `undone_if_bad`, before a program changes these tensors."""
-    snapshot, key = Snapshot(held), hash(tuple(map(id, held)))
+    snapshot, key = SavedTensors(held), hash(tuple(map(id, held)))
     for undos in steps.open_undos():
         undos.setdefault(key, snapshot.restore)
     return snapshot

@@ -15,7 +15,7 @@ import paddle
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.static import calls, ir, lowering, records, rewriting
 from safeops._backends.paddle.static.operands import Operand
-from safeops._backends.paddle.static.rewriting import Circumstances, Rewriter
+from safeops._backends.paddle.static.rewriting import Rewriter, Variant
 from safeops._backends.paddle.training.steps import STEPS
 from safeops._core import patching
 from safeops._core.checks import rules
@@ -126,11 +126,11 @@ class _Step(NamedTuple):
 class _Copy:
     """In `skip` it also stands for the program's optimizer."""
 
-    def __init__(self, program: Any, circumstances: Circumstances, place: Any, fetched: list[Any], step: _Step) -> None:
+    def __init__(self, program: Any, variant: Variant, place: Any, fetched: list[Any], step: _Step) -> None:
         self.mapping, self.has_run = paddle.pir.IrMapping(), False
         self.program = program.clone(self.mapping)
         results = {self.mapping.look_up(value).hash() for value in fetched}
-        rewriter = _TrainingRewriter(step, results, self.program, circumstances, place)
+        rewriter = _TrainingRewriter(step, results, self.program, variant, place)
         number, checks = next(_numbers), rewriter.lowering
         rewriter.run()
         with ir.editing(self.program):
@@ -143,7 +143,7 @@ class _Copy:
         ops = list(ir.walk(self.program.global_block()))
         self.groups, self.trains = checks.groups, any(ir.written_operands(op) and _is_optimizers(op) for op in ops)
         # Outside training, what a program writes is most likely a cache, which is too large to copy at each run.
-        saves_all = self.trains or circumstances.has_gradient or rewriter.checks_writes
+        saves_all = self.trains or variant.has_gradient or rewriter.checks_writes
         ops = [op for op in ops if op.id() not in rewriter.gated and (saves_all or ir.is_norm(op))]
         self.changed = sorted({value.name for op in ops for value in ir.writes(op) if _is_lasting(value)})
         _keys[self.program] = f"safeops {number} "
@@ -159,7 +159,7 @@ _keys: ByIdentity[Any, str] = ByIdentity()
 
 def _copy_for(executor: Any, program: Any, fetched: list[Any]) -> tuple[Any, _Copy | None, str]:
     """The key of the guarded copy, that copy if there is one, and the device."""
-    if Circumstances.now(program, executor.place, False) is None:
+    if Variant.now(program, executor.place, False) is None:
         return None, None, ""
     if executor.plan is not None:
         programs.say_unchecked("paddle", _WHAT, "it runs as a plan of several jobs")
@@ -167,20 +167,20 @@ def _copy_for(executor: Any, program: Any, fetched: list[Any]) -> tuple[Any, _Co
     text = str(program)  # Paddle tells by this whether a program has been edited
     if _copies.get(program, ("",))[0] != text:
         _copies[program] = (text, {})
-    circumstances, policy = Circumstances.now(program, executor.place, '_grad"' in text), programs.policy_in_force()
-    assert circumstances is not None
+    variant, policy = Variant.now(program, executor.place, '_grad"' in text), programs.policy_in_force()
+    assert variant is not None
     skips = policy is not None and policy.mode.votes
     is_strict = policy is not None and policy.settings.gradients == "finite"
     step = _Step(skips or is_strict, skips and STEPS.ranks_vote())
-    key, copies = (circumstances, step, *(value.hash() for value in fetched)), _copies[program][1]
+    key, copies = (variant, step, *(value.hash() for value in fetched)), _copies[program][1]
     if key not in copies:
         copies[key] = None
         try:
-            made = _Copy(program, circumstances, executor.place, fetched, step) if _may_need(text) else None
+            made = _Copy(program, variant, executor.place, fetched, step) if _may_need(text) else None
             copies[key] = made if made and made.groups else None
         except Exception as error:
             programs.say_unchecked("paddle", _WHAT, rewriting.reason(error))
-    return key, copies[key], circumstances.device
+    return key, copies[key], variant.device
 
 
 def _may_need(text: str) -> bool:
@@ -230,13 +230,13 @@ def _run(original: Callable[..., Any], executor: Any, /, **given: Any) -> Any:
     return results
 
 
-def _saved(scope: Any, names: list[str]) -> calls.Snapshot:
+def _saved(scope: Any, names: list[str]) -> calls.SavedTensors:
     held = (variable.get_tensor() for variable in map(scope.find_var, names) if variable is not None)
     with tensors.eagerly():
-        return calls.Snapshot([tensors.sharing(each) for each in held if each._is_initialized()])
+        return calls.SavedTensors([tensors.sharing(each) for each in held if each._is_initialized()])
 
 
-def _conclude(copy: _Copy, snapshot: calls.Snapshot, record: Any, fetch: records.Fetch, device: str) -> None:
+def _conclude(copy: _Copy, snapshot: calls.SavedTensors, record: Any, fetch: records.Fetch, device: str) -> None:
     """The results are on the host by now, so a fault waits for nothing but `skip`'s verdict on this very step."""
     policy, reason = state.skip_policy(), ""
     if policy is not None and not copy.trains:

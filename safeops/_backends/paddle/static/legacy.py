@@ -17,7 +17,7 @@ import wrapt
 from safeops._backends.paddle import bindings, tensors
 from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.static import calls, ir
-from safeops._backends.paddle.static.operands import TENSORS, Operand, Size
+from safeops._backends.paddle.static.operands import TENSORS, Operand, VaryingSize
 from safeops._core import catalog, patching
 from safeops._core.checks.guards import Guard
 from safeops._core.checks.rules import Bound
@@ -74,7 +74,9 @@ def _find(program: Any, inputs: list[str], policy: Policy, place: Any) -> list[_
         for bound in bounds or ():
             source, rule = bound.source.value, bound.rule
             name = _input_behind(source.name, makers, inputs)
-            is_known = source.shape.count(-1) < 2 and not any(isinstance(end, Size) for end in (rule.low, rule.high))
+            is_known = source.shape.count(-1) < 2 and not any(
+                isinstance(end, VaryingSize) for end in (rule.low, rule.high)
+            )
             if name and is_known:
                 found.append(_InputCheck(plan.guard.op, name, bound, location.chosen(_lines(op))))
             else:

@@ -18,7 +18,7 @@ from paddle import _C_ops  # the public forms of several ops print a warning as 
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.static import ir, records
-from safeops._backends.paddle.static.operands import Operand, Size
+from safeops._backends.paddle.static.operands import Operand, VaryingSize
 from safeops._core.checks import rules
 from safeops._core.checks.points import Point
 from safeops._core.checks.rules import KINDS, Bound, Rule
@@ -48,7 +48,7 @@ class _Block:
         self.pending: dict[Any, list[_Entry]] = {}
 
 
-class Lowering:
+class ProgramLowering:
     """Its methods add ops at Paddle's insertion point."""
 
     def __init__(self, device: str) -> None:
@@ -125,7 +125,7 @@ class Lowering:
         if is_hopeless:
             return self.stopped(source, earlier)
         sizes: list[Any] = [
-            rule.high for rule, *_ in bounds if isinstance(rule.high, Size) and KINDS[rule.kind].is_index
+            rule.high for rule, *_ in bounds if isinstance(rule.high, VaryingSize) and KINDS[rule.kind].is_index
         ]
         return self._stopped_if(safe, _has_no_room(source, sizes)) if sizes else safe
 
@@ -188,11 +188,11 @@ class Lowering:
         sizes, checks = [paddle.shape(values).astype(self._wide)] if -1 in values.shape else [], []
         for bound in bounds:
             rule = bound.rule
-            is_sized = isinstance(rule.low, Size) or isinstance(rule.high, Size)
+            is_sized = isinstance(rule.low, VaryingSize) or isinstance(rule.high, VaryingSize)
             if is_sized:
                 sizes += [_filled(end, self._wide) for end in (rule.low, rule.high)]
             own = point._replace(rule=rule._replace(low=0, high=0) if is_sized else rule, sized=is_sized)
-            checks.append(records.Check(next(self._order), own, _operand(bound).view))
+            checks.append(records.KeptCheck(next(self._order), own, _operand(bound).view))
         entry = _Entry(records.Kept(values.shape, checks), flat, sizes, pairs, rule)
         key: Any = (point.options, KINDS[rule.kind].warns, values.dtype)
         if not pairs and (bad is not None or -1 in values.shape or math.prod(values.shape) > SMALL):
@@ -275,10 +275,10 @@ def _operand(bound: Bound) -> Operand:
 
 def _is_hopeless(rule: Rule) -> bool:
     """No value can stand in for a bad one."""
-    return rule.at_once or (KINDS[rule.kind].is_index and not isinstance(rule.high, Size) and rule.high <= 0)
+    return rule.at_once or (KINDS[rule.kind].is_index and not isinstance(rule.high, VaryingSize) and rule.high <= 0)
 
 
-def _has_no_room(index: ir.Value, sizes: Sequence[Size]) -> ir.Value:
+def _has_no_room(index: ir.Value, sizes: Sequence[VaryingSize]) -> ir.Value:
     """1 if a dimension has turned out empty, and the index has not. Shapes are on the host, so this is no wait."""
 
     def has_elements(shape: ir.Value) -> ir.Value:
@@ -292,13 +292,17 @@ def _limits(rule: Rule, most: int) -> tuple[Any, Any]:
     """The least and the greatest valid integer."""
     low: Any = rule.low
     high: Any = rule.high
-    known = rule._replace(low=0 if isinstance(low, Size) else low, high=0 if isinstance(high, Size) else high)
+    known = rule._replace(
+        low=0 if isinstance(low, VaryingSize) else low, high=0 if isinstance(high, VaryingSize) else high
+    )
     least, greatest = replacing.whole_limits(known, -most, most)
-    return low + least if isinstance(low, Size) else least, high + greatest if isinstance(high, Size) else greatest
+    return low + least if isinstance(low, VaryingSize) else least, high + greatest if isinstance(
+        high, VaryingSize
+    ) else greatest
 
 
 def _filled(number: Any, dtype: Any) -> ir.Value:
-    if isinstance(number, Size):
+    if isinstance(number, VaryingSize):
         return number.value(dtype)
     return paddle.full([1], min(number, 2**62), dtype)  # the number passes through a double
 

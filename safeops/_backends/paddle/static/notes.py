@@ -28,7 +28,7 @@ class Reference(NamedTuple):
     is_result: bool
 
 
-class Call(NamedTuple):
+class NotedCall(NamedTuple):
     """A call to check. Its arguments have a `Reference` for each value, and None for each eager tensor."""
 
     guard: Guard
@@ -37,21 +37,21 @@ class Call(NamedTuple):
 
 
 @dataclass
-class Span:
+class OpSpan:
     start: int
     stop: float = math.inf
     layer: tuple[int, str] | None = None  # its `id`, and the name of its class
     lines: list[Line] = field(default_factory=list)  # innermost first
     options: dict[str, Any] | None = None  # a decorator's
     in_loss: bool = False
-    call: Call | None = None
+    call: NotedCall | None = None
     """If the span has an end, the ops in it are all this call's, and need no checks of their own."""
 
 
 @dataclass
 class Notes:
-    spans: list[Span] = field(default_factory=list)  # outer ones first
-    decorators: list[Span] = field(default_factory=list)  # those of the spans that have options
+    spans: list[OpSpan] = field(default_factory=list)  # outer ones first
+    decorators: list[OpSpan] = field(default_factory=list)  # those of the spans that have options
     paths: dict[int, str] = field(default_factory=dict)  # by `id`: each layer's, in the outermost one that was called
     ids: dict[int, int] = field(default_factory=dict)  # in a copy: the id that each op had when it was made
 
@@ -59,7 +59,7 @@ class Notes:
         own: int = op.id()
         return self.ids.get(own, own)
 
-    def around(self, op_id: int) -> list[Span]:
+    def around(self, op_id: int) -> list[OpSpan]:
         return [span for span in self.spans if span.call is None and span.start < op_id < span.stop]
 
 
@@ -80,8 +80,8 @@ def current() -> Notes:
     return _notes.setdefault(paddle.static.default_main_program(), Notes())
 
 
-def begin(**facts: Any) -> Span:
-    notes, span = current(), Span(ir.next_id(), **facts)
+def begin(**facts: Any) -> OpSpan:
+    notes, span = current(), OpSpan(ir.next_id(), **facts)
     notes.spans.append(span)
     if span.options is not None:
         notes.decorators.append(span)
@@ -89,7 +89,7 @@ def begin(**facts: Any) -> Span:
 
 
 @contextmanager
-def span(**facts: Any) -> Iterator[Span]:
+def span(**facts: Any) -> Iterator[OpSpan]:
     begun = begin(**facts)
     try:
         yield begun
@@ -103,7 +103,7 @@ def call(guard: Guard, function: Callable[..., Any], args: tuple[Any, ...], kwar
         return function(*args, **kwargs)
     with span(lines=ir.current_lines()) as noted:
         result = function(*args, **kwargs)
-    noted.call = Call(guard, *referenced((args, kwargs)))
+    noted.call = NotedCall(guard, *referenced((args, kwargs)))
     return result
 
 

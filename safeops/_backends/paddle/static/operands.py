@@ -20,7 +20,7 @@ PERHAPS = "perhaps"
 
 
 @dataclasses.dataclass(frozen=True)
-class Size:
+class VaryingSize:
     """`factor * n + offset`, where `n` is known only when the program runs."""
 
     name: tuple[int, ...]
@@ -28,15 +28,15 @@ class Size:
     factor: int = 1
     offset: int = 0
 
-    def __neg__(self) -> Size:
+    def __neg__(self) -> VaryingSize:
         return self * -1
 
-    def __add__(self, number: int) -> Size:
+    def __add__(self, number: int) -> VaryingSize:
         return dataclasses.replace(self, offset=self.offset + number)
 
-    def __mul__(self, other: Any) -> Size:
-        if isinstance(other, Size):
-            return Size((hash(self), hash(other)), lambda: self.value("int32") * other.value("int32"))
+    def __mul__(self, other: Any) -> VaryingSize:
+        if isinstance(other, VaryingSize):
+            return VaryingSize((hash(self), hash(other)), lambda: self.value("int32") * other.value("int32"))
         return dataclasses.replace(self, factor=self.factor * other, offset=self.offset * other)
 
     __rmul__ = __mul__
@@ -61,9 +61,9 @@ class Operand:
         self.dtype, self.stop_gradient = value.dtype, value.stop_gradient
         self.shape = [size if size >= 0 else self._size(dim) for dim, size in enumerate(value.shape)]
 
-    def _size(self, dim: int) -> Size:
+    def _size(self, dim: int) -> VaryingSize:
         key = self.value.hash() if ir.is_value(self.value) else id(self.value)  # Paddle 2 has variables instead
-        return Size((key, dim), lambda: paddle.shape(self.value).astype("int32")[dim : dim + 1])
+        return VaryingSize((key, dim), lambda: paddle.shape(self.value).astype("int32")[dim : dim + 1])
 
     def derived(self, derive: Callable[[ir.Value], ir.Value]) -> Operand:
         if not ir.is_value(self.value):
@@ -133,7 +133,7 @@ class ProgramTensors(Tensors):
 
     def whole(self, number: Any) -> Any:
         if isinstance(number, Operand) and ir.constant(number.value) is None:
-            return Size((number.value.hash(),), lambda: number.value.reshape([1]))
+            return VaryingSize((number.value.hash(),), lambda: number.value.reshape([1]))
         return int(number)
 
 

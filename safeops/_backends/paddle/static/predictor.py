@@ -12,7 +12,7 @@ import paddle
 
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.static import ir, records, rewriting
-from safeops._backends.paddle.static.rewriting import Circumstances, Rewriter
+from safeops._backends.paddle.static.rewriting import Rewriter, Variant
 from safeops._core import patching
 from safeops._core.identity import ByIdentity
 from safeops._core.runtime import programs
@@ -67,9 +67,9 @@ def _use_custom_device(
 def _guarded_copy(config: Any) -> tuple[Any, _Guarded] | None:
     program, place = ir.native.Program(), _place(config)
     tensors.core.deserialize_pir_program(config.prog_file(), program)
-    circumstances = Circumstances.now(program, place, False)
-    assert circumstances is not None
-    rewriter = Rewriter(program, circumstances, tensors.CPU)
+    variant = Variant.now(program, place, False)
+    assert variant is not None
+    rewriter = Rewriter(program, variant, tensors.CPU)
     rewriter.can_undo, lowering = False, rewriter.lowering
     first = sum(ir.kernel(op) == "fetch" for op in program.global_block().ops)
     rewriter.run()
@@ -83,7 +83,7 @@ def _guarded_copy(config: Any) -> tuple[Any, _Guarded] | None:
     tensors.core.serialize_pir_program(program, path)
     own = paddle.inference.Config(config)
     own.set_model(path, config.params_file())
-    return own, _Guarded(folder, lowering.groups, len(lowering.outputs), circumstances.device)
+    return own, _Guarded(folder, lowering.groups, len(lowering.outputs), variant.device)
 
 
 def _loaded(config: Any, load: Callable[[Any], Any]) -> tuple[Any, _Guarded | None]:

@@ -34,7 +34,7 @@ Fetch = Callable[[int], "NDArray[Any]"]
 """Reads one of a run's extra outputs, by its position among them."""
 
 
-class Check(NamedTuple):
+class KeptCheck(NamedTuple):
     order: int
     point: Point
     view: Callable[[NDArray[Any]], NDArray[Any]] | None
@@ -44,7 +44,7 @@ class Kept(NamedTuple):
     """A tensor in a group's values."""
 
     shape: list[int]  # with -1 for a size that varies
-    checks: list[Check]
+    checks: list[KeptCheck]
 
 
 class Group(NamedTuple):
@@ -59,7 +59,7 @@ class Group(NamedTuple):
     def moved(self, old: str | None, new: str | None) -> Group:
         """The same checks, with the layers that were at or under the path `old` at or under `new`."""
 
-        def renamed(check: Check) -> Check:
+        def renamed(check: KeptCheck) -> KeptCheck:
             layer, start = check.point.layer, old.split(".") if old else []
             names = layer.path.split(".") if layer and layer.path else []
             if layer is None or names[: len(start)] != start:

@@ -17,8 +17,8 @@ from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.bindings import subscripts
 from safeops._backends.paddle.static import ir, notes
 from safeops._backends.paddle.static.intervals import Intervals
-from safeops._backends.paddle.static.lowering import Lowering
-from safeops._backends.paddle.static.operands import TENSORS, Operand, Size
+from safeops._backends.paddle.static.lowering import ProgramLowering
+from safeops._backends.paddle.static.operands import TENSORS, Operand, VaryingSize
 from safeops._core import catalog, containers
 from safeops._core.checks import rules
 from safeops._core.checks.declarations import Signature
@@ -37,7 +37,7 @@ _KERNEL_PREFIXES = tuple(f"{name}_" for name in bindings.BY_KERNEL)
 _WRITES = {guard.op for guard in bindings.BY_KERNEL.values() if guard.writes} | {"index_fill", "scatter_add"}
 
 
-class Circumstances(NamedTuple):
+class Variant(NamedTuple):
     """All that decides which checks a program gets. A guarded copy is kept for each of these that it has met."""
 
     policies: tuple[str, ...]
@@ -46,24 +46,24 @@ class Circumstances(NamedTuple):
     has_gradient: bool
 
     @staticmethod
-    def now(program: ir.Program, place: Any, has_gradient: bool) -> Circumstances | None:
+    def now(program: ir.Program, place: Any, has_gradient: bool) -> Variant | None:
         """None if safeops is off for all of the program."""
         scope, decorators = state.current(), notes.of(program).decorators
         policies = [programs.policy_in_force(), *(_policy_under([span]) for span in decorators)]
         if not any(policies):
             return None
         in_loss = scope is not None and scope.in_loss
-        return Circumstances(tuple(map(programs.cache_key, policies)), tensors.place_name(place), in_loss, has_gradient)
+        return Variant(tuple(map(programs.cache_key, policies)), tensors.place_name(place), in_loss, has_gradient)
 
 
-def _options(spans: Sequence[notes.Span]) -> dict[str, Any] | None:
+def _options(spans: Sequence[notes.OpSpan]) -> dict[str, Any] | None:
     """Those of nested decorators, merged. None if they add nothing to what is in force."""
     given = [span.options for span in spans if span.options is not None]
     merged = {name: value for options in given for name, value in options.items()}
     return merged if merged or (given and programs.policy_in_force() is None) else None
 
 
-def _policy_under(spans: Sequence[notes.Span]) -> Policy | None:
+def _policy_under(spans: Sequence[notes.OpSpan]) -> Policy | None:
     options = _options(spans)
     if options is None:
         return programs.policy_in_force()
@@ -92,11 +92,11 @@ class _Replacement(NamedTuple):
 class Rewriter:
     """It edits the program that it is given. Positions count ops in the order of `ir.walk`."""
 
-    def __init__(self, program: ir.Program, circumstances: Circumstances, place: Any) -> None:
+    def __init__(self, program: ir.Program, variant: Variant, place: Any) -> None:
         self.program, self._has_ended = program, False
-        self._circumstances, self.place = circumstances, tensors.general_place(place)
-        self._device = catalog.device_type(circumstances.device)
-        self.lowering = Lowering(self._device)
+        self._variant, self.place = variant, tensors.general_place(place)
+        self._device = catalog.device_type(variant.device)
+        self.lowering = ProgramLowering(self._device)
         self.checks_writes = False
         """A replaced index may steer a write to an element that it was not aimed at."""
         self.can_undo = True
@@ -111,15 +111,15 @@ class Rewriter:
         self._written = {value.hash() for op in self._ops for value in ir.writes(op)}
         self._intervals = Intervals(self._written, self._device == "cpu")
         self._replacements: dict[int, list[_Replacement]] = {}
-        self._covered: list[notes.Span] = []
+        self._covered: list[notes.OpSpan] = []
         self._calls = self._calls_by_first_op()
         self._position, self._ends = -1, [len(self._ops)]
         self._models = [model for model in location.selves() if BACKEND.named_layers(model) is not None]
 
-    def _calls_by_first_op(self) -> dict[int | None, list[notes.Span]]:
+    def _calls_by_first_op(self) -> dict[int | None, list[notes.OpSpan]]:
         """By the op's id in the copy. None is for those that no op follows."""
         ids = sorted(traced for traced, op in self._by_id.items() if ir.kernel(op) != "parameter")
-        calls: dict[int | None, list[notes.Span]] = {}
+        calls: dict[int | None, list[notes.OpSpan]] = {}
         for span in (span for span in self._notes.spans if span.call is not None):
             at = bisect.bisect(ids, span.start)
             if at < len(ids) and ids[at] < span.stop:
@@ -133,7 +133,7 @@ class Rewriter:
         block, self._backward = self.program.global_block(), backward
         if any(op.dist_attr is not None for op in self._ops):
             raise NotImplementedError("its tensors are distributed")
-        with ir.editing(self.program), paddle.set_grad_enabled(self._circumstances.has_gradient):
+        with ir.editing(self.program), paddle.set_grad_enabled(self._variant.has_gradient):
             self._visit(block)
             ir.native.set_insertion_point_to_block_end(block)
             if backward is None:
@@ -180,7 +180,7 @@ class Rewriter:
 
     # Which calls there are.
 
-    def _check_call(self, span: notes.Span) -> None:
+    def _check_call(self, span: notes.OpSpan) -> None:
         """A subscript, a function that Paddle builds from several ops, or a check of `safe_loss`."""
         assert span.call is not None
         guard, args, kwargs = span.call
@@ -208,7 +208,7 @@ class Rewriter:
         op = self._by_id[given.op]
         return Operand(op.result(given.position) if given.is_result else op.operand_source(given.position), self.place)
 
-    def _redirect(self, source: ir.Value, safe: ir.Value, span: notes.Span) -> None:
+    def _redirect(self, source: ir.Value, safe: ir.Value, span: notes.OpSpan) -> None:
         for op in source.all_used_ops():
             is_after = self._position <= self._positions.get(op.id(), -1) < self._ends[-1]
             if (
@@ -242,7 +242,7 @@ class Rewriter:
         for source, safe in self._check(guard, tuple(given.values()), named, self._spans_of(op), op):
             _substitute(op, source, safe)
 
-    def _spans_of(self, op: ir.Op) -> list[notes.Span]:
+    def _spans_of(self, op: ir.Op) -> list[notes.OpSpan]:
         return self._notes.around(self._notes.id_of(op))
 
     def _argument(self, value: ir.Value) -> Any:
@@ -286,7 +286,7 @@ class Rewriter:
     # How one is checked.
 
     def _check(
-        self, guard: Guard, args: tuple[Any, ...], kwargs: dict[str, Any], spans: list[notes.Span], op: ir.Op | None
+        self, guard: Guard, args: tuple[Any, ...], kwargs: dict[str, Any], spans: list[notes.OpSpan], op: ir.Op | None
     ) -> list[tuple[ir.Value, ir.Value]]:
         """Add a call's checks. Returns each argument that must be replaced, with its replacement."""
         policy = _policy_under(spans)
@@ -296,7 +296,7 @@ class Rewriter:
         if plan.remedy is not None and self._device != "cpu":
             text = f"safeops: {guard.op} stays on {self._device} in a static program, in spite of {plan.remedy.cause}."
             console.notice(("paddle", "remedy", guard.op), text)
-        if guard.only_in_loss and not (self._circumstances.in_loss or any(span.in_loss for span in spans)):
+        if guard.only_in_loss and not (self._variant.in_loss or any(span.in_loss for span in spans)):
             return []
         by_source: dict[int, list[Bound]] = {}
         for bound in (plan.guard if not plan.remedy else guard).bounds(TENSORS, args, kwargs):
@@ -336,10 +336,10 @@ class Rewriter:
     def _holds(self, bounds: list[Bound], value: ir.Value) -> bool:
         """Whether the value is in range by construction."""
         interval = self._intervals.of(value)
-        is_known = not any(isinstance(end, Size) for rule, *_ in bounds for end in (rule.low, rule.high))
+        is_known = not any(isinstance(end, VaryingSize) for rule, *_ in bounds for end in (rule.low, rule.high))
         return interval is not None and is_known and all(bound.rule.admits(*interval) for bound in bounds)
 
-    def point(self, name: str, spans: list[notes.Span], op: ir.Op | None) -> Point:
+    def point(self, name: str, spans: list[notes.OpSpan], op: ir.Op | None) -> Point:
         """The rule is filled in later."""
         lines = [*(ir.lines(op) if op else ()), *(line for span in reversed(spans) for line in span.lines)]
         user, library = location.chosen(lines)
@@ -347,7 +347,7 @@ class Rewriter:
         text = None if options is None else json.dumps(options, default=sorted)
         return Point(name, None, options=text, user=user, library=library, layer=self._layer(spans, op))  # type: ignore[arg-type]
 
-    def _layer(self, spans: list[notes.Span], op: ir.Op | None) -> Layer | None:
+    def _layer(self, spans: list[notes.OpSpan], op: ir.Op | None) -> Layer | None:
         saved = ir.layer_type(op) if op and not self._notes.spans else None
         if saved:
             return Layer(None, saved)

@@ -21,7 +21,7 @@ from paddle.jit.dy2static.utils import backend_guard
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.static import calls, ir, lowering, notes, records, rewriting
-from safeops._backends.paddle.static.rewriting import Circumstances, Rewriter
+from safeops._backends.paddle.static.rewriting import Rewriter, Variant
 from safeops._core import patching
 from safeops._core.identity import ByIdentity
 from safeops._core.runtime import nesting, programs
@@ -47,14 +47,14 @@ class _Changes:
 
 
 class _Twin:
-    def __init__(self, layer: Any, circumstances: Circumstances) -> None:
+    def __init__(self, layer: Any, variant: Variant) -> None:
         self.groups: list[records.Group] = []
         self.checks_writes = self.has_run = False
         self._place = tensors.current_place()
         self._home = BACKEND.current_layer()
         self._renamed: ByIdentity[Any, list[records.Group]] = ByIdentity()
         self.count = len(layer._outputs.var_list)
-        self._circumstances, self._original = circumstances, layer.origin_runnable_program
+        self._variant, self._original = variant, layer.origin_runnable_program
         self.layer = copy.copy(layer)
         for name in ("train_program", "infer_program", "_train_program_id", "_infer_program_id"):
             vars(self.layer).pop(name, None)
@@ -79,7 +79,7 @@ class _Twin:
         """Both are `RunnableProgram`s: a program, the names of its inputs and outputs, and where its two passes lie."""
         program, block = stock.program, stock.program.global_block()
         before, (_, end), (start, stop) = block.ops, stock.forward_range, stock.backward_range
-        rewriter = Rewriter(program, self._circumstances, self._place)
+        rewriter = Rewriter(program, self._variant, self._place)
         rewriter.run(before[end] if end < len(before) else None)
         extras = rewriter.lowering.outputs
         self.groups, self.checks_writes = rewriter.lowering.groups, rewriter.checks_writes
@@ -117,7 +117,7 @@ class _Twin:
         except Exception as error:
             if records.has_stopped(error):
                 names, (scope,) = self.layer.program.program_attr["fo_names"][self.count :], self._latest.scopes
-                device = self._circumstances.device
+                device = self._variant.device
                 records.raise_after_stop(groups, lambda at: records.in_scope(scope, names[at]), device)
             raise
 
@@ -131,15 +131,15 @@ def _running_layer() -> Any:
 
 
 _changes: ByIdentity[Any, _Changes] = ByIdentity()
-_twins: ByIdentity[Any, dict[tuple[Circumstances, bool], _Twin | None]] = ByIdentity()
+_twins: ByIdentity[Any, dict[tuple[Variant, bool], _Twin | None]] = ByIdentity()
 
 
-def _compiled(layer: Any, circumstances: Circumstances, in_sot_mode: bool) -> tuple[_Twin | None, Any]:
+def _compiled(layer: Any, variant: Variant, in_sot_mode: bool) -> tuple[_Twin | None, Any]:
     """The twin and the attributes to run it with, or no twin if the original is to run."""
-    twins, key = _twins.setdefault(layer, {}), (circumstances, layer.training)
+    twins, key = _twins.setdefault(layer, {}), (variant, layer.training)
     try:
         if key not in twins:
-            twins[key] = _Twin(layer, circumstances) if rewriting.may_need_checks(layer._origin_main_program) else None
+            twins[key] = _Twin(layer, variant) if rewriting.may_need_checks(layer._origin_main_program) else None
         twin = twins[key]
         return twin, twin and twin.layer._prepare_attributes(in_sot_mode=in_sot_mode)
     except Exception as error:
@@ -151,11 +151,11 @@ def _compiled(layer: Any, circumstances: Circumstances, in_sot_mode: bool) -> tu
 
 def _run(in_sot_mode: bool, original: Callable[..., Any], layer: Any, given: Any) -> Any:
     has_gradient = layer.training and paddle.is_grad_enabled()
-    circumstances = Circumstances.now(layer._origin_main_program, tensors.current_place(), has_gradient)
-    if (circumstances is None and state.skip_policy() is None) or nesting.thread.level == nesting.UNGUARDED:
+    variant = Variant.now(layer._origin_main_program, tensors.current_place(), has_gradient)
+    if (variant is None and state.skip_policy() is None) or nesting.thread.level == nesting.UNGUARDED:
         return original(layer, given)
     changes = _changes.get(layer) or _changes.setdefault(layer, _Changes(layer))
-    twin, attributes = _compiled(layer, circumstances, in_sot_mode) if circumstances else (None, None)
+    twin, attributes = _compiled(layer, variant, in_sot_mode) if variant else (None, None)
     may_misfire = twin is not None and twin.checks_writes and changes.has_others
     # Outside training, what a program writes is most likely a cache, which is too large to copy at each run.
     at_risk = changes.parameters if has_gradient or may_misfire else changes.statistics
@@ -163,12 +163,12 @@ def _run(in_sot_mode: bool, original: Callable[..., Any], layer: Any, given: Any
         at_risk = [*at_risk, *(given[position] for position in changes.given_statistics)]
     with calls.undone_if_bad():
         saved = [calls.save(at_risk)] if at_risk else []
-        if twin is None or circumstances is None:
+        if twin is None or variant is None:
             return original(layer, given)
         inputs = given if in_sot_mode else layer._prepare_inputs(given)
         groups = twin.groups_of_running_layer() if in_sot_mode else twin.groups
         if may_misfire:
-            saved.append(calls.Snapshot([inputs[position] for position in changes.inputs]))
+            saved.append(calls.SavedTensors([inputs[position] for position in changes.inputs]))
         try:
             outputs = twin.run(inputs, layer._params, attributes, groups)
         except Exception as error:
@@ -178,19 +178,19 @@ def _run(in_sot_mode: bool, original: Callable[..., Any], layer: Any, given: Any
             if not is_ours:
                 raise
             result = original(layer, given)
-            _twins[layer][circumstances, layer.training] = None
+            _twins[layer][variant, layer.training] = None
             programs.say_unchecked("paddle", _WHAT, rewriting.reason(error))
             return result
         twin.has_run = True
         outputs, extras = outputs[: twin.count], outputs[twin.count :]
         if extras:
-            _hand_over(groups, extras, circumstances.device, saved if may_misfire else [])
+            _hand_over(groups, extras, variant.device, saved if may_misfire else [])
     if in_sot_mode:
         return layer._outputs.quick_restore(outputs)
     return layer._remove_no_value(layer._restore_out(outputs))
 
 
-def _hand_over(groups: list[records.Group], extras: list[Any], device: str, saved: list[calls.Snapshot]) -> None:
+def _hand_over(groups: list[records.Group], extras: list[Any], device: str, saved: list[calls.SavedTensors]) -> None:
     """A write that went astray is taken back before anything can read it, so that takes a wait in every mode."""
     record = extras[-1]
     if saved:

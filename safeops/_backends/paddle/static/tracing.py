@@ -107,7 +107,7 @@ class ProgramTracer:
     def leave(self, options: str) -> None:
         self._innermost().stop = ir.next_id()
 
-    def _innermost(self) -> notes.Span:
+    def _innermost(self) -> notes.OpSpan:
         return next(span for span in reversed(notes.current().decorators) if span.stop == float("inf"))
 
     def note_block(self) -> None:
@@ -122,7 +122,7 @@ class ProgramTracer:
         self._innermost().in_loss, lines = True, ir.current_lines()
         for _, bound in bounds:
             guard = Guard(loss.OP, functools.partial(_as_stated, bound.rule))
-            notes.begin(call=notes.Call(guard, notes.referenced((bound.source,)), {}), lines=lines)
+            notes.begin(call=notes.NotedCall(guard, notes.referenced((bound.source,)), {}), lines=lines)
         return inputs
 
 

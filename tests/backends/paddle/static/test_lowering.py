@@ -22,7 +22,7 @@ def added_ops(function, device="cpu"):
     with ways.static_mode(), paddle.static.program_guard(program), safeops.guard(mode="off"):
         function(paddle.static.data("x", [3, 4]), paddle.static.data("i", [3, test_ops.COUNT], "int64"))
     safeops.enable()
-    rewriter = rewriting.Rewriter(program, rewriting.Circumstances((), device, False, False), paddle.CPUPlace())
+    rewriter = rewriting.Rewriter(program, rewriting.Variant((), device, False, False), paddle.CPUPlace())
     own = {op.id() for op in ir.walk(rewriter.program.global_block())}
     rewriter.run()
     added = [op for op in ir.walk(rewriter.program.global_block()) if op.id() not in own]
@@ -96,7 +96,7 @@ def _fails_to_build(self):
     raise TypeError("no such op")
 
 
-def _fails_to_run(self, finish=lowering.Lowering.finish):
+def _fails_to_run(self, finish=lowering.ProgramLowering.finish):
     finish(self)
     failing = eval(compile("lambda x: x.reshape(x[:1] * 0 + 7)", lowering.__file__, "eval"))
     self.outputs[-1] = failing(self.outputs[-1])
@@ -112,7 +112,7 @@ def _fails_to_run(self, finish=lowering.Lowering.finish):
 def test_a_program_that_fails_with_our_checks_runs_without_them(way, broken, monkeypatch, caplog, tmp_path):
     run = way(lambda x, i: [paddle.gather(x, i)], (TABLE, GOOD), tmp_path)
     stock = exactly(run(TABLE, GOOD))
-    monkeypatch.setattr(lowering.Lowering, "finish", broken)
+    monkeypatch.setattr(lowering.ProgramLowering, "finish", broken)
     safeops.enable()
     assert [exactly(run(TABLE, GOOD)) for _ in range(2)] == [stock, stock]
     (notice,) = [message for message in caplog.messages if "runs without checks" in message]
