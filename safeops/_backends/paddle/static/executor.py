@@ -15,7 +15,7 @@ import paddle
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.static import calls, ir, lowering, records, rewriting
 from safeops._backends.paddle.static.operands import Operand
-from safeops._backends.paddle.static.rewriting import Rewriter, Variant
+from safeops._backends.paddle.static.rewriting import ProgramVariant, Rewriter
 from safeops._backends.paddle.training.steps import STEPS
 from safeops._core import patching
 from safeops._core.checks import rules
@@ -126,7 +126,7 @@ class _Step(NamedTuple):
 class _Copy:
     """In `skip` it also stands for the program's optimizer."""
 
-    def __init__(self, program: Any, variant: Variant, place: Any, fetched: list[Any], step: _Step) -> None:
+    def __init__(self, program: Any, variant: ProgramVariant, place: Any, fetched: list[Any], step: _Step) -> None:
         self.mapping, self.has_run = paddle.pir.IrMapping(), False
         self.program = program.clone(self.mapping)
         results = {self.mapping.look_up(value).hash() for value in fetched}
@@ -159,7 +159,7 @@ _keys: ByIdentity[Any, str] = ByIdentity()
 
 def _copy_for(executor: Any, program: Any, fetched: list[Any]) -> tuple[Any, _Copy | None, str]:
     """The key of the guarded copy, that copy if there is one, and the device."""
-    if Variant.now(program, executor.place, False) is None:
+    if ProgramVariant.now(program, executor.place, False) is None:
         return None, None, ""
     if executor.plan is not None:
         programs.say_unchecked("paddle", _WHAT, "it runs as a plan of several jobs")
@@ -167,7 +167,7 @@ def _copy_for(executor: Any, program: Any, fetched: list[Any]) -> tuple[Any, _Co
     text = str(program)  # Paddle tells by this whether a program has been edited
     if _copies.get(program, ("",))[0] != text:
         _copies[program] = (text, {})
-    variant, policy = Variant.now(program, executor.place, '_grad"' in text), programs.policy_in_force()
+    variant, policy = ProgramVariant.now(program, executor.place, '_grad"' in text), programs.policy_in_force()
     assert variant is not None
     skips = policy is not None and policy.mode.votes
     is_strict = policy is not None and policy.settings.gradients == "finite"

@@ -12,7 +12,7 @@ import paddle
 
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.static import ir, records, rewriting
-from safeops._backends.paddle.static.rewriting import Rewriter, Variant
+from safeops._backends.paddle.static.rewriting import ProgramVariant, Rewriter
 from safeops._core import patching
 from safeops._core.identity import ByIdentity
 from safeops._core.runtime import programs
@@ -67,7 +67,7 @@ def _use_custom_device(
 def _guarded_copy(config: Any) -> tuple[Any, _Guarded] | None:
     program, place = ir.native.Program(), _place(config)
     tensors.core.deserialize_pir_program(config.prog_file(), program)
-    variant = Variant.now(program, place, False)
+    variant = ProgramVariant.now(program, place, False)
     assert variant is not None
     rewriter = Rewriter(program, variant, tensors.CPU)
     rewriter.can_undo, lowering = False, rewriter.lowering

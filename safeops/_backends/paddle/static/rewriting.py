@@ -37,7 +37,7 @@ _KERNEL_PREFIXES = tuple(f"{name}_" for name in bindings.BY_KERNEL)
 _WRITES = {guard.op for guard in bindings.BY_KERNEL.values() if guard.writes} | {"index_fill", "scatter_add"}
 
 
-class Variant(NamedTuple):
+class ProgramVariant(NamedTuple):
     """All that decides which checks a program gets. A guarded copy is kept for each of these that it has met."""
 
     policies: tuple[str, ...]
@@ -46,14 +46,16 @@ class Variant(NamedTuple):
     has_gradient: bool
 
     @staticmethod
-    def now(program: ir.Program, place: Any, has_gradient: bool) -> Variant | None:
+    def now(program: ir.Program, place: Any, has_gradient: bool) -> ProgramVariant | None:
         """None if safeops is off for all of the program."""
         scope, decorators = state.current(), notes.of(program).decorators
         policies = [programs.policy_in_force(), *(_policy_under([span]) for span in decorators)]
         if not any(policies):
             return None
         in_loss = scope is not None and scope.in_loss
-        return Variant(tuple(map(programs.cache_key, policies)), tensors.place_name(place), in_loss, has_gradient)
+        return ProgramVariant(
+            tuple(map(programs.cache_key, policies)), tensors.place_name(place), in_loss, has_gradient
+        )
 
 
 def _options(spans: Sequence[notes.OpSpan]) -> dict[str, Any] | None:
@@ -92,7 +94,7 @@ class _Replacement(NamedTuple):
 class Rewriter:
     """It edits the program that it is given. Positions count ops in the order of `ir.walk`."""
 
-    def __init__(self, program: ir.Program, variant: Variant, place: Any) -> None:
+    def __init__(self, program: ir.Program, variant: ProgramVariant, place: Any) -> None:
         self.program, self._has_ended = program, False
         self._variant, self.place = variant, tensors.general_place(place)
         self._device = catalog.device_type(variant.device)

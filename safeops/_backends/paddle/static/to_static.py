@@ -21,7 +21,7 @@ from paddle.jit.dy2static.utils import backend_guard
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.static import calls, ir, lowering, notes, records, rewriting
-from safeops._backends.paddle.static.rewriting import Rewriter, Variant
+from safeops._backends.paddle.static.rewriting import ProgramVariant, Rewriter
 from safeops._core import patching
 from safeops._core.identity import ByIdentity
 from safeops._core.runtime import nesting, programs
@@ -47,7 +47,7 @@ class _Changes:
 
 
 class _Twin:
-    def __init__(self, layer: Any, variant: Variant) -> None:
+    def __init__(self, layer: Any, variant: ProgramVariant) -> None:
         self.groups: list[records.Group] = []
         self.checks_writes = self.has_run = False
         self._place = tensors.current_place()
@@ -131,10 +131,10 @@ def _running_layer() -> Any:
 
 
 _changes: ByIdentity[Any, _Changes] = ByIdentity()
-_twins: ByIdentity[Any, dict[tuple[Variant, bool], _Twin | None]] = ByIdentity()
+_twins: ByIdentity[Any, dict[tuple[ProgramVariant, bool], _Twin | None]] = ByIdentity()
 
 
-def _compiled(layer: Any, variant: Variant, in_sot_mode: bool) -> tuple[_Twin | None, Any]:
+def _compiled(layer: Any, variant: ProgramVariant, in_sot_mode: bool) -> tuple[_Twin | None, Any]:
     """The twin and the attributes to run it with, or no twin if the original is to run."""
     twins, key = _twins.setdefault(layer, {}), (variant, layer.training)
     try:
@@ -151,7 +151,7 @@ def _compiled(layer: Any, variant: Variant, in_sot_mode: bool) -> tuple[_Twin | 
 
 def _run(in_sot_mode: bool, original: Callable[..., Any], layer: Any, given: Any) -> Any:
     has_gradient = layer.training and paddle.is_grad_enabled()
-    variant = Variant.now(layer._origin_main_program, tensors.current_place(), has_gradient)
+    variant = ProgramVariant.now(layer._origin_main_program, tensors.current_place(), has_gradient)
     if (variant is None and state.skip_policy() is None) or nesting.thread.level == nesting.UNGUARDED:
         return original(layer, given)
     changes = _changes.get(layer) or _changes.setdefault(layer, _Changes(layer))

@@ -22,7 +22,7 @@ def added_ops(function, device="cpu"):
     with ways.static_mode(), paddle.static.program_guard(program), safeops.guard(mode="off"):
         function(paddle.static.data("x", [3, 4]), paddle.static.data("i", [3, test_ops.COUNT], "int64"))
     safeops.enable()
-    rewriter = rewriting.Rewriter(program, rewriting.Variant((), device, False, False), paddle.CPUPlace())
+    rewriter = rewriting.Rewriter(program, rewriting.ProgramVariant((), device, False, False), paddle.CPUPlace())
     own = {op.id() for op in ir.walk(rewriter.program.global_block())}
     rewriter.run()
     added = [op for op in ir.walk(rewriter.program.global_block()) if op.id() not in own]
