@@ -56,7 +56,7 @@ TABLES = [
     lambda x, i: paddle.index_select(x, i, 1),
     lambda x, i: paddle.index_add(x, i, 0, x * 2),
     lambda x, i: paddle.scatter(x, i, x.reshape([N, N]) * 2, overwrite=False),
-    lambda x, i: paddle.scatter_nd_add(x, i.unsqueeze(1), x),
+    lambda x, i: paddle.scatter_nd_add(x, i.unsqueeze(1), x.reshape([N, N])),
     lambda x, i: x * paddle.take_along_axis(x, i.unsqueeze(1), 1),
     lambda x, i: x * paddle.gather_nd(x, paddle.stack([i, i.flip(0)], 1)),
     lambda x, i: F.embedding(i, x.reshape([N, N]), padding_idx=1),
