@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, Callable
@@ -18,12 +18,12 @@ from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.intercept import kernels
 from safeops._core import containers, patching
 from safeops._core.errors import SafeOpsError
-from safeops._core.runtime import location
+from safeops._core.runtime import location, nesting
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
 from safeops._training.gradients import Pairs
-from safeops._training.steps import Steps, undroppable
+from safeops._training.steps import Steps, decode, encode, undroppable
 
 _BATCH_NORMS = ("batch_norm", "batch_norm_", "sync_batch_norm", "sync_batch_norm_")
 
@@ -39,16 +39,35 @@ def _weights(optimizer: Any) -> list[Tensor]:
     return [weight for item in given for weight in (item["params"] if isinstance(item, dict) else [item])]
 
 
+def _any_ranks(own: SafeOpsError | None) -> SafeOpsError | None:
+    """This rank's fault, or else the first that another has. A good step costs one `all_reduce` of one number."""
+    with nesting.unguarded(), tensors.eagerly(), tensors.without_autocast():
+        count = paddle.full([1], own is not None, "int32")
+        paddle.distributed.all_reduce(count)
+        if not count.item():
+            return None
+        texts: list[str] = []
+        paddle.distributed.all_gather_object(texts, "" if own is None else encode(own))
+    return own or next(decode(text, rank) for rank, text in enumerate(texts) if text)
+
+
 class PaddleSteps(Steps):
     backend = BACKEND
 
     def __init__(self) -> None:
         super().__init__()
-        self.statistics: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # each buffer, and its earlier values
-        self.compiled = False  # a static graph ran, and changed we know not what
+        self.undos: dict[int, Callable[[], None]] = {}
+        """These put back what this step's forward passes changed. Each thing has only its earliest."""
 
     def has_peers(self) -> bool:
         return os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1"  # `get_world_size` would cache it
+
+    def ranks_vote(self) -> bool:
+        return self.has_peers() and bool(paddle.distributed.is_initialized())
+
+    def needs_own_vote(self, optimizer: Any) -> bool:
+        """Every rank must make the same collective calls, whatever its own checks have found."""
+        return self.ranks_vote() or super().needs_own_vote(optimizer)
 
     def is_differentiable(self, inputs: Any) -> bool:
         leaves = containers.leaves(inputs) if paddle.is_grad_enabled() else ()
@@ -72,13 +91,11 @@ class PaddleSteps(Steps):
             return [paddle.stack(sums) for sums in groups.values()]
 
     def why_no_vote(self) -> str | None:
-        if self.has_peers():
-            return "Paddle's steps can be skipped in a single process only, since its ranks do not vote"
+        if self.has_peers() and not self.ranks_vote():
+            return "its ranks cannot vote before paddle.distributed.init_parallel_env() has been called"
         model = _model()
         if model is not None and not model.training:
             return "the model is in eval mode, so this is an evaluation"
-        if self.compiled:
-            return "this step ran a to_static function, whose changes to BatchNorm's statistics cannot be undone"
         return None
 
     def follow_policy(self) -> None:
@@ -95,6 +112,8 @@ class PaddleSteps(Steps):
 
     def vote(self, optimizer: Any) -> SafeOpsError | None:
         fault = super().vote(optimizer)
+        if self.ranks_vote():
+            fault = _any_ranks(fault)
         reason = fault and self.why_no_vote()
         if fault and reason:  # the reason arose after the fault
             self.end(optimizer, dropped=True)
@@ -103,13 +122,10 @@ class PaddleSteps(Steps):
         return fault
 
     def end(self, optimizer: Any, *, dropped: bool) -> None:
-        saved = self.statistics.copy()
-        self.statistics.clear()
-        self.compiled = False
-        for reference, earlier in saved.values() if dropped else ():
-            buffer = reference()
-            if buffer is not None:
-                buffer.copy_(earlier, False)
+        undos = list(self.undos.values())
+        self.undos.clear()
+        for undo in reversed(undos) if dropped else ():
+            undo()
 
     def drop(self, optimizer: Any) -> None:
         optimizer.clear_grad()
@@ -118,36 +134,46 @@ class PaddleSteps(Steps):
 STEPS = PaddleSteps()
 
 
-def _is_skipping() -> bool:
-    return state.skip_policy() is not None and bool(paddle.in_dynamic_mode())
+class _Thread(threading.local):
+    undos: dict[int, Callable[[], None]] | None = None
 
 
-def _save(buffer: Tensor) -> None:
+in_compiled_call = _Thread()
+"""While `to_static` code runs, this has the undos of that call, which apply in every mode."""
+
+
+def open_undos() -> list[dict[int, Callable[[], None]]]:
+    """Where to note how to put back a buffer that is about to change."""
+    found = [] if in_compiled_call.undos is None else [in_compiled_call.undos]
+    return [*found, STEPS.undos] if state.skip_policy() is not None else found
+
+
+def _save(buffer: Tensor, undos: dict[int, Callable[[], None]]) -> None:
     """On a CPU, inside a training step, `clone` is several times cheaper than `tensors.copy`."""
-    key, saved = id(buffer), STEPS.statistics
-    if key not in saved:
-        saved[key] = (weakref.ref(buffer, lambda _: saved.pop(key, None)), buffer.clone())
+    key = id(buffer)
+    if key not in undos:
+        undos[key] = functools.partial(_put_back, weakref.ref(buffer, lambda _: undos.pop(key, None)), buffer.clone())
+
+
+def _put_back(reference: weakref.ref[Tensor], earlier: Tensor) -> None:
+    buffer = reference()
+    if buffer is not None:
+        buffer.copy_(earlier, False)
 
 
 def _batch_norm(is_legacy: bool, kernel: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-    if _is_skipping():
+    for undos in open_undos() if paddle.in_dynamic_mode() else ():
         # Legacy kernels, and all of them in 2.4, take the scale and the bias before the statistics.
         is_test = kernels.split_legacy(args)[1].get("is_test") if is_legacy else args[5] is True
         with tensors.without_autocast():
             for buffer in () if is_test else args[1:5]:
                 if isinstance(buffer, Tensor) and buffer.stop_gradient:
-                    _save(buffer)
+                    _save(buffer, undos)
     return kernel(*args, **kwargs)
 
 
 def _backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     STEPS.note_backward()
-    return original(*args, **kwargs)
-
-
-def _static_call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _is_skipping() and paddle.is_grad_enabled():
-        STEPS.compiled = True
     return original(*args, **kwargs)
 
 
@@ -160,13 +186,9 @@ def watch_backward() -> None:
 
 @functools.cache
 def watch() -> None:
-    """Start to follow steps. Only `skip` needs this, so no other mode pays for it."""
+    """Start to save norm statistics. Only `skip` and the eager parts of a `to_static` call need that."""
     with attempt("paddle", ["skipped steps"]):
         for module, is_legacy in kernels.modules():
             for name in _BATCH_NORMS:
                 if hasattr(module, name):
                     wrapt.wrap_function_wrapper(module, name, functools.partial(_batch_norm, is_legacy))
-        # Private, since 2.5. In earlier releases a compiled step goes unnoticed.
-        translator = sys.modules.get("paddle.jit.dy2static.program_translator")
-        if translator is not None:
-            patching.wrap(translator.StaticFunction, "__call__", _static_call)
