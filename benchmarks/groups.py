@@ -17,6 +17,7 @@ LOADER_TARGET, LOADER_BYTES_TARGET = 1.05, 16 * 2**20
 SCAN_TARGETS, SCAN_ROWS = {"clean": 1.1, "one_in_a_hundred": 2}, (20_000, 200_000)
 TRACE_TARGET = 3
 COMPILED_TARGET, COLD_COMPILE_TARGET = 1.02, 1.10
+STATIC_TARGET, STATIC_COMPILE_TARGET = 1.03, 1.15
 DLRM_TARGET = 1.03
 GATE_TARGET = 0.2  # the host time that the gate adds to a lookup, over what the portable checks add
 # For each checked call, in a step of lookups and losses.
@@ -148,6 +149,14 @@ def compiled(run: Run) -> Iterator[Row]:
     yield {**row, "table": "compiled"}
 
 
+def static(workload: str, run: Run) -> Iterator[Row]:
+    """A training step that MindSpore or Paddle has compiled. Neither keeps a compiled graph on disk by default."""
+    seconds = run.call(comparisons.first_calls, workload, ["portable"])
+    yield {"table": "compiling", "seconds": seconds, "target": STATIC_COMPILE_TARGET}
+    (row,) = run.resolve(workload, {"portable": run.target(STATIC_TARGET)}, 120)
+    yield {**row, "table": "compiled"}
+
+
 def ops(framework: str, seconds: float, run: Run) -> Iterator[Row]:
     for row in run.compare(f"{framework}.ops:guarded", [*run.paths(framework), *_rivals(framework)], seconds, 2):
         yield {**row, "table": "ops"}
@@ -263,6 +272,7 @@ GROUPS: dict[str, Group] = {
     **_TORCH_STEPS,
     "mindspore": functools.partial(step, "mindspore.classifier:step", 1.05, 50),
     "paddle": functools.partial(step, "paddle.classifier:step", 1.05, 30),
+    "paddle-static": functools.partial(static, "paddle.ppyoloe:step"),
     "modes": modes,
     "samples": samples,
     "loaders": loaders,
