@@ -26,7 +26,7 @@ from safeops._decorators.declaring import checked
 from safeops._process import check, disable, enable, events, step_was_dropped
 from safeops._scanning import scan, without
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BadIndexError",
