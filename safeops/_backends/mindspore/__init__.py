@@ -1,7 +1,7 @@
 """The MindSpore backend.
 
 Eager calls go through `intercept.eager`, and `bindings` ties their kernels to the ops. Compiled code runs no Python,
-so `intercept.compiler` hands MindSpore's parser checking versions of functions, and watches each graph run.
+so `intercept.compiler` has `graphs` put the same guards into the code that MindSpore parses, and watches each run.
 """
 
 from __future__ import annotations
@@ -19,7 +19,10 @@ def install() -> None:
 
 
 def prepare(policy: Policy) -> None:
+    from safeops._backends.mindspore.intercept import reads
     from safeops._backends.mindspore.training import optimizer
 
+    if policy.mode.at_reads:
+        reads.install()
     if policy.mode.votes:
         optimizer.prepare_to_skip()

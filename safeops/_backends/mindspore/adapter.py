@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Callable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 import mindspore as ms
 import numpy as np
@@ -13,6 +15,7 @@ from mindspore import nn
 
 from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.remedies import host
+from safeops._backends.mindspore.symbols import TENSORS, Symbol
 from safeops._core import catalog
 from safeops._core.backend import Backend
 from safeops._core.checks.guards import Guard, Launch
@@ -26,7 +29,6 @@ if TYPE_CHECKING:
 _BFLOAT16 = getattr(ms, "bfloat16", ms.float32)
 FLOATS = frozenset({ms.float16, ms.float32, ms.float64, _BFLOAT16})
 INTEGERS = frozenset({ms.int8, ms.int16, ms.int32, ms.int64, ms.uint8})
-IN_COMPILED_STEP = "a compiled step cannot be dropped"
 _MISSING_KERNEL = re.compile(r"The kernel \w+ unregistered|Unsupported op \[|Not found op \w+ on device")
 _device_types: dict[str, tuple[str]] = {}
 
@@ -39,9 +41,35 @@ def device_types() -> tuple[str]:
     return _device_types[target]
 
 
+def numpy_type(dtype: Any) -> np.dtype[Any]:
+    return np.dtype(str(dtype).lower())
+
+
+class GraphTraits(NamedTuple):
+    differentiates: bool
+    holds_steps: bool = False  # it has an optimizer, and leaves out that optimizer's step after a fault
+
+
+class _Thread(threading.local):
+    graph: GraphTraits | None = None
+
+
+thread = _Thread()
+
+
+@contextmanager
+def in_graph(traits: GraphTraits) -> Iterator[None]:
+    """What the core asks meanwhile is about a graph, and not about an eager call."""
+    outer, thread.graph = thread.graph, traits
+    try:
+        yield
+    finally:
+        thread.graph = outer
+
+
 def records_gradient() -> bool:
-    """Whether this eager call is part of a function that is being differentiated."""
-    return bool(internals.eager_executor().grad_flag())
+    """Whether this call is part of a function that is being differentiated."""
+    return bool((thread.graph and thread.graph.differentiates) or internals.eager_executor().grad_flag())
 
 
 def cannot(op: str, what: str, instead: str) -> None:
@@ -64,7 +92,7 @@ class MindSporeBackend(Backend):
     name = "mindspore"
 
     def is_tensor(self, value: object) -> bool:
-        return isinstance(value, ms.Tensor)
+        return isinstance(value, TENSORS)
 
     def is_floating(self, tensor: Any) -> bool:
         return tensor.dtype in FLOATS
@@ -75,9 +103,11 @@ class MindSporeBackend(Backend):
 
     def has_values(self, tensor: Any) -> bool:
         readable = tensor.dtype in FLOATS or tensor.dtype in INTEGERS or tensor.dtype == ms.bool_
-        return readable and min(tensor.shape, default=0) >= 0  # a placeholder has dimensions of -1
+        return readable and not any(size < 0 for size in tensor.shape)  # a placeholder has dimensions of -1
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        if isinstance(tensor, Symbol):  # a graph derives its values on the device
+            return tensor  # type: ignore[return-value]
         if isinstance(tensor, (np.ndarray, np.generic)):  # what a rule derived on the host
             return np.asarray(tensor)
         if _BFLOAT16 is not ms.float32 and tensor.dtype == _BFLOAT16 and not isinstance(tensor, _HostView):
@@ -97,7 +127,15 @@ class MindSporeBackend(Backend):
         return bool(tensor.dtype == ms.bool_)
 
     def sliceable(self, tensor: Any) -> Any:
+        if isinstance(tensor, Symbol):
+            return tensor
         return _HostView(functools.cache(lambda: self.to_numpy(tensor)), tensor.shape, tensor.dtype)
+
+    def steps(self, operand: Any) -> Any:
+        return operand.steps() if isinstance(operand, Symbol) else super().steps(operand)
+
+    def without_padding(self, rows: Any, lengths: Any) -> Any:
+        return rows.without_padding(lengths) if isinstance(rows, Symbol) else super().without_padding(rows, lengths)
 
     def on_host(self, guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return host.run(guard.host or launch, args, kwargs)
@@ -119,12 +157,13 @@ class MindSporeBackend(Backend):
         return recording
 
     def why_not_wait(self, mode: Mode) -> str | None:
-        if not mode.votes:
-            return "MindSpore's checks are read on the host"
-        if internals.mode() == ms.GRAPH_MODE:
-            return IN_COMPILED_STEP
-        if internals.has_peers():
-            return "MindSpore's ranks cannot vote to drop a step together"
+        graph = thread.graph
+        if graph is None and not mode.votes:
+            return "" if mode.at_reads else "MindSpore's eager checks are read on the host"
+        if mode.votes and internals.has_peers() and not (graph and graph.holds_steps):
+            return "MindSpore's ranks can drop a step together only if one graph holds the check and the optimizer"
+        if graph is None and internals.mode() == ms.GRAPH_MODE:
+            return "this call is outside the graph that takes the step"
         return None
 
     def named_layers(self, model: object) -> Iterable[tuple[str, object]] | None:

@@ -12,6 +12,8 @@ from mindspore.communication import GlobalComm
 
 GRADIENT_FORWARD = "_pynative_forward_run"
 """The function under which `grad` and `value_and_grad` run an eager forward pass."""
+SERVING = "_predict"
+"""A Cell's method, since 2.3, that runs the graph of a serving phase without asking the compiler for it."""
 
 
 def find(*paths: str) -> Any:
@@ -49,6 +51,42 @@ def decay_wrappers() -> tuple[Any, ...]:
     return tuple(filter(None, [find("nn.optim.optimizer:_WrappedWeightDecay")]))
 
 
+def schedule_bases() -> tuple[Any, ...]:
+    return (ms.nn.learning_rate_schedule.LearningRateSchedule, *decay_wrappers())
+
+
+def graph_executors() -> list[Any]:
+    """The C++ classes that make the key under which a graph is kept in memory."""
+    return list(filter(None, map(find, ("_c_expression:GraphExecutor_", "_c_expression:JitExecutor_"))))
+
+
+@functools.cache
+def primitive_cache() -> Any:
+    """`primitive_cache()(Gather)(0)` is how MindSpore's own functions spell `Gather(0)`."""
+    return require("ops._primitive_cache:_get_cache_prim")
+
+
+def compiled_method(name: str) -> Any:
+    """The function that the compiler takes for a tensor's method, in the form that it has had since 2.0."""
+    modules = ("graph._parse.standard_method", "_extends.parse.standard_method")
+    spellings = (name, f"tensor_{name}", f"tensor_{name}".replace("scatter", "sactter"))  # as `scatter_div` has it
+    paths = (f"{module}:{spelling}" for spelling in spellings for module in modules)
+    return find(f"ops.tensor_method:deprecated_tensor_{name}", *paths)
+
+
+def is_replaced_by_compiler(function: Any) -> bool:
+    return function in require("graph._parse.resources:convert_object_map", "_extends.parse.resources:convert_object_map")
+
+
+def subscripts_by_views() -> bool:
+    """Whether a graph builds `t[i, j]` as eager code on Ascend does, and not on `GatherNd`."""
+    return os.environ.get("MS_DEV_TENSOR_INDEX_BOOST") == "1"
+
+
+def shards_graphs() -> bool:
+    return ms.get_auto_parallel_context("parallel_mode") in ("semi_auto_parallel", "auto_parallel")
+
+
 def tensor_classes() -> list[Any]:
     """Before 2.6 an op returns a `StubTensor`, which took its own copy of each method."""
     return [ms.Tensor, *filter(None, [find("common._stub_tensor:StubTensor")])]
@@ -80,10 +118,29 @@ def eager_executor() -> Any:
     return require("graph.api:_pynative_executor", "common.api:_pynative_executor")
 
 
-def caches_graphs() -> bool:
-    """Whether compiled graphs are kept on disk for the next process, which then does not parse them."""
-    setting = ms.get_context("enable_compile_cache")
-    return (os.environ.get("MS_COMPILER_CACHE_ENABLE") if setting is None else setting) in (True, "1")
+def stop_caching_graphs() -> None:
+    ms.set_context(enable_compile_cache=False)
+    os.environ.pop("MS_COMPILER_CACHE_ENABLE", None)
+
+
+def served_phase(cell: Any) -> str | None:
+    """The graph that `SERVING` would run."""
+    phase = getattr(cell, "phase", None) if isinstance(cell, ms.nn.Cell) else None
+    return getattr(cell, "phase_cache", {}).get(phase) if phase in ("prefill", "increment") else None
+
+
+def has_graph(phase: str) -> bool:
+    """False once the Cell that it was compiled for is gone."""
+    return any(executor.get_instance().has_compiled(phase) for executor in graph_executors())
+
+
+def graph_nodes(executor: Any, phase: str) -> Any:
+    """The nodes of a compiled graph, without those inside its branches and loops."""
+    from mindspore.train.anf_ir_pb2 import ModelProto
+
+    model = ModelProto()
+    model.ParseFromString(executor._graph_executor.get_func_graph_proto(phase, "anf_ir", False))
+    return model.graph.node
 
 
 def has_peers() -> bool:

@@ -36,3 +36,15 @@ def graph_mode():
 def called_ascend(monkeypatch):
     """safeops is told that the device is an Ascend. The kernels are still the CPU's."""
     monkeypatch.setattr(internals, "device_target", lambda: "Ascend")
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    """A compilation that fails leaves files behind."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def notices(caplog):
+    """What safeops has said, so far, about code that it does not check."""
+    return lambda: [message for message in caplog.messages if message.startswith("safeops: ")]

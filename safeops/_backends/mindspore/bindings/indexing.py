@@ -8,6 +8,7 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from safeops._backends.mindspore.bindings import devices
+from safeops._backends.mindspore.symbols import TENSORS
 from safeops._core.checks.bindings import bind
 from safeops._core.checks.guards import Guard, Launch
 
@@ -123,11 +124,17 @@ METHODS = {
     "index_fill_": _method("index_fill", _in_place(_index_fill)),
 }
 FUNCTIONS = {"mint:index_add": METHODS["index_add"]}  # it is written in C++ too
+COMPILED_METHODS = {
+    *"gather gather_elements gather_nd scatter masked_scatter masked_select nonzero multinomial bernoulli".split(),
+    *_each("index_", "select add fill put").split(),
+    *_each("scatter_", f"add {_REDUCTIONS.lower()}").split(),
+}
+"""The tensor methods for which the compiler has a function that ends in a guarded primitive."""
 
 
 def has_dim_and_index(tensor: Any, dim: Any = None, index: Any = None, *_: Any, **__: Any) -> bool:
     """Only this form of `METHODS` and `FUNCTIONS` launches from C++. The others call a Python primitive."""
-    return isinstance(dim, int) and isinstance(index, Tensor)
+    return isinstance(dim, int) and isinstance(index, TENSORS)
 
 
 PUT = {"put_": bind("put", "input:source index", host=_in_place(_put))}

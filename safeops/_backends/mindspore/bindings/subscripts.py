@@ -9,8 +9,9 @@ import numpy as np
 from mindspore import Tensor
 
 from safeops._backends.mindspore import internals
-from safeops._backends.mindspore.adapter import INTEGERS
+from safeops._backends.mindspore.adapter import INTEGERS, device_types
 from safeops._backends.mindspore.intercept import eager
+from safeops._backends.mindspore.symbols import TENSORS
 from safeops._core.checks import subscripts
 from safeops._core.checks.bindings import bind
 from safeops._core.checks.guards import Guard, Launch
@@ -20,11 +21,12 @@ from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.state import state
 
 _PLAIN = frozenset({int, slice, type(None), type(...), bool})
+_WRAPS_IN_GRAPHS = not ms.__version__.startswith("2.0.")
 
 
 def _width(item: Any) -> int:
     """How many dimensions one item of a subscript uses up."""
-    if isinstance(item, Tensor):
+    if isinstance(item, TENSORS):
         return int(item.ndim) if item.dtype == ms.bool_ else 1
     if isinstance(item, np.ndarray):
         return item.ndim if item.dtype == bool else 1
@@ -40,8 +42,24 @@ def _items(subscript: Any) -> tuple[Any, ...]:
 
 def _bounds(tensor: Any, subscript: Any, *_: Any, **__: Any) -> list[Bound]:
     placed = subscripts.placed(_items(subscript), len(tensor.shape), _width)
-    integers = [entry for entry in placed if isinstance(entry[2], Tensor) and entry[2].dtype in INTEGERS]
+    integers = [entry for entry in placed if isinstance(entry[2], TENSORS) and entry[2].dtype in INTEGERS]
     return subscripts.bounds(tensor.shape, integers)
+
+
+def _read_bounds_in_graph(tensor: Any, subscript: Any) -> list[Bound]:
+    """The compiler builds a tuple's lookup on `GatherNd`, which takes no negative index, and a lone index's on `Gather`.
+
+    Since 2.0 it has come to count a lone index, and a tuple of scalars, from the end itself.
+    """
+    found = _bounds(tensor, subscript)
+    if isinstance(subscript, tuple):
+        wraps = _WRAPS_IN_GRAPHS and not any(bound.values.shape for bound in found)
+        wraps = wraps and not any(isinstance(item, (list, tuple)) for item in subscript)
+    else:
+        wraps = _WRAPS_IN_GRAPHS or device_types() == ("cpu",)
+    if wraps or internals.subscripts_by_views():
+        return found
+    return [bound._replace(rule=bound.rule._replace(low=0)) for bound in found]
 
 
 def _exposed(tensor: Any, items: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -123,6 +141,8 @@ METHODS = {
     "__getitem__": bind("index", _bounds, host=getattr(Tensor, "_getitem_origin", None)),
     "__setitem__": bind("index_put", _bounds, writes=True, host=getattr(Tensor, "_setitem_origin", None)),
 }
+
+IN_GRAPHS = {"__getitem__": bind("index", _read_bounds_in_graph), "__setitem__": bind("index_put", _bounds)}
 
 
 def install() -> None:

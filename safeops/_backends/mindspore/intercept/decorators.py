@@ -6,11 +6,12 @@ import inspect
 import types
 from typing import Any
 
-from safeops._backends.mindspore import internals
-from safeops._backends.mindspore.adapter import BACKEND, cannot, device_types
-from safeops._backends.mindspore.intercept import compiler, graph_checks, sources
+from safeops._backends.mindspore.adapter import device_types
+from safeops._backends.mindspore.graphs import asking, building, losses
+from safeops._backends.mindspore.graphs.building import Caller
+from safeops._backends.mindspore.intercept import compiler, sources
+from safeops._core import catalog
 from safeops._core.checks.guards import Launch
-from safeops._core.checks.messages import Layer
 from safeops._core.runtime import decoration
 from safeops._core.runtime.loss import LossSpec
 
@@ -20,32 +21,31 @@ _OURS = "_safeops_"  # begins each name in a twin that is not the user's
 
 
 def _read(graph: compiler.Graph, function: Any) -> Launch | None:
-    found = decoration.find(function)
-    if found is None or compiler.is_root(function):
+    build, found = building.current, decoration.find(function)
+    if build is None or found is None or compiler.is_root(function):
         return None
-    while found.loss is None:
-        if found.policy().mode.guards:
-            what = f"{function.__qualname__} is called from compiled code, so the ops in it are not checked"
-            cannot("guard", what, "safe_loss does work there.")
-        found = decoration.find(found.function)
-        if found is None:
+    context = build.context(function)
+    while True:
+        policy = build.variables.copy().run(found.policy)
+        context.policy = None if policy.disables([catalog.COMPILED]) else policy
+        build.decorators_policy = build.decorators_policy or context.policy
+        if found.loss is not None:
+            break
+        if (found := decoration.find(found.function)) is None:
             return None
-    policy, spec = found.policy(), found.loss
-    if not policy.mode.guards or not policy.guards_device(*device_types()):
-        return None
-    if internals.caches_graphs():  # a process that loaded these checks would not know to read and clear them
+    spec, context.in_loss = found.loss, True
+    if context.policy is None or not policy.guards_device(*device_types()):
         return None
     owner = getattr(function, "__self__", None) if inspect.ismethod(function) else None
-    layer = Layer(None, type(owner).__name__) if BACKEND.named_layers(owner) is not None else None
-    graph_checks.losses.append(graph_checks.Loss(function.__qualname__, layer, policy, spec.ignored({})))
-    graph.has_loss = True
-    graph.after[__name__] = graph_checks.raise_recorded
+    check = asking.register(losses.LossCheck(Caller(context, None), spec.ignored({})))
     # `super()` compiles only in a bound method.
     binds = type(function) is types.MethodType
+    inner = types.MethodType(found.function, owner) if binds else found.function
+    build.note_call(Caller(context, None), inner)
     return _twin(
-        types.MethodType(found.function, owner) if binds else found.function,
+        inner,
         spec,
-        len(graph_checks.losses) - 1,
+        check,
         name=function.__name__ if function.__name__.isidentifier() else "loss",
         binds=binds,
         is_method=owner is not None,
@@ -53,9 +53,8 @@ def _read(graph: compiler.Graph, function: Any) -> Launch | None:
 
 
 def _twin(function: Launch, spec: LossSpec, number: int, *, name: str, binds: bool, is_method: bool) -> Launch:
-    """`function` between its checks. A fault zeroes every argument, so no kernel sees it, and stops the gradient."""
-    row, real = graph_checks.record()
-    values: dict[str, Any] = {**graph_checks.STEPS, "row": row, "real": real, "function": function}
+    """`function` between its checks. `number` is that of their `LossCheck`."""
+    values: dict[str, Any] = {"checked": losses.checked, "function": function}
     parameters = list(spec.signature.parameters.values())
     own = parameters[binds:]
     defaults = {f"default_{p.name}": p.default for p in parameters if p.default is not p.empty}
@@ -64,30 +63,29 @@ def _twin(function: Launch, spec: LossSpec, number: int, *, name: str, binds: bo
     def step(what: str, *arguments: object) -> str:
         return f"{_OURS}{what}({', '.join(map(str, arguments))})"
 
-    def check(what: str, detail: object, label: str, expression: str) -> str:
-        return step(what, f"{_OURS}row", f"{_OURS}real", number, detail, repr(label), expression)
+    def check(role: str, label: str, expression: str, classes: object = None) -> str:
+        return step("checked", number, repr(role), classes, repr(label), expression)
 
     def evaluated(key: str, callback: Any) -> str:
         values[key] = sources.parseable(callback)
         return step(key, *_callback_arguments(spec, callback))
 
     body = [f"{_OURS}unused = {_OURS}{key}" for key in defaults]  # only a name that the body uses is in the closure
-    body += [check("check_values", False, p.name, p.name) for p in own]
+    body += [check("input", p.name, p.name) for p in own]
     if spec.labels is not None:
         classes = spec.num_classes
-        count = evaluated("classes", classes) if callable(classes) else int(classes) if classes else '"any"'
+        count = evaluated("classes", classes) if callable(classes) else int(classes) if classes else None
         if callable(spec.labels):
-            body.append(check("check_labels", count, "labels", evaluated("labels", spec.labels)))
+            body.append(check("labels", "labels", evaluated("labels", spec.labels), count))
         else:
             named = spec.labels in spec.signature.parameters
             expression = spec.labels if named else f"{parameters[-1].name}[{spec.labels!r}]"
-            body.append(check("check_labels", count, spec.labels, expression))
-    passed = [_passed(p, step("zeroed_if_bad", f"{_OURS}row", p.name)) for p in own]
+            body.append(f"{expression} = " * named + check("labels", spec.labels, expression, count))
+    passed = [_passed(p) for p in own]
     body += [
         f"{_OURS}result = {step('function', *passed)}",
-        f"{_OURS}gated = {step('detached_if_bad', f'{_OURS}row', f'{_OURS}result')}",
-        check("check_values", True, "result", f"{_OURS}result"),
-        f"return {_OURS}gated",
+        check("result", "result", f"{_OURS}result"),
+        f"return {_OURS}result",
     ]
     header = _header(parameters)
     closure = {_OURS + key: value for key, value in values.items()}
@@ -106,9 +104,9 @@ def _header(parameters: list[inspect.Parameter]) -> str:
     return ", ".join(words)
 
 
-def _passed(parameter: inspect.Parameter, expression: str) -> str:
+def _passed(parameter: inspect.Parameter) -> str:
     keyword = f"{parameter.name}=" if parameter.kind is _Parameter.KEYWORD_ONLY else ""
-    return f"{_STARS.get(parameter.kind, keyword)}{expression}"
+    return f"{_STARS.get(parameter.kind, keyword)}{parameter.name}"
 
 
 def _callback_arguments(spec: LossSpec, callback: Any) -> list[str]:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 from mindspore import Tensor, ops
 
@@ -19,6 +19,23 @@ from safeops._core.runtime import pipeline
 from safeops._core.runtime.installation import attempt
 
 Wrap = Callable[[Launch], Launch]
+Binding = tuple[Guard, Optional[Callable[..., bool]]]
+"""A guard, and the condition on which it applies."""
+
+# What has been guarded, so that compiled code can get the same guards.
+_primitives: dict[type, Guard] = {}
+methods: dict[str, Binding] = {}
+functions: dict[Any, Binding] = {}  # by the wrapper
+
+
+def guard_of_primitive(kind: type) -> Guard | None:
+    return next((_primitives[base] for base in kind.__mro__ if base in _primitives), None)
+
+
+def guard_of_function(callee: Any) -> Binding | None:
+    """For a class, that of its constructor."""
+    function = callee.__init__ if inspect.isclass(callee) else callee
+    return functions.get(function) if inspect.isfunction(function) else None
 
 
 def patch(owner: Any, name: str, wrap: Wrap) -> None:
@@ -89,6 +106,7 @@ def guard_primitives(table: Mapping[str, Guard]) -> None:
         for primitive in (found for name in names.split() for found in primitives().get(name, ())):
             with attempt("mindspore", [guard.op]):
                 patch(primitive, "__call__", _guarding_primitive(guard))
+                _primitives[primitive] = guard
 
 
 def guard_methods(table: Mapping[str, Guard], applies: Callable[..., bool] | None = None) -> None:
@@ -98,6 +116,7 @@ def guard_methods(table: Mapping[str, Guard], applies: Callable[..., bool] | Non
             if hasattr(Tensor.__base__, name):
                 with attempt("mindspore", [guard.op]):
                     patch(Tensor, name, guarding(guard, applies))
+                    methods[name] = guard, applies
 
 
 def guard_functions(table: Mapping[str, Guard], applies: Callable[..., bool] | None = None) -> None:
@@ -110,3 +129,4 @@ def guard_functions(table: Mapping[str, Guard], applies: Callable[..., bool] | N
             if owner is not None and hasattr(owner, name):
                 with attempt("mindspore", [guard.op]):
                     patch(owner, name, guarding(guard, applies))
+                    functions[getattr(owner, name)] = guard, applies

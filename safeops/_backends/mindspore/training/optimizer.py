@@ -11,10 +11,11 @@ from typing import Any
 
 from mindspore import nn, ops
 
-from safeops._backends.mindspore import internals
-from safeops._backends.mindspore.adapter import BACKEND, device_types
+from safeops._backends.mindspore import adapter, internals
+from safeops._backends.mindspore.adapter import BACKEND
 from safeops._backends.mindspore.intercept import compiler
 from safeops._backends.mindspore.intercept.eager import patch
+from safeops._backends.mindspore.snapshots import Snapshot, statistics_of
 from safeops._backends.mindspore.training import schedule
 from safeops._core.checks.guards import Launch
 from safeops._core.errors import SafeOpsError
@@ -27,36 +28,21 @@ from safeops._training.gradients import Pairs
 from safeops._training.steps import Steps, undroppable
 
 
-def _copies(values: list[Any]) -> list[tuple[list[Any], Any]]:
-    """Groups of like tensors, each with their values end to end. An op costs far more than the bytes that it copies."""
-    groups: dict[Any, list[Any]] = {}
-    for value in values:
-        shape = value.shape
-        groups.setdefault((shape, value.dtype) if shape else id(value), []).append(value)
-    return [(group, ops.concat(group) if len(group) > 1 else group[0] * 1) for group in groups.values()]
-
-
 class MindSporeSteps(Steps):
     backend = BACKEND
 
     def __init__(self) -> None:
         super().__init__()
         self.given: Sequence[Any] = ()  # the gradients that the optimizer is being called with
-        self.statistics: ByIdentity[Any, list[tuple[list[Any], Any]]] = ByIdentity()
+        self.statistics: ByIdentity[Any, Snapshot] = ByIdentity()
 
     def save_statistics(self, layer: Any) -> None:
         if layer.training and layer not in self.statistics and state.skip_policy() and self.step_follows():
-            kept = [value for value in layer.get_parameters(expand=False) if not value.requires_grad]
-            kept += filter(BACKEND.is_tensor, vars(layer).get("_buffers", {}).values())
-            self.statistics[layer] = _copies(kept)
+            self.statistics[layer] = Snapshot(statistics_of(layer))
 
     def end(self, optimizer: Any, *, dropped: bool) -> None:
         for saved in self.statistics.values() if dropped else ():
-            for group, joined in saved:
-                for value, before in zip(group, ops.split(joined, group[0].shape[0]) if len(group) > 1 else [joined]):
-                    ops.assign(value, before)
-        if dropped:
-            BACKEND.synchronize(*device_types())  # an error may follow, and MindSpore then discards its queue
+            saved.restore()
         self.statistics.clear()
 
     def gradients_of(self, optimizer: Any) -> Pairs:
@@ -69,6 +55,8 @@ class MindSporeSteps(Steps):
         return [ops.concat([each.reshape(-1) for each in gradients if each.dtype == kind]).sum() for kind in kinds]
 
     def step_follows(self, inputs: Any = None) -> bool:
+        if adapter.thread.graph is not None and any(adapter.thread.graph):
+            return True
         # MindSpore's own flag stays set once a gradient has been taken, so ask who is calling.
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
@@ -107,16 +95,39 @@ def _stepping(original: Launch) -> Launch:
     return __call__
 
 
-def _before_compiled_step() -> None:
+def _before_compiled_step(graph: compiler.Graph) -> None:
     if thread.stepping:
         return
-    fault = checkpoints.first_fault(checkpoints.pending(votes=True, step=True))
-    STEPS.end(None, dropped=fault is not None)
-    if fault is not None:
-        raise undroppable(fault, "its optimizer is called from compiled code")
-    if state.waits:
-        STEPS.wait(None)
     state.step += 1
+    checks = graph.checks if graph.checks and graph.checks.traits.holds_steps else None
+    waiting = checkpoints.pending(votes=True, step=True)
+    if checks is None:
+        fault = checkpoints.first_fault(waiting)
+        STEPS.end(None, dropped=fault is not None)
+        if fault is not None:
+            raise undroppable(fault, "its optimizer is in a graph that was compiled without checks")
+    elif any(checkpoints.settle(ledger) and (ledger.held or ledger.owed) for ledger in waiting):
+        checks.record.lower_flag()
+    # A graph holds its own steps back, so its earlier runs need not be waited for.
+    if state.waits and not (checks and checks.is_all_that_waits()):
+        STEPS.wait(None)
+
+
+def _after_compiled_step(graph: compiler.Graph, optimizer: Any) -> None:
+    if thread.stepping or graph.checks is None or not graph.checks.traits.holds_steps:
+        return
+    if state.skip_policy() is not None:
+        STEPS.admit(optimizer(), judge=False)  # the graph has judged its gradients, and has dropped the step if bad
+    elif state.waits and not graph.checks.mode().at_reads:
+        STEPS.wait(None)
+
+
+def _before_compiled_layer(graph: compiler.Graph, layer: Any) -> None:
+    """For a step that a later call takes. A graph that takes the step itself puts its own statistics back."""
+    traits = graph.checks.traits if graph.checks else adapter.GraphTraits(differentiates=False)
+    if not traits.holds_steps:
+        with adapter.in_graph(traits):
+            STEPS.save_statistics(layer())
 
 
 def _advance(watch: schedule.Watch) -> None:
@@ -130,11 +141,11 @@ def _read(graph: compiler.Graph, function: Any) -> None:
     if getattr(function, "__name__", None) != "construct":
         return
     if isinstance(owner, internals.optimizer_bases()):
-        graph.before[__name__] = _before_compiled_step
+        graph.before[__name__] = functools.partial(_before_compiled_step, graph)
+        graph.after[id(owner)] = functools.partial(_after_compiled_step, graph, weakref.ref(owner))
         graph.before.update({watch: functools.partial(_advance, watch) for watch in schedule.watches(owner)})
     elif isinstance(owner, internals.norm_layers()) and state.skip_policy() is not None:
-        layer = weakref.ref(owner)
-        graph.before[layer] = lambda: STEPS.save_statistics(layer())
+        graph.before[id(owner)] = functools.partial(_before_compiled_layer, graph, weakref.ref(owner))
 
 
 def _saving(original: Launch) -> Launch:

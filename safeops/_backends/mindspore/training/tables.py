@@ -11,7 +11,7 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
 from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.adapter import BACKEND
@@ -66,10 +66,6 @@ def length(cell: Any) -> int | None:
     return min((table.shape[0] for table in held if isinstance(table, Tensor) and table.shape), default=None)
 
 
-def _schedules() -> tuple[Any, ...]:
-    return (nn.learning_rate_schedule.LearningRateSchedule, *internals.decay_wrappers())
-
-
 def _clamped(lookup: Launch, last: int) -> Launch:
     def construct(self: Any, global_step: Any) -> Any:  # MindSpore compiles this
         step = global_step if isinstance(global_step, Tensor) else ops.scalar_to_tensor(global_step, ms.int32)
@@ -81,7 +77,7 @@ def _clamped(lookup: Launch, last: int) -> Launch:
 
 def _read(graph: compiler.Graph, function: Any) -> Launch | None:
     cell = getattr(function, "__self__", None)
-    if not isinstance(cell, _schedules()) or function != cell.construct or not schedule.is_guarded():
+    if not isinstance(cell, internals.schedule_bases()) or function != cell.construct or not schedule.is_guarded():
         return None
     steps = length(cell)
     if steps is None:
@@ -114,6 +110,6 @@ def _reading(original: Launch) -> Launch:
 
 def install() -> None:
     with attempt("mindspore", [schedule.OP]):
-        for base in _schedules():
+        for base in internals.schedule_bases():
             patch(base, "__call__", _reading)
         compiler.readers.append(_read)

@@ -1,0 +1,2 @@
+def in_graph(nodes, build):
+    return []
