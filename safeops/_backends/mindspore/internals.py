@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mindspore as ms
@@ -12,6 +14,7 @@ from mindspore.communication import GlobalComm
 
 GRADIENT_FORWARD = "_pynative_forward_run"
 """The function under which `grad` and `value_and_grad` run an eager forward pass."""
+_CACHE_VARIABLE = "MS_COMPILER_CACHE_ENABLE"
 SERVING = "_predict"
 """A Cell's method, since 2.3, that runs the graph of a serving phase without asking the compiler for it."""
 
@@ -118,9 +121,31 @@ def eager_executor() -> Any:
     return require("graph.api:_pynative_executor", "common.api:_pynative_executor")
 
 
-def stop_caching_graphs() -> None:
-    ms.set_context(enable_compile_cache=False)
-    os.environ.pop("MS_COMPILER_CACHE_ENABLE", None)
+def caches_graphs() -> bool:
+    """Whether compiled graphs are kept on disk for the next process, which then does not parse them."""
+    setting = ms.get_context("enable_compile_cache")
+    return (os.environ.get(_CACHE_VARIABLE) if setting is None else setting) in (True, "1")
+
+
+@contextmanager
+def without_disk_cache() -> Iterator[None]:
+    """The setting is kept in three places. `set_context` would warn that it is deprecated."""
+    context, name = require("context:_context")(), require("_c_expression:ms_ctx_param").enable_compile_cache
+    in_python, in_native, in_variable = context.enable_compile_cache, context.get_param(name), os.getenv(_CACHE_VARIABLE)
+    context.enable_compile_cache, os.environ[_CACHE_VARIABLE] = False, "0"
+    context.set_param(name, type(in_native)(0))
+    try:
+        yield
+    finally:
+        context.enable_compile_cache = in_python
+        context.set_param(name, in_native)
+        del os.environ[_CACHE_VARIABLE]
+        os.environ.update({} if in_variable is None else {_CACHE_VARIABLE: in_variable})
+
+
+def bytecode_capture() -> Any:
+    """The class of the decorator that `jit(capture_mode="bytecode")` is, if this release has one."""
+    return find("graph._utils.pijit_context:PIJitCaptureContext", "common._pijit_context:PIJitCaptureContext")
 
 
 def served_phase(cell: Any) -> str | None:
@@ -134,13 +159,13 @@ def has_graph(phase: str) -> bool:
     return any(executor.get_instance().has_compiled(phase) for executor in graph_executors())
 
 
-def graph_nodes(executor: Any, phase: str) -> Any:
-    """The nodes of a compiled graph, without those inside its branches and loops."""
-    from mindspore.train.anf_ir_pb2 import ModelProto
+def described_graph(executor: Any, phase: str) -> tuple[Any, tuple[int, ...]]:
+    """A compiled graph's nodes, without those in its branches and loops, and the codes of the types of indices."""
+    from mindspore.train import anf_ir_pb2
 
-    model = ModelProto()
+    model = anf_ir_pb2.ModelProto()
     model.ParseFromString(executor._graph_executor.get_func_graph_proto(phase, "anf_ir", False))
-    return model.graph.node
+    return model.graph, (anf_ir_pb2.DT_INT32, anf_ir_pb2.DT_INT64)
 
 
 def has_peers() -> bool:

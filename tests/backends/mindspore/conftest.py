@@ -48,3 +48,26 @@ def in_empty_folder(tmp_path, monkeypatch):
 def notices(caplog):
     """What safeops has said, so far, about code that it does not check."""
     return lambda: [message for message in caplog.messages if message.startswith("safeops: ")]
+
+
+@pytest.fixture
+def kernels():
+    """The kernels in a Cell's latest graph, or those that take or give a type, or those that are pinned to the CPU."""
+    free = ("MakeTuple", "TupleGetItem", "Depend", "Load", "UpdateState", "Reshape", "StopGradient")
+
+    def of(cell, *, on=None, pinned=False):
+        (phase,) = [phase for phase in cell.compile_cache if phase.endswith(f".{cell.arguments_key}")]
+        executor = internals.require("graph.api:_cell_graph_executor", "common.api:_cell_graph_executor")
+        graph, (_, int64) = internals.described_graph(executor, phase)
+        types = {given.name: given.type for given in graph.parameters}
+        types.update((node.name, node.output_type) for node in graph.node)
+        wide = {name for name, kind in types.items() if kind.tensor_type.elem_type == int64}
+        return [
+            node.op_type
+            for node in graph.node
+            if node.op_type not in free
+            if on is None or wide & {node.name, *(given.name for given in node.input)}
+            if not pinned or (any(each.name == "primitive_target" for each in node.attribute) and "Gradients" not in node.scope)
+        ]
+
+    return of

@@ -93,35 +93,36 @@ PRIMITIVES = {
     "TensorScatterElements": _by_axis("scatter", negative=True, ranges=devices.SCATTER_ELEMENTS),
     "ScatterAddWithAxis": _by_axis("scatter_add", negative=True),
     "ScatterNd": bind("scatter", "self indices:coordinates updates shape"),
-    "ScatterUpdate": _by_axis("scatter"),
-    "ScatterAdd": _by_axis("scatter_add"),
-    _each("Scatter", _REDUCTIONS): _by_axis("scatter_reduce"),
-    _each("TensorScatter ScatterNd", "Update"): bind("scatter", _BY_COORDINATES),
-    "ScatterNdAdd": bind("scatter_add", _BY_COORDINATES),
-    _each("ScatterNd", _REDUCTIONS): bind("scatter_reduce", _BY_COORDINATES),
+    "ScatterUpdate": _by_axis("scatter", writes=True),
+    "ScatterAdd": _by_axis("scatter_add", writes=True),
+    _each("Scatter", _REDUCTIONS): _by_axis("scatter_reduce", writes=True),
+    "ScatterNdUpdate": bind("scatter", _BY_COORDINATES, writes=True),
+    "ScatterNdAdd": bind("scatter_add", _BY_COORDINATES, writes=True),
+    _each("ScatterNd", _REDUCTIONS): bind("scatter_reduce", _BY_COORDINATES, writes=True),
+    "TensorScatterUpdate": bind("scatter", _BY_COORDINATES),
     "TensorScatterAdd": bind("scatter_add", _BY_COORDINATES, ranges=devices.TENSOR_SCATTER),
     _each("TensorScatter", _REDUCTIONS): bind("scatter_reduce", _BY_COORDINATES, ranges=devices.TENSOR_SCATTER),
-    "IndexAdd InplaceIndexAdd": _by_axis("index_add"),
+    "IndexAdd InplaceIndexAdd": _by_axis("index_add", writes=True),
     "IndexFill": bind("index_fill", f"self {_BY_DIM}"),
     "NonZero": bind("nonzero"),
     "MaskedSelect": bind("masked_select"),
     "IndexSelect": _mint("index_select", _select, ranges=devices.INDEX_SELECT),
     "Take": bind("take", "self input:source index", host=_take),
     "ScatterAddExt": _mint("scatter_add", _scatter_add),
-    "InplaceScatterAdd": _mint("scatter_add", _in_place(_scatter_add)),
+    "InplaceScatterAdd": _mint("scatter_add", _in_place(_scatter_add), writes=True),
     "IndexAddExt": _mint("index_add", _index_add),
-    "InplaceIndexAddExt": _mint("index_add", _in_place(_index_add)),
+    "InplaceIndexAddExt": _mint("index_add", _in_place(_index_add), writes=True),
     "IndexFillScalar IndexFillTensor": _mint("index_fill", _index_fill),
 }
 METHODS = {
     "gather": _method("gather", ops.gather_elements, ranges=devices.GATHER_ELEMENTS),
     "scatter": _method("scatter", _scatter, ranges=devices.SCATTER),
-    "scatter_": _method("scatter", _in_place(_scatter), ranges=devices.SCATTER),
+    "scatter_": _method("scatter", _in_place(_scatter), ranges=devices.SCATTER, writes=True),
     "scatter_add": _method("scatter_add", _scatter_add),
     "index_select": _method("index_select", _select, ranges=devices.INDEX_SELECT),
     "index_add": _method("index_add", _index_add),
-    "index_copy_": _method("index_copy", _in_place(_index_copy)),
-    "index_fill_": _method("index_fill", _in_place(_index_fill)),
+    "index_copy_": _method("index_copy", _in_place(_index_copy), writes=True),
+    "index_fill_": _method("index_fill", _in_place(_index_fill), writes=True),
 }
 FUNCTIONS = {"mint:index_add": METHODS["index_add"]}  # it is written in C++ too
 COMPILED_METHODS = {
@@ -137,4 +138,4 @@ def has_dim_and_index(tensor: Any, dim: Any = None, index: Any = None, *_: Any, 
     return isinstance(dim, int) and isinstance(index, TENSORS)
 
 
-PUT = {"put_": bind("put", "input:source index", host=_in_place(_put))}
+PUT = {"put_": bind("put", "input:source index", host=_in_place(_put), writes=True)}

@@ -133,7 +133,7 @@ def _index_put_on_host(_: Any, input: Any, indices: Any, values: Any, accumulate
 
 PRIMITIVES = {
     "IndexPut": bind("index_put", _put_bounds),
-    "InplaceIndexPut": bind("index_put", _listed_bounds, host=_index_put_on_host),
+    "InplaceIndexPut": bind("index_put", _listed_bounds, host=_index_put_on_host, writes=True),
     "Index": bind("index", _listed_bounds, host=lambda _, input, indices: input[tuple(indices)]),
 }
 # Where subscripts are written in C++, these private methods are the same thing made of Python primitives.

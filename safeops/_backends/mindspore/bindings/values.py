@@ -54,7 +54,8 @@ PRIMITIVES = {
     "BernoulliExt": bind("bernoulli", "self input:chances"),
     "RandomPoisson Poisson": bind("poisson", "self shape rate:rates"),
     "NormalFloatTensor NormalTensorTensor": bind("normal", "self mean std"),
-    "MaskedScatter InplaceMaskedScatter": bind("masked_scatter", f"self {_MASKED}", supply=_AVAILABLE),
+    "MaskedScatter": bind("masked_scatter", f"self {_MASKED}", supply=_AVAILABLE),
+    "InplaceMaskedScatter": bind("masked_scatter", f"self {_MASKED}", supply=_AVAILABLE, writes=True),
     "RepeatInterleaveTensor": bind("repeat_interleave", f"self {_REPEATS}", at_once=True),
     "MaxUnpool2D MaxUnpool3D": bind(
         "max_unpool", "self x indices", supply={"plane": _plane_by_attributes}, when=_has_channels_first
@@ -72,7 +73,8 @@ PRIMITIVES = {
     "SegmentSum SegmentMean SegmentMax SegmentMin SegmentProd": bind("segment_reduce", "self x segment_ids"),
 }
 METHODS = {
-    "masked_scatter masked_scatter_": bind("masked_scatter", _MASKED, supply=_AVAILABLE),
+    "masked_scatter": bind("masked_scatter", _MASKED, supply=_AVAILABLE),
+    "masked_scatter_": bind("masked_scatter", _MASKED, supply=_AVAILABLE, writes=True),
     "repeat_interleave": bind("repeat_interleave", _REPEATS, at_once=True),
 }
 FUNCTIONS = {

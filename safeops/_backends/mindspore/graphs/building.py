@@ -44,7 +44,6 @@ class Build:
         self.is_edited = False
         self.differentiates = False
         self.gated_optimizers = 0
-        self.seen: set[str] = set()  # the ops that were looked at
         self.doubts: list[tuple[str, str]] = []  # what goes unchecked and why, to say if the graph compiles
         self.cells: dict[int, Any] = {}  # those that were parsed, the outermost first
         self.sites: dict[int, Any] = {}

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
-
-import mindspore as ms
 
 from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.graphs import building
@@ -18,44 +15,47 @@ from safeops._core.checks.guards import Launch
 from safeops._core.evidence import console
 from safeops._core.runtime import programs
 
-_VARIABLE = "MS_COMPILER_CACHE_ENABLE"
 _suffix = ""
-_is_bypassed = False
-
-
-def _uses_disk() -> bool:
-    setting = ms.get_context("enable_compile_cache")
-    return (os.environ.get(_VARIABLE) if setting is None else setting) in (True, "1")
+_leaves_disk_alone = False
 
 
 @contextmanager
 def kept_apart(build: building.Build | None) -> Iterator[None]:
     """Around one compilation, and its second try."""
     global _suffix
-    outer, policy = _suffix, build and build.policy
-    traits = build and policy and (programs.cache_key(policy), policy.mode.name, policy.settings.gradients, build.in_loss)
-    _suffix = f".safeops{zlib.crc32(repr(traits).encode())}" if traits else ""
+    outer, _suffix = _suffix, _key(build)
     try:
-        if build is not None and not _is_bypassed and _uses_disk():
-            _bypass_disk()
-        yield
+        with internals.without_disk_cache() if _must_avoid_disk(build) else nullcontext():
+            yield
     finally:
         _suffix = outer
 
 
-def _bypass_disk() -> None:
-    """A graph that is loaded is never parsed, so nothing would know of its checks, or put any in.
+def _key(build: building.Build | None) -> str:
+    if build is None:
+        return ".safeops"  # a decorator inside it has no effect, so it is neither of the other kinds
+    if build.policy is None:
+        return ""
+    traits = programs.cache_key(build.policy), build.policy.mode.name, build.policy.settings.gradients, build.in_loss
+    return f".safeops{zlib.crc32(repr(traits).encode())}"
 
-    It lasts, because the files are numbered in the order in which graphs are compiled.
+
+def _must_avoid_disk(build: building.Build | None) -> bool:
+    """A graph that is loaded is never parsed, so nothing would put checks in, or know of those that it has.
+
+    Once true it stays so, because the files are numbered in the order in which the graphs are compiled.
     """
-    global _is_bypassed
-    _is_bypassed = True
-    internals.stop_caching_graphs()
-    console.notice(
-        ("mindspore", "cache"),
-        "safeops: MindSpore's compilation cache is not used, because a graph from it would have no checks. "
-        f"SAFEOPS_DISABLE={catalog.COMPILED} gives up the checks and keeps the cache.",
-    )
+    global _leaves_disk_alone
+    if not internals.caches_graphs():
+        return False
+    if build is not None and not _leaves_disk_alone:
+        _leaves_disk_alone = True
+        console.notice(
+            ("mindspore", "cache"),
+            "safeops: MindSpore's compilation cache is not used, because a graph from it would have no checks. "
+            f"SAFEOPS_DISABLE={catalog.COMPILED} gives up the checks and keeps the cache.",
+        )
+    return _leaves_disk_alone
 
 
 def _keyed(original: Launch) -> Launch:

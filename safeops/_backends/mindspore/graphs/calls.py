@@ -12,7 +12,7 @@ from mindspore import ops
 from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.adapter import BACKEND, GraphTraits, device_types, in_graph
 from safeops._backends.mindspore.bindings import indexing, subscripts
-from safeops._backends.mindspore.graphs import building, resolving
+from safeops._backends.mindspore.graphs import building, holding, resolving
 from safeops._backends.mindspore.graphs.asking import GraphArguments
 from safeops._backends.mindspore.graphs.building import Caller
 from safeops._backends.mindspore.graphs.kernels import Code
@@ -75,7 +75,6 @@ def _line(caller: Caller) -> location.Line:
 
 def _checked(code: Code, guard: Guard, caller: Caller, arguments: GraphArguments, call: _Call) -> list[str]:
     build, context, plan, bounds = building.active(), caller.context, plan_of(guard, caller), []
-    build.seen.add(guard.op)
     if plan is not None and not context.is_checked and (context.in_loss or not guard.only_in_loss):
         try:
             if arguments.has_unknown_rank and guard.checks is not None:
@@ -98,9 +97,13 @@ class _Keyworded:
         count = len(values) - len(self.keywords)
         return tuple(values[:count]), dict(zip(self.keywords, values[count:]))
 
-    def calling(self, code: Code, callee: str, spelled: Sequence[str]) -> Any:
+    def calling(self, code: Code, callee: str, spelled: Sequence[str], target: str | None = None) -> Any:
+        """`target` is what the call changes in place. A replaced index would spoil a place that it was not aimed at."""
         args, kwargs = self.split(spelled)
         listed = ", ".join([*args, *(f"{name}={value}" for name, value in kwargs.items())])
+        if target is not None and code.lines:
+            code.lines += [f"if {holding.is_clean(code, *spelled)}:", f"    return {callee}({listed})"]
+            return code.function("args", target)
         return code.function("args", f"{callee}({listed})")
 
     def on_host(self, guard: Guard) -> Any:
@@ -118,11 +121,12 @@ class PrimitiveCall(_Keyworded):
         if guard is None:
             return self.calling(code, "args[0]", arguments.spelled({})[1:])
         spelled = _checked(code, guard, self.caller, arguments, self.split(arguments.values))
+        target = "args[1]" if guard.writes else None
         if not (self.caller.context.on_host or is_remedied(guard, self.caller)):
-            return self.calling(code, "args[0]", spelled[1:])
+            return self.calling(code, "args[0]", spelled[1:], target)
         if guard.host is not None:
-            return self.calling(code, code.use(self.on_host(guard)), spelled)
-        return self.calling(code, code.use(host.pinned(primitive)), spelled[1:])
+            return self.calling(code, code.use(self.on_host(guard)), spelled, target)
+        return self.calling(code, code.use(host.pinned(primitive)), spelled[1:], target)
 
 
 @dataclass
@@ -159,9 +163,11 @@ class MethodCall(_Keyworded):
             guard, applies = eager.methods.get(self.name, (None, None))
             if guard is not None and (applies is None or applies(*args, **kwargs)):
                 spelled = _checked(code, guard, self.caller, arguments, (args, kwargs))
+                target = "args[0]" if guard.writes else None
                 if is_remedied(guard, self.caller) and guard.host is not None:
-                    return self.calling(code, code.use(self.on_host(guard)), spelled)
-            elif (function := internals.compiled_method(self.name)) is not None and _takes(function, args, kwargs):
+                    return self.calling(code, code.use(self.on_host(guard)), spelled, target)
+                return self.calling(code, f"args[0].{self.name}", spelled[1:], target)
+            if (function := internals.compiled_method(self.name)) is not None and _takes(function, args, kwargs):
                 return self.calling(code, code.use(building.active().copy(function, self.caller)), spelled)
         return self.calling(code, f"args[0].{self.name}", spelled[1:])
 
@@ -192,6 +198,12 @@ class SubscriptUse:
         is_remedied(guard, self.caller)
         subscript = _checked(code, guard, self.caller, arguments, (arguments.values, {}))[1]
         return code.function("args", subscript) if code.lines else _second
+
+    def may_write(self, arguments: GraphArguments) -> Any:
+        """For a write to a parameter, which a replaced index would spoil for good."""
+        code = Code()
+        subscript = _checked(code, subscripts.IN_GRAPHS["__setitem__"], self.caller, arguments, (arguments.values, {}))[1]
+        return code.function("args", holding.is_clean(code, subscript) if code.lines else "True")
 
 
 def _second(args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Keep a bad step from the weights: an optimizer runs only while the record's flag is up, on every rank."""
+"""Keep a bad step from the weights: an optimizer runs only while no check has failed, on any rank."""
 
 from __future__ import annotations
 
@@ -21,16 +21,23 @@ from safeops._backends.mindspore.symbols import Symbol
 from safeops._core.checks import rules
 
 
+def is_clean(code: Code, *checked: str) -> str:
+    """An expression for whether no check has failed, those in the `checked` expressions included."""
+    clean = f"equal({code.use(building.active().record.count())}, {code.number(0, ms.int32)})"
+    return f"after({clean}, ({', '.join(checked)},))" if checked else clean
+
+
 def _vote(code: Code) -> None:
-    """Lower every rank's flag if any is down. All ranks run the same graph, so they all reach this collective."""
+    """Count any rank's failure on every rank. All ranks run the same graph, so they all reach this collective."""
     record, size = building.active().record, ms.communication.get_group_size()
     if record.votes is None:
         record.votes = record.parameter(np.zeros(size), ms.float32)
-    flag, kept, nobody = code.use(record.flag()), code.use(record.votes), code.number(np.zeros(size), ms.float32)
+    kept, nobody = code.use(record.votes), code.number(np.zeros(size), ms.float32)
     own = code.number(np.arange(size) == ms.communication.get_rank(), ms.float32)
-    votes = code.let(f"{code.use(ops.AllReduce())}({own} * cast(negated(reshape({flag}, ())), float32))")
+    votes = code.let(f"{code.use(ops.AllReduce())}({own} * cast(negated({is_clean(code)}), float32))")
     is_first = code.spread(f"every(equal({kept}, {nobody}))", kept, (size,))
-    code.lines += [f"assign({kept}, select({is_first}, {votes}, {kept}))", f"assign({flag}, every(equal({votes}, {nobody})))"]
+    code.lines.append(f"assign({kept}, select({is_first}, {votes}, {kept}))")
+    code.lines.append(f"add_to({code.use(record.count())}, cast(some(differs({votes}, {nobody})), int32))")
 
 
 def vote(arguments: GraphArguments) -> Any:
@@ -54,7 +61,7 @@ class Gate:
         if self.is_real is None:
             policy = build.any_policy
             always = self.optimizer is None or internals.has_peers() or self._judges_gradients()
-            self.is_real = policy is not None and (always or False in build.record.flags)
+            self.is_real = policy is not None and (always or False in build.record.counts)
         return self.is_real
 
     def _judges_gradients(self) -> bool:
@@ -72,7 +79,7 @@ class Gate:
                 self._check_gradients(code, arguments)
         if internals.has_peers():
             _vote(code)
-        return code.function("args", f"reshape({code.use(build.record.flag())}, ())")
+        return code.function("args", is_clean(code))
 
     def _check_gradients(self, code: Code, arguments: GraphArguments) -> None:
         build, (gradients, *_) = building.active(), (*arguments.values, ())
@@ -99,7 +106,7 @@ class Gate:
         record, code = building.active().record, Code()
         if record.held is None:
             record.held = record.parameter(0, ms.int32)
-        code.lines.append(f"{code.use(ops.AssignAdd())}({code.use(record.held)}, {code.number(1, ms.int32)})")
+        code.lines.append(f"add_to({code.use(record.held)}, {code.number(1, ms.int32)})")
         return code.function("args", "True")
 
 

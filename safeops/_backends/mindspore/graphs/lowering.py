@@ -1,6 +1,6 @@
 """One call's bounds as graph ops: test the values, keep them for the host, and replace what is bad.
 
-Launches are what a check costs. So the graph only copies the values and lowers a flag, and the host examines the copy
+Launches are what a check costs. So the graph only copies the values and counts a failure, and the host examines the copy
 after a fault. Indices of one shape, and the columns of coordinates, share one test. Values that are too many to copy, or
 whose shape varies, are reduced to a tally instead.
 """
@@ -29,7 +29,7 @@ _MOST_INTEGERS = 2**22  # copying an index costs far less than the lookup that i
 class _Tested(NamedTuple):
     """Each is a name in the generated code."""
 
-    good: str
+    bad: str
     nearest: str | None  # for integers, the nearest valid values
 
 
@@ -112,26 +112,26 @@ class Lowering:
         nearest = code.let(f"minimum(maximum({rows.text}, {code.number(least, dtype)}), {code.number(most, dtype)})")
         kept = self._record.parameter(np.broadcast_to(np.clip(0, least, most), rows.shape), dtype)
         self._record.checks += [Copy(self._place, rule, [kept], column) for column, rule in rules.items()]
-        self._note(bounds[0].rule, f"every(equal({nearest}, {rows.text}))", [(kept, rows.text)])
+        self._note(bounds[0].rule, f"some(differs({nearest}, {rows.text}))", [(kept, rows.text)])
         self.replaced[rows] = nearest
 
     def _test_alone(self, bound: Bound) -> None:
         code, rule, values, source = self._code, bound.rule, bound.values, bound.source
         dtype, tested = self._working(values.dtype), rule.tested(values)
         name = code.let(tested.text)
-        good, nearest = self._test_floats(rule, name, dtype) if dtype in FLOATS else self._test_whole(rule, name, dtype)
+        bad, nearest = self._test_floats(rule, name, dtype) if dtype in FLOATS else self._test_whole(rule, name, dtype)
         planes = [(values.text, dtype)]
         if source in self._excess and tested is source:
             planes.append((self._excess[source], ms.float32))
-            good = code.let(f"both({good}, equal({self._excess[source]}, {code.number(0, ms.float32)}))")
-        all_good = code.let(f"every({good})" if tested.shape else good)
+            bad = code.let(f"either({bad}, differs({self._excess[source]}, {code.number(0, ms.float32)}))")
+        any_bad = code.let(f"some({bad})" if tested.shape else bad)
         if _is_copied(values) and not isinstance(rule.high, Extent):
             blanks = [_valid(rule), 0]
             kept = [self._record.parameter(np.full(values.shape, v), each) for (_, each), v in zip(planes, blanks)]
             self._record.checks.append(Copy(self._place, rule, kept))
-            self._note(rule, all_good, [(parameter, text) for parameter, (text, _) in zip(kept, planes)])
+            self._note(rule, any_bad, [(parameter, text) for parameter, (text, _) in zip(kept, planes)])
         else:
-            self._note(rule, all_good, self._tally(rule, tested, good, [(name, dtype), *planes[1:]]))
+            self._note(rule, any_bad, self._tally(rule, tested, bad, [(name, dtype), *planes[1:]]))
         harmless = KINDS[rule.kind].harmless
         if harmless is None:
             return
@@ -142,8 +142,8 @@ class Lowering:
             self.replaced[source] = nearest
             return
         filling = f"zeros_like(detached({current}))" + (f" + {harmless}" if harmless else "")
-        keeps = good if by_element else code.spread(all_good, current, source.dims)
-        self.replaced[source] = code.let(f"select({keeps}, {current}, {filling})")
+        culprits = bad if by_element else code.spread(any_bad, current, source.dims)
+        self.replaced[source] = code.let(f"select({culprits}, {filling}, {current})")
 
     def _test_whole(self, rule: Rule, name: str, dtype: Any) -> _Tested:
         code = self._code
@@ -156,12 +156,14 @@ class Lowering:
         kind = np.iinfo(numpy_type(dtype))
         for ignored in (value for value in rule.ignore if value % 1 == 0 and kind.min <= value <= kind.max):
             nearest = code.let(f"select(equal({name}, {code.number(ignored, dtype)}), {name}, {nearest})")
-        return _Tested(code.let(f"equal({nearest}, {name})"), nearest)
+        return _Tested(code.let(f"differs({nearest}, {name})"), nearest)
 
     def _test_floats(self, rule: Rule, name: str, dtype: Any) -> _Tested:
         kind = KINDS[rule.kind]
-        if (rule.low, rule.high, kind.brackets) in ((-math.inf, math.inf, "[]"), (-math.inf, math.inf, "()")):
-            good = f"negated(is_nan({name}))" if kind.brackets == "[]" else f"is_finite({name})"
+        if (rule.low, rule.high, kind.brackets) == (-math.inf, math.inf, "[]"):
+            return _Tested(self._code.let(f"is_nan({name})"), None)
+        if (rule.low, rule.high, kind.brackets) == (-math.inf, math.inf, "()"):
+            good = f"is_finite({name})"
         else:
             low, high = ("at_least" if bracket in "[]" else "above" for bracket in kind.brackets)
             ends = self._number(rule.low, dtype), self._number(rule.high, dtype)
@@ -170,20 +172,20 @@ class Lowering:
             good = f"both({good}, equal(floor({name}), {name}))"
         for ignored in rule.ignore:
             good = f"either({good}, equal({name}, {self._code.number(ignored, dtype)}))"
-        return _Tested(self._code.let(good), None)
+        return _Tested(self._code.let(f"negated({good})"), None)
 
     def _number(self, value: Any, dtype: Any) -> str:
         code = self._code
         return f"cast({value}, {code.use(dtype)})" if isinstance(value, Extent) else code.number(value, dtype)
 
-    def _tally(self, rule: Rule, tested: Symbol, good: str, planes: list[tuple[str, Any]]) -> list[tuple[Any, str]]:
+    def _tally(self, rule: Rule, tested: Symbol, bad: str, planes: list[tuple[str, Any]]) -> list[tuple[Any, str]]:
         """Each parameter of a `Summary`, with what to store in it."""
         code, varies = self._code, -1 in tested.dims
 
         def flat(name: str, dtype: Any) -> str:  # argmax refuses a tensor that turns out to be empty
             return f"concat((reshape({name}, (-1,)), {code.number([0], dtype)}))" if varies else f"reshape({name}, (-1,))"
 
-        flags = code.let(flat(f"cast(negated({good}), float32)", ms.float32))
+        flags = code.let(flat(f"cast({bad}, float32)", ms.float32))
         offset = code.let(f"cast(first_largest({flags})[0], int32)")
         facts = [f"reshape(total(cast({flags}, int32)), (1,))", offset]
         facts += [f"reshape({end}, (1,))" for end in (rule.low, rule.high) if isinstance(end, Extent)]
@@ -194,16 +196,19 @@ class Lowering:
         values = [f"gather({flat(name, dtype)}, {offset}, 0)" for name, dtype in planes]
         return list(zip([numbers, *kept], [f"concat(({', '.join(facts)}))", *values]))
 
-    def _note(self, rule: Rule, all_good: str, stores: list[tuple[Any, str]]) -> None:
-        """Once the flag is down nothing more is stored, so the first fault stays."""
+    def _note(self, rule: Rule, any_bad: str, stores: list[tuple[Any, str]]) -> None:
+        """Once a check has failed nothing more is stored, so the first fault stays.
+
+        The count is added to in place: recomputation runs a check again with what it read the first time.
+        """
         code = self._code
-        flag = code.use(self._record.flag(warns=KINDS[rule.kind].warns))
-        was_up = code.let(f"reshape({flag}, ())")  # 2.0's logical ops take no parameter
+        count = code.use(self._record.count(warns=KINDS[rule.kind].warns))
+        was_clean = code.let(f"equal({count}, {code.number(0, ms.int32)})")
         for parameter, value in stores:
             name = code.use(parameter)
-            is_free = code.spread(was_up, name, parameter.shape)
+            is_free = code.spread(was_clean, name, parameter.shape)
             self._writes.append(code.let(f"assign({name}, select({is_free}, {value}, {name}))"))
-        self._writes.append(code.let(f"assign({flag}, both({all_good}, {was_up}))"))
+        self._writes.append(code.let(f"add_to({count}, cast({any_bad}, int32))"))
 
 
 def _always_holds(bound: Bound) -> bool:

@@ -1,6 +1,6 @@
 """A graph's fault record: parameters that no Cell owns, so that checkpoints and exports do not hold them.
 
-A flag stays up while all checks pass. After each run the host reads that alone, and looks further only if it is down.
+One of them counts the checks that failed. After each run the host reads that alone, and looks further only if it must.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from mindspore import Tensor, ops
 
 from safeops._backends.mindspore.adapter import BACKEND, device_types, numpy_type
 from safeops._backends.mindspore.symbols import Extent
+from safeops._core import catalog
 from safeops._core.checks.points import Point
 from safeops._core.checks.rules import KINDS, Rule
 from safeops._core.checks.violations import Violation
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _names = (f"safeops_record_{number}" for number in itertools.count())
+_UNEXPLAINED = Rule("assertion", "checks", 1, 2, text="a check in this graph failed, but the graph did not keep its values")
+_LOST = FailedCheck(Point(catalog.COMPILED, _UNEXPLAINED), Violation(_UNEXPLAINED, (), 0, 0, 1))
 
 
 @dataclass
@@ -103,9 +106,10 @@ class Named(NamedTuple):
 class GraphRecord:
     def __init__(self) -> None:
         self.checks: list[Copy | Summary | Named] = []
-        self.flags: dict[bool, Any] = {}  # by whether their checks only warn, which must not hold a step back
+        self.counts: dict[bool, Any] = {}  # by whether their checks only warn, which must not hold a step back
         self.votes: Any = None  # for each rank, whether its input was bad
         self.held: Any = None  # how many optimizer steps were left out
+        self._is_held_by_host = False
         self._blanks: dict[str, tuple[Any, NDArray[Any]]] = {}
 
     def parameter(self, blank: Any, dtype: Any) -> Any:
@@ -114,24 +118,26 @@ class GraphRecord:
         self._blanks[made.name] = made, values
         return made
 
-    def flag(self, *, warns: bool = False) -> Any:
-        if warns not in self.flags:
-            self.flags[warns] = self.parameter(True, ms.bool_)
-        return self.flags[warns]
+    def count(self, *, warns: bool = False) -> Any:
+        if warns not in self.counts:
+            self.counts[warns] = self.parameter(0, ms.int32)
+        return self.counts[warns]
 
-    def lower_flag(self) -> None:
-        """Make the next run leave its optimizer step out."""
-        ops.assign(self.flag(), Tensor(False))
+    def hold_next_step(self) -> None:
+        """For a fault that was found outside this graph."""
+        ops.assign(self.count(), Tensor(1, ms.int32))
+        self._is_held_by_host = True
 
     def failures(self, *, warns: bool) -> list[FailedCheck]:
-        """Call it when a flag is down. It leaves that part of the record blank."""
-        used, found = [self.flags[warns]], []
+        """Call it when that count is not 0. It leaves that part of the record blank."""
+        used, found = [self.counts[warns]], []
         for check in (check for check in self.checks if KINDS[check.rule.kind].warns == warns):
             if found := check.failures():
                 used += check.parameters
                 break
         if not warns:
-            found = found or list(self._faults_of_peers())
+            found = found or list(self._faults_of_peers()) or ([] if self._is_held_by_host else [_LOST])
+            self._is_held_by_host = False
             used += [each for each in (self.votes, self.held) if each is not None]
         for parameter in used:  # `set_data` would part it from the graph that holds it
             ops.assign(parameter, Tensor(self._blanks[parameter.name][1].copy()))

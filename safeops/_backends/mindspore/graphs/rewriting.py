@@ -15,7 +15,7 @@ import copy
 import inspect
 from typing import Any, TypeVar
 
-from mindspore import Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.adapter import BACKEND
@@ -133,6 +133,10 @@ class _Editor:
         return [_located(ast.If(_ask(gate.is_open, *gradients), list(map(returning, [*body, *ending])), [held]), definition)]
 
     def _visit(self, node: Any) -> Any:
+        if isinstance(node, (ast.Assign, ast.AugAssign)) and (target := self._written_parameter(node)) is not None:
+            use = calls.SubscriptUse(self._caller(target), writes=True)
+            write = _with(node, value=self._visit(node.value))
+            return _located(ast.If(_ask(use.may_write, target.value, self._visit(target.slice)), [write], []), node)
         new = _mapped(node, self._visit)
         if isinstance(node, ast.Subscript):
             return self._subscript(node, new)
@@ -142,6 +146,13 @@ class _Editor:
             gate = holding.Gate(self._caller(node))
             return _located(ast.If(_ask(gate.is_open), [new], []), node)
         return new
+
+    def _written_parameter(self, node: ast.Assign | ast.AugAssign) -> ast.Subscript | None:
+        target, *others = node.targets if isinstance(node, ast.Assign) else [node.target]
+        if others or not isinstance(target, ast.Subscript) or not self._is_users or self._context.policy is None:
+            return None
+        is_parameter = isinstance(self._names.resolve(target.value), Parameter)
+        return target if is_parameter and self._names.may_hold_tensor(target.slice) else None
 
     def _is_update(self, node: ast.AST) -> bool:
         """A call whose result is not used, in a function that steps an optimizer: an average, or an accumulation."""

@@ -34,7 +34,7 @@ class CheckedRuns:
     def __init__(self, build: Build) -> None:
         self.record, self._policy, self._optimizers = build.record, build.decorators_policy, build.gated_optimizers
         self.traits = GraphTraits(build.differentiates, holds_steps=build.gated_optimizers > 0)
-        self._state = list(_moved_by_forward_pass(list(build.cells.values()))) if False in self.record.flags else []
+        self._state = list(_moved_by_forward_pass(list(build.cells.values()))) if False in self.record.counts else []
         self._snapshot: Snapshot | None = None
         self._is_unread = False
 
@@ -50,10 +50,10 @@ class CheckedRuns:
         return scope.policy.mode if scope is not None and scope.checks else MODES["raise"]
 
     def is_all_that_waits(self) -> bool:
-        flags = {id(flag) for flag in self.record.flags.values()}
+        counts = {id(count) for count in self.record.counts.values()}
         records = (record for ledger in state.busy for record in ledger.records.values())
         has_fault = any(ledger.held or ledger.owed for ledger in state.busy)
-        return self.mode().at_reads and not has_fault and all(flags.issuperset(record.runs) for record in records)
+        return self.mode().at_reads and not has_fault and all(counts.issuperset(record.runs) for record in records)
 
     def before(self) -> None:
         if not self._state:
@@ -62,7 +62,7 @@ class CheckedRuns:
             if self._snapshot is None:
                 self._snapshot = Snapshot(self._state)
             else:  # after a fault that nobody has read yet, the older copy is the good one
-                self._snapshot.renew(self.record.flag() if self._is_unread else None)
+                self._snapshot.renew(self.record.count() == 0 if self._is_unread else None)
 
     def after(self, result: Any) -> None:
         mode = self.mode()
@@ -70,18 +70,18 @@ class CheckedRuns:
             _sleep_until_done(result)
         self._is_unread = True
         with in_graph(self.traits):
-            for warns, flag in sorted(self.record.flags.items(), reverse=True):
+            for warns, count in sorted(self.record.counts.items(), reverse=True):
                 reason = "one run of this graph takes several steps" if mode.votes and self._held_several() else None
                 read = functools.partial(self._read, warns)
-                programs.after_run(BACKEND, flag, read, scope=self._scope(), why_at_once=reason, is_queued=mode.at_reads)
+                programs.after_run(BACKEND, count, read, scope=self._scope(), why_at_once=reason, is_queued=mode.at_reads)
 
     def _held_several(self) -> bool:
         with nesting.unguarded():
             return self.record.held is not None and self.record.held.asnumpy().item() > self._optimizers
 
-    def _read(self, warns: bool, flag: NDArray[Any]) -> list[FailedCheck]:
+    def _read(self, warns: bool, count: NDArray[Any]) -> list[FailedCheck]:
         self._is_unread &= warns
-        if flag.item():
+        if not count.item():
             return []
         with nesting.unguarded():
             if self._snapshot is not None and not warns:

@@ -15,15 +15,16 @@ from typing import Any, Callable, Optional
 from mindspore import nn
 
 from safeops._backends.mindspore import internals
-from safeops._backends.mindspore.adapter import BACKEND
+from safeops._backends.mindspore.adapter import BACKEND, device_types
 from safeops._backends.mindspore.graphs import building, caches, rewriting, unseen
 from safeops._backends.mindspore.graphs.building import Build
 from safeops._backends.mindspore.graphs.running import CheckedRuns
+from safeops._backends.mindspore.intercept import eager
 from safeops._backends.mindspore.intercept.eager import patch
 from safeops._core import catalog
 from safeops._core.checks.guards import Launch
 from safeops._core.errors import ConfigError
-from safeops._core.runtime import decoration, nesting, programs
+from safeops._core.runtime import decoration, nesting, programs, scopes
 from safeops._core.runtime.decoration import Decoration
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.state import state
@@ -133,7 +134,11 @@ def _editing(original: Launch) -> Launch:
 def _new_build(root: Any) -> Build | None:
     """None for a graph that is to be MindSpore's own. With no policy, a decorator inside it may still ask for checks."""
     policy, scope = programs.policy_in_force(), state.current()
-    if policy is None and scope is not None and scope.policy.disables([catalog.COMPILED]):
+    if (scope.policy if scope is not None and scope.checks else scopes.policy_for({})).disables([catalog.COMPILED]):
+        return None
+    if internals.has_peers() and internals.shards_graphs():
+        if policy is not None:
+            programs.say_unchecked(BACKEND.name, "compiled code", "MindSpore splits its graphs among the ranks")
         return None
     alone = nesting.thread.stepping or isinstance(getattr(root, "__self__", None), internals.optimizer_bases())
     return Build(policy, in_loss=scope is not None and scope.in_loss, is_optimizer_alone=alone)
@@ -213,9 +218,12 @@ def _keep(phase: str, compilation: _Compilation, executor: Any) -> None:
     if build is None or build.any_policy is None:
         return
     build.finish()
-    graph.checks = CheckedRuns(build) if build.record.flags else None
-    if build.policy is not None and not build.is_optimizer_alone:
-        build.doubts += unseen.in_graph(internals.graph_nodes(executor, phase), build)
+    graph.checks = CheckedRuns(build) if build.record.counts else None
+    policy = build.policy
+    # With some ops left out on purpose, an index with no clamp proves nothing.
+    if policy and policy.guards_device(*device_types()) and policy.settings.disable.isdisjoint(catalog.OPS):
+        with attempt("mindspore", ["compiled code"]):
+            build.doubts += () if build.is_optimizer_alone else unseen.in_graph(*internals.described_graph(executor, phase))
     for what, reason in build.doubts:
         programs.say_unchecked(BACKEND.name, what, reason)
 
@@ -273,12 +281,22 @@ def _running_function(original: Launch) -> Launch:
     return __call__
 
 
+def _capturing_bytecode(original: Launch) -> Launch:
+    def __call__(self: Any, function: Any) -> Any:
+        eager.say_unchecked("bytecode")
+        return original(self, function)
+
+    return __call__
+
+
 def install() -> None:
     with attempt("mindspore", ["compiled code"]):
         parser, functions, cells = internals.parser(), internals.function_executor(), internals.cell_executor()
         patch(nn.Cell, "compile_and_run", _running_cell)
         if hasattr(nn.Cell, internals.SERVING):
             patch(nn.Cell, internals.SERVING, _serving_cell)
+        if (capture := internals.bytecode_capture()) is not None:
+            patch(capture, "__call__", _capturing_bytecode)
         caches.install()
         patch(functions, "__call__", _running_function)
         patch(functions, "compile", _compiling)

@@ -15,7 +15,7 @@ from safeops._backends.mindspore.adapter import BACKEND, device_types
 from safeops._backends.mindspore.remedies import host
 from safeops._core import classes
 from safeops._core.checks.guards import Guard, Launch
-from safeops._core.runtime import pipeline
+from safeops._core.runtime import pipeline, programs
 from safeops._core.runtime.installation import attempt
 
 Wrap = Callable[[Launch], Launch]
@@ -52,8 +52,15 @@ def patch(owner: Any, name: str, wrap: Wrap) -> None:
     setattr(owner, name, wrapper)
 
 
+def say_unchecked(capture_mode: str) -> None:
+    if programs.policy_in_force() is not None:
+        what = f'code that jit captures with capture_mode="{capture_mode}"'
+        programs.say_unchecked(BACKEND.name, what, 'only the mode "ast" lets safeops put them in')
+
+
 def call(guard: Guard, launch: Launch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if internals.is_recording():
+        say_unchecked("trace")
         return launch(*args, **kwargs)
     return pipeline.run(BACKEND, guard, device_types(), launch, args, kwargs)
 

@@ -107,7 +107,7 @@ def _before_compiled_step(graph: compiler.Graph) -> None:
         if fault is not None:
             raise undroppable(fault, "its optimizer is in a graph that was compiled without checks")
     elif any(checkpoints.settle(ledger) and (ledger.held or ledger.owed) for ledger in waiting):
-        checks.record.lower_flag()
+        checks.record.hold_next_step()
     # A graph holds its own steps back, so its earlier runs need not be waited for.
     if state.waits and not (checks and checks.is_all_that_waits()):
         STEPS.wait(None)
