@@ -12,6 +12,7 @@ from typing import Any
 import mindspore as ms
 from mindspore.communication import GlobalComm
 
+RELEASE = tuple(int(part) for part in ms.__version__.split(".")[:2])
 GRADIENT_FORWARD = "_pynative_forward_run"
 """The function under which `grad` and `value_and_grad` run an eager forward pass."""
 _CACHE_VARIABLE = "MS_COMPILER_CACHE_ENABLE"
@@ -79,6 +80,16 @@ def compiled_method(name: str) -> Any:
 
 def is_replaced_by_compiler(function: Any) -> bool:
     return function in require("graph._parse.resources:convert_object_map", "_extends.parse.resources:convert_object_map")
+
+
+def precision_of(cell: Any) -> dict[str, bool]:
+    """The flags by which `to_float` casts the inputs of each primitive that `construct` calls. 2.0 casts only its own."""
+    flags = cell.get_flags() if isinstance(cell, ms.nn.Cell) and RELEASE > (2, 0) else {}
+    return {name: True for name in ("fp16", "fp32", "bf16") if flags.get(name)}
+
+
+def set_precision(function: Any, flags: dict[str, bool]) -> None:
+    function._func_graph_flags = flags
 
 
 def subscripts_by_views() -> bool:

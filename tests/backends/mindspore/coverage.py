@@ -16,6 +16,7 @@ from mindspore import nn, ops
 
 import safeops
 from safeops._backends.mindspore.adapter import BACKEND
+from safeops._backends.mindspore.intercept import sources
 from safeops._core.runtime.state import state
 from safeops._doctor.probe import cases
 from safeops._doctor.probe.mindspore_kit import KIT
@@ -26,8 +27,6 @@ from tests.process import run_python
 MODES = ("eager", "graph")
 _SAFE = ("one_hot", "grid_sample")  # MindSpore gives a result for what torch would refuse
 _REMEDIED = ("nonzero", "masked_select")  # nothing to check, so the call must meet the guard that applies their remedy
-# Unguarded, these may never return. So a graph gets zeros, which are valid, and shows whether the call meets a guard.
-_HARMFUL = ("poisson", "max_unpool", "multi_margin_loss", "multilabel_margin_loss", "segment_reduce")
 _OTHER_NAMES = {"roi_pool": "roipool(ing)?", "fractional_max_pool": "fractionalmaxpool[23]d"}
 
 
@@ -116,14 +115,18 @@ def _probes():
     return probes
 
 
-def _is_noticed(op, mode, function, *args):
-    def compiled(*args):
-        return function(*args)
+def _compiled(function, args):
+    """The call as a program would spell it. Its tensors are the graph's inputs, and the rest are constants."""
+    names = [f"arg{position}" for position in range(len(args))]
+    constants = {f"constant{k}": arg for k, arg in enumerate(args) if not isinstance(arg, ms.Tensor)}
+    passed = ", ".join(name if isinstance(arg, ms.Tensor) else f"constant{k}" for k, (name, arg) in enumerate(zip(names, args)))
+    made = sources.define("call", ", ".join(names), [f"return function({passed})"], {"function": function, **constants})
+    made.__module__ = __name__
+    return ms.jit(made)
 
-    only_intercepted = op in _REMEDIED or (mode == "graph" and op in _HARMFUL)
-    if only_intercepted and op in _HARMFUL:
-        args = [arg * 0 if isinstance(arg, ms.Tensor) else arg for arg in args]
-    call = functools.partial(function if mode == "eager" else ms.jit(compiled), *args)
+
+def _is_noticed(op, mode, function, *args):
+    call = functools.partial(function if mode == "eager" else _compiled(function, args), *args)
     before, ran = _said(op), False
     state.plans.clear()  # each intercepted call leaves one
     try:
@@ -133,7 +136,7 @@ def _is_noticed(op, mode, function, *args):
         ran = True
     except Exception:  # ours is counted as an event; MindSpore's own means that the call was launched
         pass
-    if only_intercepted:
+    if op in _REMEDIED:
         return any(key[1].op == op for key in state.plans)
     return _said(op) > before or (ran and op in _SAFE and "safe")
 

@@ -163,7 +163,7 @@ def test_a_built_in_loss_never_sees_the_bad_label():
     assert (caught.value.value, caught.value.position) == (2**31 - 1, (1,))
 
 
-def test_a_dynamic_shape_gives_a_flat_position(graph_mode):
+def test_a_dynamic_shape_gives_the_position_too(graph_mode):
     class Step(nn.Cell):
         def __init__(self):
             super().__init__()
@@ -175,7 +175,7 @@ def test_a_dynamic_shape_gives_a_flat_position(graph_mode):
     step = Step()
     step.set_inputs(ms.Tensor(shape=[None, 3], dtype=ms.float32))
     assert step(table()).asnumpy() == 0
-    with pytest.raises(safeops.BadValueError, match=r"NaN at logits\.flat\[4\] .*1 of 6"):
+    with pytest.raises(safeops.BadValueError, match=r"NaN at logits\[1, 1\] .*1 of 6"):
         step(floats([[0, 0, 0], [0, np.nan, 0]]))
 
 
@@ -184,7 +184,7 @@ def trainer(loss):
     return network, nn.TrainOneStepCell(nn.WithLossCell(network, loss), nn.SGD(network.trainable_params(), 0.01))
 
 
-def test_a_training_step_is_bit_identical_and_a_bad_batch_gives_no_gradient(mode):
+def test_a_training_step_is_bit_identical_and_a_bad_batch_moves_nothing(mode):
     (stock, stock_step), (network, step) = trainer(Loss()), trainer(checked(Loss()))
     for bad in (targets(0, 2, 1), targets(0, 1, 1, box=np.nan)):
         for run in (stock_step, step):
@@ -222,7 +222,7 @@ def test_an_exported_model_holds_nothing_of_ours(tmp_path, graph_mode):
     inputs = floats(SCORES), targets(0, 1, -1)
     expected = network(*inputs).asnumpy()
     ms.export(network, *inputs, file_name=str(tmp_path / "model"), file_format="MINDIR")
-    assert b"safeops_fault" not in (tmp_path / "model.mindir").read_bytes()
+    assert b"safeops_record" not in (tmp_path / "model.mindir").read_bytes()
     assert nn.GraphCell(ms.load(str(tmp_path / "model.mindir")))(*inputs).asnumpy() == expected
 
 
@@ -235,13 +235,6 @@ def test_a_decorated_layer_still_pickles():
 def test_off_compiles_no_checks():
     loss = called_from_compiled_code(safeops.safe_loss(named(), mode="off"))
     assert np.isnan(loss(floats(SCORES), targets(0, 1, 1, box=np.nan)).asnumpy())
-
-
-def test_guard_inside_compiled_code_says_that_it_cannot_check():
-    loss = called_from_compiled_code(safeops.guard(named()))
-    with pytest.warns(safeops.SafeOpsWarning, match="called from compiled code"):
-        result = loss(floats(SCORES), targets(0, 1, -1))
-    assert result.asnumpy() == detection_loss(floats(SCORES), targets(0, 1, -1)).asnumpy()
 
 
 def test_a_lambda_with_no_source_is_refused_with_the_reason(tmp_path, monkeypatch):

@@ -80,13 +80,13 @@ def test_nms_and_masks_have_the_remedy_too(called_ascend, pinned):
     assert {event.op for event in safeops.events()} == {"nms", "nonzero", "masked_select"}
 
 
-def test_a_remedy_says_that_it_cannot_reach_compiled_code(called_ascend):
+def test_a_remedy_says_that_it_cannot_reach_a_subscript_in_compiled_code(called_ascend):
     @ms.jit
     def pick(values, rows):
-        return ops.gather(values, rows, 0)
+        return values[rows]
 
-    safeops.enable(fallback="gather")
-    with pytest.warns(safeops.SafeOpsWarning, match="gather.*compiled code.*set_device"):
+    safeops.enable(fallback="index")
+    with pytest.warns(safeops.SafeOpsWarning, match="index: .*subscript in compiled code.*ops.gather"):
         assert pick(table(), ints([1])).asnumpy().tolist() == [[3, 4, 5]]
 
 

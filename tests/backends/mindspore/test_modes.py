@@ -7,6 +7,7 @@ from mindspore import nn
 
 import safeops
 from safeops._backends.mindspore import internals
+from tests.backends.mindspore import calls
 from tests.backends.mindspore.calls import CLASSIC, floats, ints, table
 from tests.contract.drivers.mindspore import Trainer, cross_entropy
 
@@ -156,15 +157,17 @@ def test_skip_raises_in_evaluation_even_after_training():
         trainer.loss(*BAD)
 
 
-def test_skip_raises_with_the_reason_in_graph_mode(graph_mode):
+def test_skip_on_a_loss_inside_a_graph_drops_the_step(graph_mode):
     network = nn.Dense(3, 3)
     loss = safeops.safe_loss(nn.CrossEntropyLoss(), labels="labels", num_classes=3, mode="skip")
     step = nn.TrainOneStepCell(nn.WithLossCell(network, loss), nn.SGD(network.trainable_params(), 0.1))
-    with pytest.raises(safeops.BadIndexError, match="a compiled step cannot be dropped"):
-        step(table(), ints([0, 1, 3]))
+    before = state(step)
+    step(table(), ints([0, 1, 3]))
+    np.testing.assert_equal(state(step), before)
+    assert "safe_loss: label 3" in safeops.events()[-1].message
 
 
-def test_skip_raises_with_the_reason_before_a_compiled_optimizer_runs():
+def test_skip_holds_back_a_compiled_optimizer_after_an_eager_fault():
     safeops.enable(mode="skip")
     trainer = Trainer()
     optimizer = trainer.optimizer
@@ -174,14 +177,30 @@ def test_skip_raises_with_the_reason_before_a_compiled_optimizer_runs():
         return optimizer(gradients)
 
     before = state(trainer.model)
-    with pytest.raises(safeops.BadIndexError, match="optimizer is called from compiled code"):
-        apply(trainer.gradients(*BAD))
+    apply(ms.mutable(trainer.gradients(*BAD)))
     np.testing.assert_equal(state(trainer.model), before)
+    apply(ms.mutable(trainer.gradients(*GOOD)))
+    assert not np.array_equal(state(trainer.model)["head.bias"], before["head.bias"])
+
+
+@pytest.mark.parametrize("name", ["ops.scatter_update", "ops.scatter_nd_add", "ops.scatter_max", "ops.index_add"])
+def test_in_skip_a_refused_write_to_a_parameter_changes_nothing(name, monkeypatch):
+    target = ms.Parameter(table(), name="target", requires_grad=False)
+    monkeypatch.setattr(calls, "weight", lambda _: target)
+
+    def total(values):
+        CLASSIC[name][2](table() + 100, 3)
+        return values.sum()
+
+    with safeops.guard(mode="skip"):
+        nn.SGD([ms.Parameter(table(), name="weight")], 0.1)((ms.grad(total)(table()),))
+    assert safeops.step_was_dropped()
+    np.testing.assert_array_equal(target.asnumpy(), table().asnumpy())
 
 
 def test_skip_raises_with_the_reason_on_several_ranks(monkeypatch):
     monkeypatch.setattr(internals, "has_peers", lambda: True)
-    with pytest.raises(safeops.BadIndexError, match="ranks cannot vote"), safeops.guard(mode="skip"):
+    with pytest.raises(safeops.BadIndexError, match="only if one graph holds"), safeops.guard(mode="skip"):
         Trainer().step(*BAD)
 
 

@@ -118,25 +118,31 @@ def test_a_private_hook_that_has_moved_skips_its_patch_and_no_other(tmp_path):
     assert "cannot guard mindspore's compiled code" in process.stderr
 
 
-def test_a_graph_from_the_compilation_cache_computes_the_same_and_says_what_goes_unchecked(tmp_path):
+def test_the_compilation_cache_never_holds_checks_and_never_takes_them_away(tmp_path):
     source = """
-        import mindspore as ms, safeops
-        ms.set_context(enable_compile_cache=True, compile_cache_path="cache")
-
-        @safeops.safe_loss
-        def loss(values):
-            return values.sum()
-
-        @ms.jit
-        def step(values):
-            return loss(values * 2)
-
-        print(step(ms.Tensor([1.0, 2.0])).asnumpy())
+        import safeops.auto
+        import mindspore as ms, numpy as np
+        from mindspore import nn
+        ms.set_context(mode=ms.GRAPH_MODE, enable_compile_cache=True, compile_cache_path="cache")
+        layer = nn.Dense(2, 2)
+        loss = nn.WithLossCell(layer, nn.SoftmaxCrossEntropyWithLogits(sparse=True))
+        step = nn.TrainOneStepCell(loss, nn.SGD(layer.trainable_params(), 0.1)).set_train()
+        try:
+            print(step(ms.Tensor(np.ones((1, 2), np.float32)), ms.Tensor([2], ms.int32)).asnumpy())
+        except safeops.BadIndexError:
+            print("refused")
+        assert ms.get_context("enable_compile_cache")
     """
-    for _ in ("fills the cache", "loads from it"):
-        process = run_script(tmp_path, source)
-        assert output_of(process).endswith("6.0\n")
-        assert "with the compilation cache on" in process.stderr
+
+    def cached():
+        return {path: path.read_bytes() for path in tmp_path.glob("cache/**/*.mindir")}
+
+    assert output_of(run_script(tmp_path, source, SAFEOPS_DISABLE="compiled")).endswith("0.]\n")
+    before, process = cached(), run_script(tmp_path, source)
+    assert output_of(process).endswith("refused\n")
+    assert "compilation cache is not used" in process.stderr
+    assert before
+    assert cached() == before
 
 
 def test_the_schedule_example():

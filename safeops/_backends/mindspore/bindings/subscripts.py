@@ -21,7 +21,7 @@ from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.state import state
 
 _PLAIN = frozenset({int, slice, type(None), type(...), bool})
-_WRAPS_IN_GRAPHS = not ms.__version__.startswith("2.0.")
+_WRAPS_IN_GRAPHS = internals.RELEASE > (2, 0)
 
 
 def _width(item: Any) -> int:

@@ -42,6 +42,7 @@ class Build:
         self.decorators_policy: Policy | None = None  # of the first decorator inside the graph
         self.record = GraphRecord()
         self.is_edited = False
+        self.may_hide_ops = False  # its source has a call that could not be followed
         self.differentiates = False
         self.gated_optimizers = 0
         self.doubts: list[tuple[str, str]] = []  # what goes unchecked and why, to say if the graph compiles

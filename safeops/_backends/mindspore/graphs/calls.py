@@ -12,7 +12,7 @@ from mindspore import ops
 from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.adapter import BACKEND, GraphTraits, device_types, in_graph
 from safeops._backends.mindspore.bindings import indexing, subscripts
-from safeops._backends.mindspore.graphs import building, holding, resolving
+from safeops._backends.mindspore.graphs import building, holding
 from safeops._backends.mindspore.graphs.asking import GraphArguments
 from safeops._backends.mindspore.graphs.building import Caller
 from safeops._backends.mindspore.graphs.kernels import Code
@@ -106,54 +106,67 @@ class _Keyworded:
             return code.function("args", target)
         return code.function("args", f"{callee}({listed})")
 
-    def on_host(self, guard: Guard) -> Any:
-        """The op as other ops, each of which has a kernel for the CPU and is pinned there."""
-        return building.active().copy(guard.host, self.caller, is_checked=True, on_host=True)
+
+def on_host(guard: Guard, caller: Caller) -> Any:
+    """The op as other ops, each of which has a kernel for the CPU and is pinned there."""
+    return building.active().copy(guard.host, caller, is_checked=True, on_host=True)
+
+
+def _listed(code: Code, spelled: Sequence[str]) -> Any:
+    return code.function("args", f"({', '.join(spelled)},)")
 
 
 @dataclass
 class PrimitiveCall(_Keyworded):
-    """The first argument is what is called, which may or may not turn out to be a guarded primitive."""
+    """From what is called, which may not turn out to be a guarded primitive, and its arguments, to those to use.
+
+    The call itself is made by a function that the compiler reads earlier, and so can give the layer's precision.
+    """
 
     def __call__(self, arguments: GraphArguments) -> Any:
         code, primitive = Code(), arguments.values[0]
         guard = eager.guard_of_primitive(type(primitive)) if isinstance(primitive, ops.Primitive) else None
         if guard is None:
-            return self.calling(code, "args[0]", arguments.spelled({})[1:])
-        spelled = _checked(code, guard, self.caller, arguments, self.split(arguments.values))
-        target = "args[1]" if guard.writes else None
-        if not (self.caller.context.on_host or is_remedied(guard, self.caller)):
-            return self.calling(code, "args[0]", spelled[1:], target)
-        if guard.host is not None:
-            return self.calling(code, code.use(self.on_host(guard)), spelled, target)
-        return self.calling(code, code.use(host.pinned(primitive)), spelled[1:], target)
+            return _same
+        callee, *rest = _checked(code, guard, self.caller, arguments, self.split(arguments.values))
+        if self.caller.context.on_host or is_remedied(guard, self.caller):
+            if guard.host is None:
+                callee = code.use(host.pinned(primitive))
+            elif _compiles(guard.host):
+                callee = f"{code.use(ops.partial)}({code.use(on_host(guard, self.caller))}, args[0])"
+        if guard.writes and code.lines:
+            return _listed(code, [f"{code.use(ops.partial)}({code.use(_write)}, {holding.is_clean(code, *rest)}, {callee})", *rest])
+        return _listed(code, [callee, *rest])
+
+
+def _same(args: Any) -> Any:
+    return args
+
+
+def _write(is_clean: Any, primitive: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_clean:
+        return primitive(target, *args, **kwargs)
+    return target
 
 
 @dataclass
-class FunctionCall(_Keyworded):
-    """A function that has a binding of its own, or the class of a sparse tensor."""
+class Screening(_Keyworded):
+    """From the arguments of a function that has a binding of its own to those that it is to see."""
 
-    function: Any
     guard: Guard
-    applies: Callable[..., bool] | None
+    applies: Callable[..., bool] | None = None
+    owner: tuple[Any, ...] = ()  # its `self`, if it has one
 
     def __call__(self, arguments: GraphArguments) -> Any:
-        code, callee, (args, kwargs) = Code(), self.function, self.split(arguments.values)
-        args = (None, *args) if inspect.isclass(callee) else args
-        spelled, applies, moves = arguments.spelled({}), self.applies is None or self.applies(*args, **kwargs), False
-        if applies:
-            spelled = _checked(code, self.guard, self.caller, arguments, (args, kwargs))
-            moves = is_remedied(self.guard, self.caller)
-        if moves and self.guard.host is not None:
-            callee = self.on_host(self.guard)
-        elif resolving.reaches_fragile_op(callee):
-            callee = building.active().copy(callee, self.caller, is_checked=applies, on_host=moves)
-        return self.calling(code, code.use(callee), spelled)
+        code, (args, kwargs) = Code(), self.split(arguments.values)
+        if self.applies is not None and not self.applies(*self.owner, *args, **kwargs):
+            return _same
+        return _listed(code, _checked(code, self.guard, self.caller, arguments, ((*self.owner, *args), kwargs)))
 
 
 @dataclass
 class MethodCall(_Keyworded):
-    """The first argument is the method's owner, which may or may not turn out to be a tensor."""
+    """The whole call. Its first argument is the method's owner, which may not turn out to be a tensor."""
 
     name: str
 
@@ -165,7 +178,7 @@ class MethodCall(_Keyworded):
                 spelled = _checked(code, guard, self.caller, arguments, (args, kwargs))
                 target = "args[0]" if guard.writes else None
                 if is_remedied(guard, self.caller) and guard.host is not None:
-                    return self.calling(code, code.use(self.on_host(guard)), spelled, target)
+                    return self.calling(code, code.use(on_host(guard, self.caller)), spelled, target)
                 return self.calling(code, f"args[0].{self.name}", spelled[1:], target)
             if (function := internals.compiled_method(self.name)) is not None and _takes(function, args, kwargs):
                 return self.calling(code, code.use(building.active().copy(function, self.caller)), spelled)
@@ -208,16 +221,3 @@ class SubscriptUse:
 
 def _second(args: Any) -> Any:
     return args[1]
-
-
-@dataclass
-class Entry(_Keyworded):
-    """From the parameters of a function that has a binding to the values that its body is to see."""
-
-    guard: Guard
-    owner: tuple[Any, ...]  # its `self`, if it has one
-
-    def __call__(self, arguments: GraphArguments) -> Any:
-        code, (args, kwargs) = Code(), self.split(arguments.values)
-        spelled = _checked(code, self.guard, self.caller, arguments, ((*self.owner, *args), kwargs))
-        return code.function("args", f"({', '.join(spelled)},)")

@@ -13,6 +13,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
+from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.adapter import numpy_type
 from safeops._backends.mindspore.intercept import sources
 
@@ -114,4 +115,4 @@ class Code:
         return sources.define("checked", parameters, body, {name: known[name] for name in known if name in used})
 
 
-_SELECT_BROADCASTS = "broadcast" in (ops.select.__doc__ or "").lower() and hasattr(ms, "mint")
+_SELECT_BROADCASTS = internals.RELEASE >= (2, 10)

@@ -80,6 +80,10 @@ def reaches_fragile_op(function: Any) -> bool:
     return _reaches(inspect.unwrap(function))
 
 
+def may_be_fragile(callee: Any) -> bool:
+    return bool(eager.guard_of_primitive(type(callee)) or eager.guard_of_function(callee) or reaches_fragile_op(callee))
+
+
 class Names:
     """Those of one function."""
 

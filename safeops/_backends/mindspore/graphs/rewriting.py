@@ -1,7 +1,7 @@
 """Edit a function's syntax tree on its way to the compiler.
 
     x[i]                      ->  x[ask(1, x, i)]
-    self.gather(x, i, 0)      ->  ask(2, self.gather, x, i, 0)
+    self.gather(x, i, 0)      ->  call(ask(2, self.gather, x, i, 0))
     ops.gather(x, i, 0)       ->  a copy of ops.gather, which is edited in its turn
     depend(loss, ema())       ->  depend(loss, ema() if ask(3) else True), next to an optimizer's call
 
@@ -22,7 +22,8 @@ from safeops._backends.mindspore.adapter import BACKEND
 from safeops._backends.mindspore.graphs import asking, building, calls, holding, resolving
 from safeops._backends.mindspore.graphs.building import Caller
 from safeops._backends.mindspore.graphs.resolving import UNKNOWN, Instance, Item, Names
-from safeops._backends.mindspore.intercept import eager
+from safeops._backends.mindspore.intercept import eager, sources
+from safeops._core.checks.guards import Guard
 from safeops._core.runtime.location import Line
 
 _Node = TypeVar("_Node", bound=ast.AST)
@@ -39,13 +40,23 @@ def edited(parser: Any, function: Any, tree: ast.Module) -> ast.Module:
     if is_cell:
         build.cells.setdefault(id(owner), owner)
     is_users = not resolving.is_mindspores(own) and not own.__module__.startswith("safeops.")
-    # The compiler reads a custom gradient when it is too late to give the graph more parameters.
-    if not (is_users or is_cell or build.is_copy(function)) or own.__name__ == "bprop":
+    if own.__name__ == "bprop":  # the compiler reads it when it is too late to give the graph more parameters
+        build.may_hide_ops |= is_users
+        return tree
+    if not (is_users or (_has_a_part(function, owner) if is_cell else build.is_copy(function))):
         return tree
     editor = _Editor(parser, function, tree, is_users=is_users)
     result = editor.whole(tree)
     parser.global_namespace.dicts += (editor.added,)  # this parser's view alone: the user's module gains no name
     return result
+
+
+def _has_a_part(method: Any, cell: Any) -> bool:
+    """Whether one of MindSpore's own layers needs editing. Most do not, and this is far quicker than finding that out."""
+    if _steps(cell) or isinstance(cell, (nn.TrainOneStepCell, nn.DistributedGradReducer)) or method.__func__ in eager.functions:
+        return True
+    held = [*vars(cell).values(), *vars(cell).get("_primitives", {}).values()]
+    return any(map(resolving.may_be_fragile, [method.__func__, *held]))
 
 
 def _with(node: _Node, **fields: Any) -> _Node:
@@ -116,7 +127,7 @@ class _Editor:
         inside = building.Context(self._context.policy, callers=[caller._replace(line=None)], is_checked=True)
         inside.on_host, self._context = calls.is_remedied(guard, caller), inside
         targets = ast.Tuple([ast.Name(name, ast.Store()) for name in names], ast.Store())
-        checked = _ask(calls.Entry(caller, keywords, guard, owner), *map(_name, names))
+        checked = _ask(calls.Screening(caller, keywords, guard, None, owner), *map(_name, names))
         return [_located(ast.Assign([targets], checked), definition)]
 
     def _gated(self, definition: ast.FunctionDef, body: list[ast.stmt]) -> list[ast.stmt]:
@@ -170,10 +181,8 @@ class _Editor:
             return node
         use = calls.SubscriptUse(self._caller(old), writes=not reads)
         if reads and _has_call(node.value):  # it is named twice, and must run once
-            parameters = ast.arguments([], [ast.arg("_safeops_x"), ast.arg("_safeops_i")], None, [], [], None, [])
-            tensor, index = _name("_safeops_x"), _name("_safeops_i")
-            lookup = ast.Subscript(tensor, _ask(use, tensor, index), ast.Load())
-            return _located(ast.Call(ast.Lambda(parameters, lookup), [node.value, node.slice], []), old)
+            lookup = self._helper("number, x, i", "x[ask(number, x, i)]", ask=asking.ask)
+            return _located(_with(_ask(use, node.value, node.slice), func=lookup), old)
         if not reads and _has_call(old.value):
             self._build.doubts.append((f"the write at {use.caller.line}", "its target is the result of a call"))
             return node
@@ -192,21 +201,61 @@ class _Editor:
         if self._context.policy is None or not self._checks:
             return node
         binding = eager.guard_of_function(callee)
+        build.may_hide_ops |= self._is_users and self._may_hide_op(old, callee)
         if binding is None and resolving.reaches_fragile_op(callee):
-            made = build.copy(callee, caller)
-            name = f"_safeops_copy_{id(made)}"
-            self.added[name] = made
-            return _located(_with(node, func=_name(name)), old)
+            return _located(_with(node, func=self._named(build.copy(callee, caller))), old)
         if any(word.arg is None for word in node.keywords):
             return node
         keywords, args = [str(word.arg) for word in node.keywords], [*node.args, *(word.value for word in node.keywords)]
         if binding is not None:
-            return _located(_ask(calls.FunctionCall(caller, keywords, callee, *binding), *args), old)
+            screened = _ask(calls.Screening(caller, keywords, *binding, (None,) * inspect.isclass(callee)), *args)
+            return _located(self._call_with(screened, node, self._bound_function(callee, binding[0], caller)), old)
         if self._may_be_fragile_primitive(old.func):
-            return _located(_ask(calls.PrimitiveCall(caller, keywords), node.func, *args), old)
+            return _located(self._call_with(_ask(calls.PrimitiveCall(caller, keywords), node.func, *args), node, None), old)
         if callee is UNKNOWN and isinstance(node.func, ast.Attribute) and calls.is_fragile_method(node.func.attr):
             return _located(_ask(calls.MethodCall(caller, keywords, node.func.attr), node.func.value, *args), old)
         return node
+
+    def _named(self, function: Any) -> ast.Name:
+        name = f"_safeops_function_{id(function)}"
+        self.added[name] = self._build.made[name] = function
+        return _name(name)
+
+    def _helper(self, parameters: str, result: str, **closure: Any) -> ast.Name:
+        """A lambda would do, but in 2.10 a function that has one inside a `for` returns None."""
+        return self._named(sources.define("call", parameters, [f"return {result}"], closure))
+
+    def _call_with(self, values: ast.expr, like: ast.Call, callee: Any) -> ast.Call:
+        """A call whose arguments come in a tuple, those for keywords last. With no `callee`, that is its first item."""
+        first, count = int(callee is None), len(like.keywords)
+        args = [f"values[{first + position}]" for position in range(len(like.args))]
+        if any(isinstance(argument, ast.Starred) for argument in like.args):
+            args = [f"*values[{first}:{-count or ''}]"]
+        listed = ", ".join([*args, *(f"{word.arg}=values[{k - count}]" for k, word in enumerate(like.keywords))])
+        if callee is not None:
+            return ast.Call(self._helper("values", f"callee({listed})", callee=callee), [values], [])
+        precision = internals.precision_of(self._owner) if self._parser.fn.__name__ == "construct" else {}
+        helper = self._helper("values", f"values[0]({listed})")
+        internals.set_precision(self.added[helper.id], precision)
+        return ast.Call(helper, [values], [])
+
+    def _bound_function(self, callee: Any, guard: Guard, caller: Caller) -> Any:
+        """What to call for a function that has a binding. The ops inside it get their remedies, but no more checks."""
+        moves = calls.is_remedied(guard, caller)
+        if moves and guard.host is not None:
+            return calls.on_host(guard, caller)
+        if resolving.reaches_fragile_op(callee):
+            return self._build.copy(callee, caller, is_checked=True, on_host=moves)
+        return callee
+
+    def _may_hide_op(self, node: ast.Call, callee: Any) -> bool:
+        """Whether a fragile op could be called here, or be handed on, with no check."""
+        given = [*node.args, *(word.value for word in node.keywords)]
+        if any(resolving.may_be_fragile(self._names.resolve(each)) for each in given if not isinstance(each, ast.Call)):
+            return True
+        if callee is UNKNOWN:
+            return not any(hasattr(kind, getattr(node.func, "attr", "")) for kind in (Tensor, list, dict, str))
+        return any(word.arg is None for word in node.keywords)
 
     def _may_be_fragile_primitive(self, node: ast.expr) -> bool:
         if self._is_users and getattr(node, "id", None) in self._names.parameters:
