@@ -83,8 +83,8 @@ def is_replaced_by_compiler(function: Any) -> bool:
 
 
 def precision_of(cell: Any) -> dict[str, bool]:
-    """The flags by which `to_float` casts the inputs of each primitive that `construct` calls. 2.0 casts only its own."""
-    flags = cell.get_flags() if isinstance(cell, ms.nn.Cell) and RELEASE > (2, 0) else {}
+    """The flags by which `to_float` casts the inputs of each primitive that `construct` calls."""
+    flags = cell.get_flags() if isinstance(cell, ms.nn.Cell) else {}
     return {name: True for name in ("fp16", "fp32", "bf16") if flags.get(name)}
 
 

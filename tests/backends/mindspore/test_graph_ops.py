@@ -259,12 +259,12 @@ def test_a_graph_that_does_not_compile_with_checks_runs_without_and_says_so_once
 
 def test_mindspores_own_error_shows_the_users_text(notices):
     def construct(self, x, i):
-        return ops.gather(x, i, 0) + x[i, i, i]
+        return ops.gather(x, i, 0) + x[i[:2]]
 
     safeops.enable()
-    with pytest.raises((IndexError, ValueError), match=r"return ops\.gather\(x, i, 0\) \+ x\[i, i, i\]") as caught:
+    with pytest.raises(ValueError, match=r"return ops\.gather\(x, i, 0\) \+ x\[i\[:2\]\]") as caught:
         cell_of(construct)(table(), ints(GOOD))
-    assert "_safeops" not in str(caught.value)
+    assert "safeops" not in str(caught.value).replace(__file__, "").replace(ms.__path__[0], "")
     assert notices() == []
 
 

@@ -26,8 +26,23 @@ def one_step_cell(model, optimizer):
 
 
 def loss_scale(model, optimizer):
-    network = nn.WithLossCell(model, nn.CrossEntropyLoss())
-    return nn.TrainOneStepWithLossScaleCell(network, optimizer, floats(8)).set_train()
+    """As MindYOLO's step does. `TrainOneStepWithLossScaleCell` has no kernels for the CPU."""
+    network, scaler = nn.WithLossCell(model, nn.CrossEntropyLoss()), ms.amp.StaticLossScaler(8)
+
+    def scaled(ids, labels):
+        return scaler.scale(network(ids, labels))
+
+    both = ms.value_and_grad(scaled, None, optimizer.parameters)
+
+    @ms.jit
+    def step(ids, labels):
+        loss, gradients = both(ids, labels)
+        gradients = scaler.unscale(gradients)
+        if ops.isfinite(gradients[0]).all():
+            loss = ops.depend(loss, optimizer(gradients))
+        return loss
+
+    return step
 
 
 def recomputed(model, optimizer):
@@ -191,7 +206,7 @@ def test_model_train(mode, sink):
     """On a CPU, MindSpore turns the data sink off again."""
     safeops.enable(mode=mode)
     model = Trainer().model
-    optimizer = nn.Momentum(model.trainable_params(), 0.1, 0.9)
+    optimizer = nn.Momentum(model.trainable_params(), [0.1] * 4, 0.9)
     rows = [(ids.asnumpy(), labels.asnumpy()) for ids, labels in (GOOD, GOOD, BAD_ID, GOOD)]
     data = ms.dataset.NumpySlicesDataset(tuple(map(np.stack, zip(*rows))), shuffle=False)
     trainer = ms.Model(model, nn.CrossEntropyLoss(), optimizer)
@@ -208,7 +223,7 @@ def test_in_a_run_of_several_steps_none_after_the_bad_one_is_taken(mode):
     """This is the nearest thing to a data sink that a CPU has."""
     safeops.enable(mode=mode)
     layer = nn.Embedding(10, 3)
-    optimizer = nn.SGD(layer.trainable_params(), 0.1)
+    optimizer = nn.SGD(layer.trainable_params(), [0.1] * 4)
     step = one_step_cell(layer, optimizer)
 
     @ms.jit

@@ -58,9 +58,9 @@ class Lowering:
         writes = self._code.let(f"detached(({', '.join(self._writes)}))") if bounds else None
         for source, given in self._given.items():
             name = self.replaced.get(source, given)
-            if source in self.replaced and source.dtype not in FLOATS:
-                is_cast = self._working(source.dtype) != source.dtype
-                name = f"detached(cast({name}, {self._code.use(source.dtype)}))" if is_cast else f"detached({name})"
+            # It is not detached again: under an eager gradient, 2.0 would give the backward pass zeros in its place.
+            if source in self.replaced and source.dtype not in (*FLOATS, self._working(source.dtype)):
+                name = f"cast({name}, {self._code.use(source.dtype)})"
             self.replaced[source] = f"after({name}, {writes})"
 
     def _working(self, dtype: Any) -> Any:
