@@ -79,7 +79,9 @@ def compiled_method(name: str) -> Any:
 
 
 def is_replaced_by_compiler(function: Any) -> bool:
-    return function in require("graph._parse.resources:convert_object_map", "_extends.parse.resources:convert_object_map")
+    return function in require(
+        "graph._parse.resources:convert_object_map", "_extends.parse.resources:convert_object_map"
+    )
 
 
 def precision_of(cell: Any) -> dict[str, bool]:
@@ -132,6 +134,14 @@ def eager_executor() -> Any:
     return require("graph.api:_pynative_executor", "common.api:_pynative_executor")
 
 
+def block_on_launches() -> None:
+    """Run each op before its call returns. An error then comes from that call, and no launch thread spins."""
+    if hasattr(ms, "runtime"):
+        ms.runtime.launch_blocking()
+    else:
+        ms.set_context(pynative_synchronize=True)
+
+
 def caches_graphs() -> bool:
     """Whether compiled graphs are kept on disk for the next process, which then does not parse them."""
     setting = ms.get_context("enable_compile_cache")
@@ -142,7 +152,11 @@ def caches_graphs() -> bool:
 def without_disk_cache() -> Iterator[None]:
     """The setting is kept in three places. `set_context` would warn that it is deprecated."""
     context, name = require("context:_context")(), require("_c_expression:ms_ctx_param").enable_compile_cache
-    in_python, in_native, in_variable = context.enable_compile_cache, context.get_param(name), os.getenv(_CACHE_VARIABLE)
+    in_python, in_native, in_variable = (
+        context.enable_compile_cache,
+        context.get_param(name),
+        os.getenv(_CACHE_VARIABLE),
+    )
     context.enable_compile_cache, os.environ[_CACHE_VARIABLE] = False, "0"
     context.set_param(name, type(in_native)(0))
     try:

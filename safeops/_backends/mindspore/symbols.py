@@ -6,7 +6,7 @@ A rule that derives values from one, such as a sum, gets another `Symbol`, whose
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any
 
 import mindspore as ms
 import numpy as np
@@ -48,6 +48,7 @@ class Symbol:
     def __init__(self, text: str, shape: tuple[Any, ...], dtype: Any, value: NDArray[Any] | None = None) -> None:
         self.text, self.shape, self.dtype = text, shape, dtype
         self.value = value  # if it is a constant
+        self.origin = self  # the argument that it is derived from
 
     def __repr__(self) -> str:
         return f"Symbol({self.text}, {self.dims}, {self.dtype})"
@@ -89,11 +90,14 @@ class Symbol:
                 rest.pop(0)
         return self._derived(f"{self.text}[{', '.join(map(_spelled, items))}]", (*shape, *rest), lambda x: x[key])
 
-    def _derived(self, text: str, shape: tuple[Any, ...], compute: Callable[[NDArray[Any]], Any]) -> Symbol:
-        return Symbol(text, shape, self.dtype, None if self.value is None else np.asarray(compute(self.value)))
+    def _derived(self, text: str, shape: tuple[Any, ...], compute: Any = None) -> Symbol:
+        known = compute is not None and self.value is not None
+        derived = Symbol(text, shape, self.dtype, np.asarray(compute(self.value)) if known else None)
+        derived.origin = self.origin
+        return derived
 
     def __sub__(self, other: Symbol) -> Symbol:
-        return Symbol(f"({self.text} - {other.text})", self.shape, self.dtype)
+        return self._derived(f"({self.text} - {other.text})", self.shape)
 
     def __mul__(self, factor: Any) -> Symbol:
         return self._derived(f"({self.text} * {factor})", self.shape, lambda x: x * factor)
@@ -112,7 +116,7 @@ class Symbol:
 
     def without_padding(self, lengths: Any) -> Symbol:
         ends = lengths.text if isinstance(lengths, Symbol) else f"constant({tuple(map(int, lengths))})"
-        return Symbol(f"without_padding({self.text}, {ends})", self.shape, self.dtype)
+        return self._derived(f"without_padding({self.text}, {ends})", self.shape)
 
 
 def _spelled(item: Any) -> str:

@@ -10,6 +10,7 @@ import mindspore as ms
 from mindspore import nn, ops
 
 from safeops._backends.mindspore import bindings
+from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.adapter import BACKEND
 from safeops._core import catalog
 from safeops._doctor.probe.kit import SUBSCRIPTS, AbsentError, Kit, Row, Variant, with_plain_calls
@@ -153,6 +154,7 @@ class MindSporeKit(Kit):
                 ms.set_context(device_id=number)
         except (KeyError, RuntimeError, ValueError) as error:
             raise AbsentError from error
+        internals.block_on_launches()
 
     def tensor(self, array: Any, dtype: str) -> Any:
         if dtype == "bfloat16":

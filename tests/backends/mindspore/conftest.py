@@ -6,10 +6,7 @@ from safeops._core.runtime import checkpoints
 
 # MindSpore's launch threads spin, which is very slow on a busy machine. They also keep a kernel's error in two places,
 # and seem on rare occasions to raise it again in a later call. Tests in a process of their own keep the threads.
-if hasattr(ms, "runtime"):
-    ms.runtime.launch_blocking()
-else:
-    ms.set_context(pynative_synchronize=True)
+internals.block_on_launches()
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +64,8 @@ def kernels():
             for node in graph.node
             if node.op_type not in free
             if on is None or wide & {node.name, *(given.name for given in node.input)}
-            if not pinned or (any(each.name == "primitive_target" for each in node.attribute) and "Gradients" not in node.scope)
+            if not pinned
+            or (any(each.name == "primitive_target" for each in node.attribute) and "Gradients" not in node.scope)
         ]
 
     return of

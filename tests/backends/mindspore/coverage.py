@@ -15,6 +15,7 @@ import numpy as np
 from mindspore import nn, ops
 
 import safeops
+from safeops._backends.mindspore import bindings, internals
 from safeops._backends.mindspore.adapter import BACKEND
 from safeops._backends.mindspore.intercept import sources
 from safeops._core.runtime.state import state
@@ -27,6 +28,8 @@ from tests.process import run_python
 MODES = ("eager", "graph")
 _SAFE = ("one_hot", "grid_sample")  # MindSpore gives a result for what torch would refuse
 _REMEDIED = ("nonzero", "masked_select")  # nothing to check, so the call must meet the guard that applies their remedy
+# A graph with one of these does not compile for the CPU. It gets the `cpu` remedy, or failing that a stand-in kernel.
+_WITHOUT_KERNEL = ("index_select", "take", "index_copy", "put", "normal", "repeat_interleave", "multilabel_margin_loss")
 _OTHER_NAMES = {"roi_pool": "roipool(ing)?", "fractional_max_pool": "fractionalmaxpool[23]d"}
 
 
@@ -61,6 +64,10 @@ def _csr(pointers, indices, values):
 
 def _grouped(left, right, ends):
     return ops.auto_generate.GroupedMatmul(3, 0)([left], [right[None]], None, None, None, None, None, ends)
+
+
+def _stand_in_kernel(*args, **kwargs):
+    return args[:3][1:]
 
 
 def _probes():
@@ -119,7 +126,9 @@ def _compiled(function, args):
     """The call as a program would spell it. Its tensors are the graph's inputs, and the rest are constants."""
     names = [f"arg{position}" for position in range(len(args))]
     constants = {f"constant{k}": arg for k, arg in enumerate(args) if not isinstance(arg, ms.Tensor)}
-    passed = ", ".join(name if isinstance(arg, ms.Tensor) else f"constant{k}" for k, (name, arg) in enumerate(zip(names, args)))
+    passed = ", ".join(
+        name if isinstance(arg, ms.Tensor) else f"constant{k}" for k, (name, arg) in enumerate(zip(names, args))
+    )
     made = sources.define("call", ", ".join(names), [f"return function({passed})"], {"function": function, **constants})
     made.__module__ = __name__
     return ms.jit(made)
@@ -134,20 +143,25 @@ def _is_noticed(op, mode, function, *args):
             safeops.safe_loss(lambda: call())() if op == "binary_cross_entropy_with_logits" else call()
         BACKEND.synchronize("cpu")
         ran = True
-    except Exception:  # ours is counted as an event; MindSpore's own means that the call was launched
-        pass
+    except Exception as error:  # ours is counted as an event; MindSpore's own means that the call was launched
+        print(op, error, file=sys.stderr)
     if op in _REMEDIED:
         return any(key[1].op == op for key in state.plans)
     return _said(op) > before or (ran and op in _SAFE and "safe")
 
 
 def _said(op):
-    return sum(event.count for event in safeops.events() if event.op == op)
+    return sum(event.count for event in safeops.events() if event.op == op and event.kind != "fallback")
 
 
 def _work(mode, start):
     warnings.simplefilter("ignore")
-    safeops.enable()
+    internals.block_on_launches()
+    safeops.enable(fallback=_WITHOUT_KERNEL if mode == "graph" else ())
+    if mode == "graph":
+        for guard in (*bindings.PRIMITIVES.values(), *bindings.values.METHODS.values()):
+            if guard.op in _WITHOUT_KERNEL and guard.host is None:
+                object.__setattr__(guard, "host", _stand_in_kernel)
     for op, probe in list(_probes().items())[start:]:
         print(f"\nprobed {op} {_is_noticed(op, mode, *probe)}", flush=True)
     os._exit(0)

@@ -84,7 +84,11 @@ def test_the_error_is_eager_codes_word_for_word():
 
     safeops.enable()
     model, good, points = Model(), ints(GOOD), ints([[0, 0], [1, 1]])
-    batches = [(ints([0, 3, 9]), good, points), (good, ints([-100, -1, 0]), points), (good, good, ints([[0, 0], [1, 4]]))]
+    batches = [
+        (ints([0, 3, 9]), good, points),
+        (good, ints([-100, -1, 0]), points),
+        (good, good, ints([[0, 0], [1, 4]])),
+    ]
     compiled = [refusal(model, *batch) for batch in batches]
     ms.set_context(mode=ms.PYNATIVE_MODE)
     for batch, error in zip(batches, compiled):
@@ -221,14 +225,19 @@ def test_on_ascend_int64_is_only_cast_and_no_value_slips_through_the_cast(called
 
 def test_the_cpu_remedy_pins_the_ops_of_a_graph(called_ascend, kernels):
     def construct(self, x, i):
-        return ops.gather_elements(x, 1, i.reshape(3, 1)).sum() + self.words(i).sum() + ops.gather_nd(x, i[None, :2]).sum()
+        return (
+            ops.gather_elements(x, 1, i.reshape(3, 1)).sum() + self.words(i).sum() + ops.gather_nd(x, i[None, :2]).sum()
+        )
 
     graph = WithGradient(cell_of(construct, words=nn.Embedding(3, 3)))
     expected = raw(graph(table(), ints(GOOD)))
     safeops.enable(fallback="gather_nd,embedding")
     assert raw(graph(table(), ints(GOOD))) == expected
     assert sorted(kernels(graph, pinned=True)) == ["Gather", "GatherNd"]
-    assert {(event.kind, event.op) for event in safeops.events()} == {("fallback", "gather_nd"), ("fallback", "embedding")}
+    assert {(event.kind, event.op) for event in safeops.events()} == {
+        ("fallback", "gather_nd"),
+        ("fallback", "embedding"),
+    }
     assert refusal(graph, table(), ints(BAD)).value == 70000
 
 

@@ -56,7 +56,9 @@ def generated(seed, statements, folder):
     draw, lines = random.Random(seed), []
     for statement in statements:
         kind = draw.choice(["narrow", "wide"])
-        lines += statement.format(i=f"{kind}[{draw.randrange(3)}]", j=f"{kind}[{draw.randrange(3)}]", p=f"{kind}[3]").split("\n")
+        lines += statement.format(
+            i=f"{kind}[{draw.randrange(3)}]", j=f"{kind}[{draw.randrange(3)}]", p=f"{kind}[3]"
+        ).split("\n")
         lines.append("x = ops.tanh(x)")
     path = folder / f"program_{folder.name}.py"
     path.write_text(MODULE.format(body="\n".join(" " * 8 + line for line in lines)))
@@ -114,7 +116,9 @@ def test_a_valid_program_is_unchanged(way, seed, tmp_path, graph_mode, in_empty_
         run, found = way(kind(floats(draw.normal(size=(4, 4))))), []
         for _ in range(3):
             indices = np.vstack([draw.integers(4, size=(3, 4)), draw.permutation(4)])
-            found += flat(run(floats(draw.normal(size=(4, 4))), ms.Tensor(indices, ms.int32), ms.Tensor(indices, ms.int64)))
+            found += flat(
+                run(floats(draw.normal(size=(4, 4))), ms.Tensor(indices, ms.int32), ms.Tensor(indices, ms.int64))
+            )
         return found
 
     expected = results()

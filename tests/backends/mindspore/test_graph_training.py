@@ -51,7 +51,9 @@ def recomputed(model, optimizer):
 
 
 def mixed_precision(model, optimizer):
-    return ms.amp.build_train_network(model, optimizer, nn.CrossEntropyLoss(), "O2", loss_scale_manager=None).set_train()
+    return ms.amp.build_train_network(
+        model, optimizer, nn.CrossEntropyLoss(), "O2", loss_scale_manager=None
+    ).set_train()
 
 
 class WithAverage(nn.Cell):

@@ -13,6 +13,7 @@ from safeops._core.checks.bindings import bind
 from safeops._core.checks.guards import Guard, Launch
 
 # The `mint` primitives have no CPU kernels, so the `cpu` remedy is built from the older ones, which do.
+# A graph compiles these, and the compiler takes no lambda.
 
 
 def _select(input: Any, dim: int, index: Any) -> Any:
@@ -21,6 +22,10 @@ def _select(input: Any, dim: int, index: Any) -> Any:
 
 def _take(_: Any, input: Any, index: Any) -> Any:
     return ops.gather(input.reshape(-1), index, 0)
+
+
+def _gather_nd(_: Any, input: Any, indices: Any) -> Any:
+    return ops.gather_nd(input, indices)
 
 
 def _scatter(input: Any, dim: int, index: Any, src: Any = None, reduce: str = "none", value: Any = None) -> Any:
@@ -57,11 +62,17 @@ def _put(input: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
 
 
 def _in_place(function: Launch) -> Launch:
-    return lambda input, *args, **kwargs: input.copy_(function(input, *args, **kwargs))
+    def write(input: Any, *args: Any, **kwargs: Any) -> Any:
+        return input.copy_(function(input, *args, **kwargs))
+
+    return write
 
 
 def _mint(op: str, host: Launch, **options: Any) -> Guard:
-    return bind(op, f"self {_BY_DIM}", negative=True, host=lambda _, *args, **kwargs: host(*args, **kwargs), **options)
+    def on_host(_: Any, *args: Any, **kwargs: Any) -> Any:
+        return host(*args, **kwargs)
+
+    return bind(op, f"self {_BY_DIM}", negative=True, host=on_host, **options)
 
 
 def _method(op: str, host: Launch, **options: Any) -> Guard:
@@ -88,7 +99,7 @@ PRIMITIVES = {
     ),
     "GatherD": bind("gather", "self x:source dim index", negative=True, ranges=devices.GATHER_ELEMENTS),
     "GatherNd": bind("gather_nd", _BY_COORDINATES),
-    "GatherNdExt": bind("gather_nd", _BY_COORDINATES, host=lambda _, input, indices: ops.gather_nd(input, indices)),
+    "GatherNdExt": bind("gather_nd", _BY_COORDINATES, host=_gather_nd),
     "Scatter ScatterValue": bind("scatter", f"self {_BY_DIM}", negative=True, ranges=devices.SCATTER),
     "TensorScatterElements": _by_axis("scatter", negative=True, ranges=devices.SCATTER_ELEMENTS),
     "ScatterAddWithAxis": _by_axis("scatter_add", negative=True),

@@ -33,7 +33,7 @@ def lower(code: Code, op: str, caller: Caller, arguments: GraphArguments, bounds
     """Add the checks to `code`, and return the expressions for the arguments to go on with."""
     build = building.active()
     lowering = Lowering(code, build.record, build.place(op, caller), has_int64=device_types() != ("npu",))
-    lowering.add(bounds, arguments.paths.__getitem__)
+    lowering.add(bounds, arguments.paths)
     return arguments.spelled(lowering.replaced)
 
 
@@ -135,7 +135,9 @@ class PrimitiveCall(_Keyworded):
             elif _compiles(guard.host):
                 callee = f"{code.use(ops.partial)}({code.use(on_host(guard, self.caller))}, args[0])"
         if guard.writes and code.lines:
-            return _listed(code, [f"{code.use(ops.partial)}({code.use(_write)}, {holding.is_clean(code, *rest)}, {callee})", *rest])
+            return _listed(
+                code, [f"{code.use(ops.partial)}({code.use(_write)}, {holding.is_clean(code, *rest)}, {callee})", *rest]
+            )
         return _listed(code, [callee, *rest])
 
 
@@ -215,7 +217,9 @@ class SubscriptUse:
     def may_write(self, arguments: GraphArguments) -> Any:
         """For a write to a parameter, which a replaced index would spoil for good."""
         code = Code()
-        subscript = _checked(code, subscripts.IN_GRAPHS["__setitem__"], self.caller, arguments, (arguments.values, {}))[1]
+        subscript = _checked(code, subscripts.IN_GRAPHS["__setitem__"], self.caller, arguments, (arguments.values, {}))[
+            1
+        ]
         return code.function("args", holding.is_clean(code, subscript) if code.lines else "True")
 
 

@@ -92,7 +92,7 @@ class Gate:
         totals = Symbol("totals", (len(dense),), ms.float32)
         stacked = code.let(f"{code.use(ops.Stack())}(({sums}))")
         lowering = Lowering(code, build.record, build.place("step", self.caller._replace(line=None)), has_int64=False)
-        lowering.add([rules.gradient(totals, "gradients")], lambda _: stacked)
+        lowering.add([rules.gradient(totals, "gradients")], {totals: stacked})
         code.lines.append(lowering.replaced[totals])
         check = build.record.checks.pop()
         assert isinstance(check, Copy)

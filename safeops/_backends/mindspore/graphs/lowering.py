@@ -8,8 +8,9 @@ whose shape varies, are reduced to a tally instead.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, Callable, NamedTuple
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import mindspore as ms
 import numpy as np
@@ -42,11 +43,12 @@ class Lowering:
         self.replaced: dict[Symbol, str] = {}
         """By argument, the expression to pass in its place."""
 
-    def add(self, bounds: Sequence[Bound], spell: Callable[[Symbol], str]) -> None:
-        """`spell` gives the expression by which the generated function reaches an argument."""
-        bounds = [bound for bound in bounds if isinstance(bound.values, Symbol) and not _always_holds(bound)]
-        for source in dict.fromkeys(bound.source for bound in bounds):
-            self._open(source, spell(source))
+    def add(self, bounds: Sequence[Bound], paths: Mapping[Symbol, str]) -> None:
+        """`paths` has the expression by which the generated function reaches each argument."""
+        bounds = [bound._replace(source=bound.source.origin) for bound in bounds if not _always_holds(bound)]
+        named = set(re.findall(r"\w+", " ".join(bound.values.text for bound in bounds)))
+        for argument in (each for each in paths if each.text in named):
+            self._open(argument, paths[argument])
         if self._are_columns(bounds):
             self._test_together(bounds, bounds[0].source)
         elif self._are_alike(bounds):
@@ -56,8 +58,8 @@ class Lowering:
                 self._test_alone(bound)
         # Left as statements, the writes would turn each constant that the function returns into a variable.
         writes = self._code.let(f"detached(({', '.join(self._writes)}))") if bounds else None
-        for source, given in self._given.items():
-            name = self.replaced.get(source, given)
+        for source in dict.fromkeys(bound.source for bound in bounds):
+            name = self.replaced.get(source, self._given[source])
             # It is not detached again: under an eager gradient, 2.0 would give the backward pass zeros in its place.
             if source in self.replaced and source.dtype not in (*FLOATS, self._working(source.dtype)):
                 name = f"cast({name}, {self._code.use(source.dtype)})"
@@ -183,7 +185,9 @@ class Lowering:
         code, varies = self._code, -1 in tested.dims
 
         def flat(name: str, dtype: Any) -> str:  # argmax refuses a tensor that turns out to be empty
-            return f"concat((reshape({name}, (-1,)), {code.number([0], dtype)}))" if varies else f"reshape({name}, (-1,))"
+            return (
+                f"concat((reshape({name}, (-1,)), {code.number([0], dtype)}))" if varies else f"reshape({name}, (-1,))"
+            )
 
         flags = code.let(flat(f"cast({bad}, float32)", ms.float32))
         offset = code.let(f"cast(first_largest({flags})[0], int32)")

@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _names = (f"safeops_record_{number}" for number in itertools.count())
-_UNEXPLAINED = Rule("assertion", "checks", 1, 2, text="a check in this graph failed, but the graph did not keep its values")
+_UNEXPLAINED = Rule(
+    "assertion", "checks", 1, 2, text="a check in this graph failed, but the graph did not keep its values"
+)
 _LOST = FailedCheck(Point(catalog.COMPILED, _UNEXPLAINED), Violation(_UNEXPLAINED, (), 0, 0, 1))
 
 
@@ -78,7 +80,9 @@ class Summary(NamedTuple):
             return []
         low, high = (rest.pop(0) if isinstance(end, Extent) else end for end in (self.rule.low, self.rule.high))
         rule, value = self.rule._replace(low=low, high=high), _joined(self.parameters[1:]).item()
-        return [FailedCheck(self.place.with_rule(rule), Violation(rule, tuple(rest or self.dims), offset, value, count))]
+        return [
+            FailedCheck(self.place.with_rule(rule), Violation(rule, tuple(rest or self.dims), offset, value, count))
+        ]
 
 
 class Named(NamedTuple):

@@ -53,7 +53,11 @@ def edited(parser: Any, function: Any, tree: ast.Module) -> ast.Module:
 
 def _has_a_part(method: Any, cell: Any) -> bool:
     """Whether one of MindSpore's own layers needs editing. Most do not, and this is far quicker than finding that out."""
-    if _steps(cell) or isinstance(cell, (nn.TrainOneStepCell, nn.DistributedGradReducer)) or method.__func__ in eager.functions:
+    if (
+        _steps(cell)
+        or isinstance(cell, (nn.TrainOneStepCell, nn.DistributedGradReducer))
+        or method.__func__ in eager.functions
+    ):
         return True
     held = [*vars(cell).values(), *vars(cell).get("_primitives", {}).values()]
     return any(map(resolving.may_be_fragile, [method.__func__, *held]))
@@ -115,7 +119,11 @@ class _Editor:
     def _entry(self, definition: ast.FunctionDef) -> list[ast.stmt]:
         """What comes before the function's own statements."""
         owner = () if self._owner is None else (self._owner,)
-        if isinstance(self._owner, nn.DistributedGradReducer) and definition.name == "construct" and internals.has_peers():
+        if (
+            isinstance(self._owner, nn.DistributedGradReducer)
+            and definition.name == "construct"
+            and internals.has_peers()
+        ):
             return [_located(ast.Expr(_ask(holding.vote)), definition)]
         guard, _ = eager.functions.get(getattr(self._function, "__func__", None), (None, None))
         if guard is None:
@@ -141,7 +149,9 @@ class _Editor:
         ending = [] if isinstance(body[-1], ast.Return) else [_located(ast.Return(None), definition)]
         gradients = [_name(each.arg) for each in definition.args.args[1:2]]
         held = ast.Return(_ask(gate.held))
-        return [_located(ast.If(_ask(gate.is_open, *gradients), list(map(returning, [*body, *ending])), [held]), definition)]
+        return [
+            _located(ast.If(_ask(gate.is_open, *gradients), list(map(returning, [*body, *ending])), [held]), definition)
+        ]
 
     def _visit(self, node: Any) -> Any:
         if isinstance(node, (ast.Assign, ast.AugAssign)) and (target := self._written_parameter(node)) is not None:
@@ -193,6 +203,8 @@ class _Editor:
         if (callee is ops.depend or isinstance(callee, ops.Depend)) and len(old.args) == 2:
             return self._depend(old, node)
         build.differentiates |= str(getattr(callee, "__module__", "")).startswith(_GRADIENTS)
+        if self._context.on_host and inspect.isfunction(callee) and not resolving.is_mindspores(callee):
+            return _located(_with(node, func=self._named(build.copy(callee, caller))), old)  # a part of a remedy
         is_users = inspect.isroutine(callee) and not resolving.is_mindspores(callee)
         if is_users or isinstance(callee, Item) or BACKEND.named_layers(callee) is not None:
             for called in callee.container if isinstance(callee, Item) else [callee]:
@@ -206,12 +218,17 @@ class _Editor:
             return _located(_with(node, func=self._named(build.copy(callee, caller))), old)
         if any(word.arg is None for word in node.keywords):
             return node
-        keywords, args = [str(word.arg) for word in node.keywords], [*node.args, *(word.value for word in node.keywords)]
+        keywords, args = (
+            [str(word.arg) for word in node.keywords],
+            [*node.args, *(word.value for word in node.keywords)],
+        )
         if binding is not None:
             screened = _ask(calls.Screening(caller, keywords, *binding, (None,) * inspect.isclass(callee)), *args)
             return _located(self._call_with(screened, node, self._bound_function(callee, binding[0], caller)), old)
         if self._may_be_fragile_primitive(old.func):
-            return _located(self._call_with(_ask(calls.PrimitiveCall(caller, keywords), node.func, *args), node, None), old)
+            return _located(
+                self._call_with(_ask(calls.PrimitiveCall(caller, keywords), node.func, *args), node, None), old
+            )
         if callee is UNKNOWN and isinstance(node.func, ast.Attribute) and calls.is_fragile_method(node.func.attr):
             return _located(_ask(calls.MethodCall(caller, keywords, node.func.attr), node.func.value, *args), old)
         return node

@@ -73,7 +73,9 @@ class CheckedRuns:
             for warns, count in sorted(self.record.counts.items(), reverse=True):
                 reason = "one run of this graph takes several steps" if mode.votes and self._held_several() else None
                 read = functools.partial(self._read, warns)
-                programs.after_run(BACKEND, count, read, scope=self._scope(), why_at_once=reason, is_queued=mode.at_reads)
+                programs.after_run(
+                    BACKEND, count, read, scope=self._scope(), why_at_once=reason, is_queued=mode.at_reads
+                )
 
     def _held_several(self) -> bool:
         with nesting.unguarded():

@@ -221,7 +221,12 @@ def _keep(phase: str, compilation: _Compilation, executor: Any) -> None:
     graph.checks = CheckedRuns(build) if build.record.counts else None
     policy = build.policy
     # With some ops left out on purpose, an index with no clamp proves nothing.
-    if policy and build.may_hide_ops and policy.guards_device(*device_types()) and policy.settings.disable.isdisjoint(catalog.OPS):
+    if (
+        policy
+        and build.may_hide_ops
+        and policy.guards_device(*device_types())
+        and policy.settings.disable.isdisjoint(catalog.OPS)
+    ):
         with attempt("mindspore", ["compiled code"]):
             build.doubts += unseen.in_graph(*internals.described_graph(executor, phase))
     for what, reason in build.doubts:

@@ -14,7 +14,9 @@ from safeops._core.runtime import checkpoints
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.state import state
 
-_READS = "asnumpy numpy item tolist get_bytes __array__ __bool__ __int__ __index__ __float__ __repr__ __str__ __format__"
+_READS = (
+    "asnumpy numpy item tolist get_bytes __array__ __bool__ __int__ __index__ __float__ __repr__ __str__ __format__"
+)
 
 
 def _reading(original: Launch) -> Launch:
