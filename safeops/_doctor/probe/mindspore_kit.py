@@ -9,8 +9,7 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import nn, ops
 
-from safeops._backends.mindspore import bindings
-from safeops._backends.mindspore import internals
+from safeops._backends.mindspore import bindings, internals
 from safeops._backends.mindspore.adapter import BACKEND
 from safeops._core import catalog
 from safeops._doctor.probe.kit import SUBSCRIPTS, AbsentError, Kit, Row, Variant, with_plain_calls

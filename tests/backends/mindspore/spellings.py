@@ -1,6 +1,6 @@
 """Each way to write a fragile op in a graph. All go into one graph, since a compilation is what a test costs.
 
-Each takes a 3 by 3 table and three indices. Its docstring is the op that it is reported as, and `# here` marks its line.
+Each takes a 3 by 3 table and three indices. Its docstring is the op in the error, and `# here` marks its line.
 """
 
 import inspect

@@ -44,7 +44,8 @@ class Program(nn.Cell):
     def __init__(self, values):
         super().__init__()
         self.gather, self.entropy = ops.Gather(), nn.CrossEntropyLoss()
-        self.weight, self.words = ms.Parameter(values * 2, name="weight"), nn.Embedding(4, 4, embedding_table=values * 3)
+        self.weight = ms.Parameter(values * 2, name="weight")
+        self.words = nn.Embedding(4, 4, embedding_table=values * 3)
 
     def construct(self, x, narrow, wide):
 {body}

@@ -137,7 +137,8 @@ METHODS = {
 }
 FUNCTIONS = {"mint:index_add": METHODS["index_add"]}  # it is written in C++ too
 COMPILED_METHODS = {
-    *"gather gather_elements gather_nd scatter masked_scatter masked_select nonzero multinomial bernoulli".split(),
+    *("gather", "gather_elements", "gather_nd", "scatter", "nonzero", "multinomial", "bernoulli"),
+    *_each("masked_", "scatter select").split(),
     *_each("index_", "select add fill put").split(),
     *_each("scatter_", f"add {_REDUCTIONS.lower()}").split(),
 }

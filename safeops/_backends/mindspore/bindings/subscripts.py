@@ -47,9 +47,9 @@ def _bounds(tensor: Any, subscript: Any, *_: Any, **__: Any) -> list[Bound]:
 
 
 def _read_bounds_in_graph(tensor: Any, subscript: Any) -> list[Bound]:
-    """The compiler builds a tuple's lookup on `GatherNd`, which takes no negative index, and a lone index's on `Gather`.
+    """A graph looks a tuple up with `GatherNd`, which takes no negative index, and a lone index with `Gather`.
 
-    Since 2.0 it has come to count a lone index, and a tuple of scalars, from the end itself.
+    Releases after 2.0 first count a lone index, or a tuple of scalars, from the end themselves.
     """
     found = _bounds(tensor, subscript)
     if isinstance(subscript, tuple):

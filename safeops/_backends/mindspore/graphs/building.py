@@ -79,7 +79,7 @@ class Build:
         return context
 
     def copy(self, function: Any, caller: Caller, *, is_checked: bool = False, on_host: bool = False) -> Any:
-        """One of MindSpore's functions, for one call alone. The compiler parses it anew, so its checks know that line."""
+        """A library function for one call alone. The compiler parses it anew, so its checks know that call's line."""
         own = inspect.unwrap(function)
         made = types.FunctionType(own.__code__, own.__globals__, own.__name__, own.__defaults__, own.__closure__)
         made.__kwdefaults__, made.__module__, made.__qualname__ = own.__kwdefaults__, own.__module__, own.__qualname__
@@ -99,7 +99,8 @@ class Build:
     def finish(self) -> None:
         """Name each check's lines and layer. What several lines call is not blamed on any one of them."""
         for place, caller in self._places:
-            lines, layer, visited = [], None, []
+            lines: list[Line] = []
+            layer, visited = None, []
             while caller.context not in visited:
                 visited.append(caller.context)
                 lines += filter(None, [caller.line])
@@ -107,7 +108,7 @@ class Build:
                 callers = caller.context.callers or self._callers_of_parent(caller.context.owner)
                 if len({each.context for each in callers}) != 1:
                     break
-                caller = callers[0] if len(callers) == 1 else callers[0]._replace(line=None)
+                caller = callers[0]
                 if len(callers) > 1:
                     layer = caller.context.owner if layer is None else layer
                     break

@@ -26,6 +26,7 @@ from safeops._core.evidence import events
 from safeops._core.runtime import location, programs
 from safeops._core.runtime.pipeline import Plan
 
+_DEEPEST_CALL = 20
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -66,8 +67,9 @@ def _compiles(function: Any) -> bool:
 
 
 def _line(caller: Caller) -> location.Line:
-    lines = []
-    while caller.context.callers and len(lines) < 20:
+    """For a notice, which cannot wait until the whole graph has been read."""
+    lines: list[location.Line | None] = []
+    while caller.context.callers and len(lines) < _DEEPEST_CALL:
         lines.append(caller.line)
         caller = caller.context.callers[0]
     return location.joined(*location.chosen(filter(None, [*lines, caller.line]))).user

@@ -82,9 +82,10 @@ class Gate:
         return code.function("args", is_clean(code))
 
     def _check_gradients(self, code: Code, arguments: GraphArguments) -> None:
-        build, (gradients, *_) = building.active(), (*arguments.values, ())
-        weights = getattr(self.optimizer, "parameters", ())
-        pairs = zip(weights, gradients if isinstance(gradients, (tuple, list)) else ())
+        build, gradients = building.active(), next(iter(arguments.values), ())
+        if not isinstance(gradients, (tuple, list)):
+            return
+        pairs = zip(getattr(self.optimizer, "parameters", ()), gradients)
         dense = {f"{w.name}.grad.sum()": g for w, g in pairs if isinstance(g, Symbol) and g.dtype in FLOATS}
         if not dense:
             return

@@ -1,8 +1,8 @@
 """One call's bounds as graph ops: test the values, keep them for the host, and replace what is bad.
 
-Launches are what a check costs. So the graph only copies the values and counts a failure, and the host examines the copy
-after a fault. Indices of one shape, and the columns of coordinates, share one test. Values that are too many to copy, or
-whose shape varies, are reduced to a tally instead.
+Launches are what a check costs. So the graph only copies the values and counts a failure, and the host examines the
+copy after a fault. Indices of one shape, and the columns of coordinates, share one test. Values that are too many to
+copy, or whose shape varies, are reduced to a tally instead.
 """
 
 from __future__ import annotations

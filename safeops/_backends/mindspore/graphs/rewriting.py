@@ -52,7 +52,7 @@ def edited(parser: Any, function: Any, tree: ast.Module) -> ast.Module:
 
 
 def _has_a_part(method: Any, cell: Any) -> bool:
-    """Whether one of MindSpore's own layers needs editing. Most do not, and this is far quicker than finding that out."""
+    """Whether one of MindSpore's own layers needs editing. Most do not, and this spares reading their source."""
     if (
         _steps(cell)
         or isinstance(cell, (nn.TrainOneStepCell, nn.DistributedGradReducer))

@@ -66,8 +66,13 @@ class CheckedRuns:
 
     def after(self, result: Any) -> None:
         mode = self.mode()
-        if not mode.at_reads:
-            _sleep_until_done(result)
+        try:
+            if not mode.at_reads:
+                _sleep_until_done(result)
+        finally:  # a replaced value may be what made a later kernel fail
+            self._hand_over(mode)
+
+    def _hand_over(self, mode: Mode) -> None:
         self._is_unread = True
         with in_graph(self.traits):
             for warns, count in sorted(self.record.counts.items(), reverse=True):

@@ -28,11 +28,12 @@ def in_graph(graph: Any, integers: Sequence[int]) -> Iterator[tuple[str, str]]:
     raw = {given.name for given in graph.parameters if _holds_integers(given.type, integers)}
     for node in graph.node:  # each comes after its inputs
         inputs, guard = [given.name for given in node.input], guards.get(node.op_type)
+        carries_indices = node.op_type in _PLUMBING or _holds_integers(node.output_type, integers)
         if guard is not None and not node.scope.startswith("Gradients"):
             if raw.intersection(inputs[place] for place in _places(guard) if place < len(inputs)):
                 layer = node.scope.rpartition("/")[2].rpartition("-")[2]
                 what = f"{guard.op} (the primitive {node.op_type}{f' in {layer}' if layer else ''})"
                 yield what, "the source does not show where it is called, as with one that is kept in a list"
-        elif node.op_type not in _CLAMPS and raw.intersection(inputs[:1] if node.op_type == "Depend" else inputs):
-            if node.op_type in _PLUMBING or _holds_integers(node.output_type, integers):
-                raw.add(node.name)
+        elif carries_indices and node.op_type not in _CLAMPS:
+            sources = inputs[:1] if node.op_type == "Depend" else inputs
+            raw.update([node.name] if raw.intersection(sources) else ())

@@ -132,7 +132,7 @@ def _editing(original: Launch) -> Launch:
 
 
 def _new_build(root: Any) -> Build | None:
-    """None for a graph that is to be MindSpore's own. With no policy, a decorator inside it may still ask for checks."""
+    """None for a graph that is to be MindSpore's own. With no policy, a decorator in it may ask for checks."""
     policy, scope = programs.policy_in_force(), state.current()
     if (scope.policy if scope is not None and scope.checks else scopes.policy_for({})).disables([catalog.COMPILED]):
         return None
@@ -147,7 +147,7 @@ def _new_build(root: Any) -> Build | None:
 def _compiled(compilation: _Compilation | None, compile: Callable[[], Any]) -> Any:
     global _compilation
     outer = _compilation, building.current
-    _compilation, building.current = compilation, compilation and compilation.build
+    _compilation, building.current = compilation, compilation.build if compilation else None
     try:
         with nesting.unguarded():  # the compiler runs ops of its own on constants
             return compile()
