@@ -270,6 +270,12 @@ if hasattr(ms, "mint"):  # the releases whose `jit` has capture modes
         assert output_of(process).endswith("[8.] [10.]\n")
         assert "captures by trace is not checked" in process.stderr
 
+    def test_the_ops_in_a_function_captured_from_bytecode_are_said_to_be_unchecked(notices):
+        safeops.enable()
+        ms.jit(named(), capture_mode="bytecode")
+        (notice,) = notices()
+        assert 'capture_mode="bytecode" runs without checks' in notice
+
     def test_a_function_captured_from_bytecode_is_checked():
         loss = ms.jit(checked(named()), capture_mode="bytecode")
         for _ in range(2):

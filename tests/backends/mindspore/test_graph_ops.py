@@ -6,6 +6,7 @@ import pytest
 from mindspore import nn, ops
 
 import safeops
+from safeops._backends.mindspore import internals
 from tests.backends.mindspore import spellings
 from tests.backends.mindspore.calls import floats, ints, table
 
@@ -156,6 +157,18 @@ def test_branches_loops_and_unusual_programs(notices):
     for row in range(3):
         assert refusal(graph, table(), ints([BAD if k == row else GOOD for k in range(3)]), ints(3)).value == 70000
     assert notices() == []
+
+
+@pytest.mark.skipif(internals.RELEASE == (2, 0), reason="2.0 does not compile it")
+def test_a_value_that_python_computes_is_let_through_with_a_notice(notices):
+    def construct(self, x, i):
+        return (x, x * 2, x * 3)[i[1]][i]
+
+    expected = raw(cell_of(construct)(table(), ints(GOOD)))
+    safeops.enable()
+    assert raw(cell_of(construct)(table(), ints(GOOD))) == expected
+    (notice,) = notices()
+    assert "the subscript at" in notice
 
 
 def test_a_dynamic_shape_gives_the_range_and_the_position_of_that_run():

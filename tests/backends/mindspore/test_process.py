@@ -60,8 +60,9 @@ def test_a_loss_decorated_before_the_import_is_checked_in_compiled_code(tmp_path
             print(error.value, error.where)
     """
     process = run_script(tmp_path, source)
-    assert output_of(process).endswith("2 train.py:16\n")
+    assert output_of(process).endswith("2 train.py:13\n")
     assert "[ERROR]" not in process.stderr
+    assert "[WARNING] ANALYZER" not in process.stderr
 
 
 def test_other_libraries_keep_their_patches_and_early_imports_are_guarded(tmp_path):

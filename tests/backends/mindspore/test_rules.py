@@ -72,29 +72,3 @@ def test_unpooling_takes_the_last_place_of_a_plane_and_no_more(dims):
     assert call(5**dims - 1).asnumpy().flat[-1] == 1
     with pytest.raises(safeops.BadIndexError, match="max_unpool"):
         call(5**dims)
-
-
-def test_one_log_line_says_that_compiled_code_is_unchecked(caplog):
-    def lines():
-        return [message for message in caplog.messages if "graph mode compiles are not checked" in message]
-
-    @ms.jit
-    def first(x):
-        return x + 1
-
-    @ms.jit
-    def second(x):
-        return x + 2
-
-    @ms.jit
-    def third(x):
-        return x + 3
-
-    safeops.enable()
-    safeops.safe_loss(lambda x: first(x))(table())
-    nn.SGD([weight(table())], 0.1)((table(),))  # MindSpore compiles this by itself
-    assert lines() == []
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", safeops.SafeOpsWarning)
-        third(second(table()))
-    assert len(lines()) == 1 and "safe_loss" in lines()[0]

@@ -13,6 +13,7 @@ from safeops._backends.mindspore.adapter import BACKEND
 from safeops._backends.mindspore.graphs import building
 from safeops._backends.mindspore.symbols import Extent, Symbol
 
+_TensorType = type(ms.dtype.tensor_type)
 _numbers = itertools.count()
 
 
@@ -28,7 +29,7 @@ class GraphArguments:
 
     def __init__(self, inferred: dict[str, Any]) -> None:
         self.paths: dict[Symbol, str] = {}
-        self.has_unknown_rank = False
+        self.has_unknown_rank, self._knows_constants = False, not _is_untyped(inferred["shape"], inferred["dtype"])
         self.values = self._described("args", inferred["shape"], inferred["dtype"], inferred["value"])
 
     def _described(self, path: str, shape: Any, dtype: Any, value: Any) -> Any:
@@ -36,13 +37,17 @@ class GraphArguments:
             values = value if isinstance(value, (tuple, list)) else [None] * len(dtype)
             parts = enumerate(zip(shape, dtype, values))
             return type(dtype)(self._described(f"{path}[{position}]", *part) for position, part in parts)
-        if not isinstance(dtype, type(ms.dtype.tensor_type)):
+        if _is_untyped(shape, dtype):
+            self.has_unknown_rank = True
+            return Unknown()
+        if not isinstance(dtype, _TensorType):
             return Unknown() if value is None and dtype is not None else value
         name = f"tensor{len(self.paths)}"
         self.has_unknown_rank |= -2 in shape
         sizes = tuple(size if size >= 0 else Extent(f"size({path}, {dim})") for dim, size in enumerate(shape))
         symbol = Symbol(name, sizes, dtype.element_type())
-        if isinstance(value, ms.Tensor) and not isinstance(value, ms.Parameter) and BACKEND.has_values(value):
+        is_constant = self._knows_constants and isinstance(value, ms.Tensor) and not isinstance(value, ms.Parameter)
+        if is_constant and BACKEND.has_values(value):
             symbol.value = BACKEND.to_numpy(value)
         self.paths[symbol] = path
         return symbol
@@ -64,6 +69,13 @@ class GraphArguments:
         return repr([self.values, [hash(symbol.value.tobytes()) for symbol in self.paths if symbol.value is not None]])
 
 
+def _is_untyped(shape: Any, dtype: Any) -> bool:
+    """Whether it is, or holds, the result of code that the graph leaves to Python."""
+    if isinstance(dtype, (tuple, list)):
+        return any(map(_is_untyped, shape, dtype))
+    return shape == [-2] and not isinstance(dtype, _TensorType)
+
+
 def _symbols(value: Any) -> Iterator[Symbol]:
     if isinstance(value, Symbol):
         yield value
@@ -83,24 +95,38 @@ def register(answer: Answer) -> int:
 
 
 class _Question(ops.PrimitiveWithInfer):  # type: ignore[misc]
-    """Like a `constexpr`, but it is told the shapes and types of what is not constant."""
+    """Like a `constexpr`, but it is told the shapes and types of what is not constant.
 
-    def __init__(self) -> None:
-        super().__init__("safeops_question")
+    The plain kind is not asked at all about an untyped value. The lenient kind is, but it cannot tell constants.
+    """
+
+    def __init__(self, answer: Callable[[int, dict[str, Any]], Any], *, is_lenient: bool) -> None:
+        super().__init__(f"safeops{answer.__name__}_{is_lenient}")
+        self.answer = answer
         self.set_const_prim(True)
-        self.add_prim_attr("forbid_reuse_result", True)
+        for name in ("forbid_reuse_result", *["constexpr_prim"] * is_lenient):
+            self.add_prim_attr(name, True)
 
     def __infer__(self, number: dict[str, Any], args: dict[str, Any]) -> dict[str, Any]:
-        build, arguments = building.active(), GraphArguments(args)
-        key = (number["value"], arguments.key())
-        if key not in build.made:  # the compiler may ask twice
-            build.made[key] = build.variables.copy().run(build.sites[number["value"]], arguments)
-        return {"dtype": None, "shape": None, "value": build.made[key]}
+        return {"dtype": None, "shape": None, "value": self.answer(number["value"], args)}
 
 
-_question = _Question()
+def _answer(number: int, args: dict[str, Any]) -> Any:
+    build, arguments = building.active(), GraphArguments(args)
+    key = (number, arguments.key())
+    if key not in build.made:  # the compiler may ask twice
+        build.made[key] = build.variables.copy().run(build.sites[number], arguments)
+    return build.made[key]
+
+
+def _kind(number: int, args: dict[str, Any]) -> Any:
+    return _lenient if _is_untyped(args["shape"], args["dtype"]) else _plain
+
+
+_plain, _lenient = _Question(_answer, is_lenient=False), _Question(_answer, is_lenient=True)
+_question = _Question(_kind, is_lenient=True)
 
 
 def ask(number: int, *args: Any) -> Any:
     """MindSpore compiles this."""
-    return _question(number, args)(args)
+    return _question(number, args)(number, args)(args)

@@ -209,7 +209,11 @@ class SubscriptUse:
     writes: bool
 
     def __call__(self, arguments: GraphArguments) -> Any:
-        if not isinstance(arguments.values[0], Symbol) or len(arguments.paths) < 2:
+        container = arguments.values[0]
+        if not isinstance(container, Symbol) or len(arguments.paths) < 2:
+            if arguments.has_unknown_rank and (isinstance(container, Symbol) or arguments.paths):
+                reason = "the compiler knows no shape for a value that Python computes"
+                building.active().doubts.append((f"the subscript at {self.caller.line}", reason))
             return _second
         code, guard = Code(), subscripts.IN_GRAPHS["__setitem__" if self.writes else "__getitem__"]
         is_remedied(guard, self.caller)

@@ -6,6 +6,8 @@ import inspect
 import types
 from typing import Any
 
+from mindspore import ops
+
 from safeops._backends.mindspore.adapter import device_types
 from safeops._backends.mindspore.graphs import asking, building, losses
 from safeops._backends.mindspore.graphs.building import Caller
@@ -55,6 +57,7 @@ def _read(graph: compiler.Graph, function: Any) -> Launch | None:
 def _twin(function: Launch, spec: LossSpec, number: int, *, name: str, binds: bool, is_method: bool) -> Launch:
     """`function` between its checks. `number` is that of their `LossCheck`."""
     values: dict[str, Any] = {"checked": losses.checked, "function": function}
+    values.update(after=ops.depend, detached=ops.stop_gradient)
     parameters = list(spec.signature.parameters.values())
     own = parameters[binds:]
     defaults = {f"default_{p.name}": p.default for p in parameters if p.default is not p.empty}
@@ -71,21 +74,23 @@ def _twin(function: Launch, spec: LossSpec, number: int, *, name: str, binds: bo
         return step(key, *_callback_arguments(spec, callback))
 
     body = [f"{_OURS}unused = {_OURS}{key}" for key in defaults]  # only a name that the body uses is in the closure
-    body += [check("input", p.name, p.name) for p in own]
+    checks = [check("input", p.name, p.name) for p in own]
+    named = spec.labels if isinstance(spec.labels, str) and spec.labels in spec.signature.parameters else None
     if spec.labels is not None:
         classes = spec.num_classes
         count = evaluated("classes", classes) if callable(classes) else int(classes) if classes else None
         if callable(spec.labels):
-            body.append(check("labels", "labels", evaluated("labels", spec.labels), count))
+            checks.append(check("labels", "labels", evaluated("labels", spec.labels), count))
         else:
-            named = spec.labels in spec.signature.parameters
-            expression = spec.labels if named else f"{parameters[-1].name}[{spec.labels!r}]"
-            body.append(f"{expression} = " * named + check("labels", spec.labels, expression, count))
-    passed = [_passed(p) for p in own]
+            checks.append(check("labels", spec.labels, named or f"{parameters[-1].name}[{spec.labels!r}]", count))
+    done = [f"{_OURS}check{position}" for position in range(len(checks) + 1)]
+    body += [f"{variable} = {expression}" for variable, expression in zip(done, checks)]
+    body += [f"{named} = {done[-2]}"] if named else []
+    # The result depends on each check. Left as statements, they make 2.10 warn that it has lost a side effect.
     body += [
-        f"{_OURS}result = {step('function', *passed)}",
-        check("result", "result", f"{_OURS}result"),
-        f"return {_OURS}result",
+        f"{_OURS}result = {step('function', *map(_passed, own))}",
+        f"{done[-1]} = {check('result', 'result', f'{_OURS}result')}",
+        f"return {_OURS}after({_OURS}result, ({''.join(step('detached', each) + ', ' for each in done)}))",
     ]
     header = _header(parameters)
     closure = {_OURS + key: value for key, value in values.items()}
