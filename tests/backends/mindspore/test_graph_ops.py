@@ -159,6 +159,26 @@ def test_branches_loops_and_unusual_programs(notices):
     assert notices() == []
 
 
+def test_subscripts_and_calls_of_what_is_no_tensor_are_unchanged(notices):
+    def get(container, key):
+        return container[key]
+
+    def call(function, value):
+        return function(value)
+
+    def construct(self, x, i):
+        slices = get(x, slice(1, None)), get(x, (slice(1, None), 1)), get(x, (Ellipsis, None)), get(x, [0, 1])
+        others = get({"a": x}, "a"), get(x, ms.mutable(1)), x * ms.Tensor(get(self.array, 1), ms.float32)
+        return slices, others, call(self.layer, x), call(ops.exp, x), call(ops.Exp(), x), get(x, i)
+
+    graph = cell_of(construct, array=np.arange(3.0), layer=nn.ReLU())
+    expected = raw(graph(table(), ints(GOOD)))
+    safeops.enable()
+    assert raw(graph(table(), ints(GOOD))) == expected
+    assert refusal(graph, table(), ints(BAD)).value == 70000
+    assert notices() == []
+
+
 @pytest.mark.skipif(internals.RELEASE == (2, 0), reason="2.0 does not compile it")
 def test_a_value_that_python_computes_is_let_through_with_a_notice(notices):
     def construct(self, x, i):

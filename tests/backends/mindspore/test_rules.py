@@ -1,15 +1,14 @@
 """The ops whose input is more than an index, and the word that compiled code runs unchecked."""
 
 import re
-import warnings
 
 import mindspore as ms
 import numpy as np
 import pytest
-from mindspore import nn, ops
+from mindspore import ops
 
 import safeops
-from tests.backends.mindspore.calls import floats, ints, table, weight
+from tests.backends.mindspore.calls import floats, ints, table
 
 
 def image(size):
