@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 import mindspore as ms
 import numpy as np
-from mindspore import nn
+from mindspore import nn, ops
 
 from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.remedies import host
@@ -118,7 +118,8 @@ class MindSporeBackend(Backend):
         return ms.Tensor(array)
 
     def replacement(self, array: NDArray[Any], like: Any) -> Any:
-        return ms.Tensor(array, like.dtype)
+        # As an op's result: 2.0 fails if a first gradient meets a constant where a later one meets an input.
+        return ops.Identity()(ms.Tensor(array, like.dtype))
 
     def is_integer(self, tensor: Any) -> bool:
         return tensor.dtype in INTEGERS

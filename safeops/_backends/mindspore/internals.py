@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import mindspore as ms
@@ -86,8 +86,8 @@ def is_replaced_by_compiler(function: Any) -> bool:
 
 def precision_of(cell: Any) -> dict[str, bool]:
     """The flags by which `to_float` casts the inputs of each primitive that `construct` calls."""
-    flags = cell.get_flags() if isinstance(cell, ms.nn.Cell) else {}
-    return {name: True for name in ("fp16", "fp32", "bf16") if flags.get(name)}
+    kind = cell.get_mixed_precision_type().name.lower() if isinstance(cell, ms.nn.Cell) else "notset"
+    return {} if kind == "notset" else {kind: True}
 
 
 def set_precision(function: Any, flags: dict[str, bool]) -> None:
@@ -150,22 +150,20 @@ def caches_graphs() -> bool:
 
 @contextmanager
 def without_disk_cache() -> Iterator[None]:
-    """The setting is kept in three places. `set_context` would warn that it is deprecated."""
-    context, name = require("context:_context")(), require("_c_expression:ms_ctx_param").enable_compile_cache
-    in_python, in_native, in_variable = (
-        context.enable_compile_cache,
-        context.get_param(name),
-        os.getenv(_CACHE_VARIABLE),
+    """The setting is in Python, in a variable and, after 2.0, in C++. `set_context` would warn that it is deprecated."""
+    context, name = (
+        require("context:_context")(),
+        getattr(find("_c_expression:ms_ctx_param"), "enable_compile_cache", None),
     )
-    context.enable_compile_cache, os.environ[_CACHE_VARIABLE] = False, "0"
-    context.set_param(name, type(in_native)(0))
-    try:
+    with ExitStack() as restoring:
+        restoring.callback(setattr, context, "enable_compile_cache", context.enable_compile_cache)
+        context.enable_compile_cache = False
+        if name is not None:
+            restoring.callback(context.set_param, name, context.get_param(name))
+            context.set_param(name, 0)
+        if _CACHE_VARIABLE in os.environ:
+            restoring.callback(os.environ.__setitem__, _CACHE_VARIABLE, os.environ.pop(_CACHE_VARIABLE))
         yield
-    finally:
-        context.enable_compile_cache = in_python
-        context.set_param(name, in_native)
-        del os.environ[_CACHE_VARIABLE]
-        os.environ.update({} if in_variable is None else {_CACHE_VARIABLE: in_variable})
 
 
 def bytecode_capture() -> Any:

@@ -159,13 +159,15 @@ def test_branches_loops_and_unusual_programs(notices):
     assert notices() == []
 
 
+def get(container, key):
+    return container[key]
+
+
+def call(function, value):
+    return function(value)
+
+
 def test_subscripts_and_calls_of_what_is_no_tensor_are_unchanged(notices):
-    def get(container, key):
-        return container[key]
-
-    def call(function, value):
-        return function(value)
-
     def construct(self, x, i):
         slices = get(x, slice(1, None)), get(x, (slice(1, None), 1)), get(x, (Ellipsis, None)), get(x, [0, 1])
         others = get({"a": x}, "a"), get(x, ms.mutable(1)), x * ms.Tensor(get(self.array, 1), ms.float32)
@@ -303,10 +305,15 @@ def test_mindspores_own_error_shows_the_users_text(notices):
     def construct(self, x, i):
         return ops.gather(x, i, 0) + x[i[:2]]
 
+    def quoted():
+        with pytest.raises(ValueError, match="broadcast") as caught:
+            cell_of(construct)(table(), ints(GOOD))
+        return [line for line in str(caught.value).splitlines() if "x[i" in line or "_safeops" in line]
+
+    expected = quoted()
     safeops.enable()
-    with pytest.raises(ValueError, match=r"return ops\.gather\(x, i, 0\) \+ x\[i\[:2\]\]") as caught:
-        cell_of(construct)(table(), ints(GOOD))
-    assert "safeops" not in str(caught.value).replace(__file__, "").replace(ms.__path__[0], "")
+    assert quoted() == expected
+    assert expected or internals.RELEASE == (2, 0)  # which quotes no source here
     assert notices() == []
 
 

@@ -5,6 +5,9 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
+from safeops._backends.mindspore import internals
 from tests.process import environment
 
 JOB = """
@@ -34,6 +37,7 @@ JOB = """
 """
 
 
+@pytest.mark.skipif(internals.RELEASE == (2, 0), reason="a CPU cluster of 2.0 does not start up in this way")
 def test_all_ranks_raise_or_all_drop_the_step(tmp_path):
     (tmp_path / "train.py").write_text(textwrap.dedent(JOB))
     with socket.socket() as probe:

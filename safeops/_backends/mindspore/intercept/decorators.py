@@ -6,8 +6,6 @@ import inspect
 import types
 from typing import Any
 
-from mindspore import ops
-
 from safeops._backends.mindspore.adapter import device_types
 from safeops._backends.mindspore.graphs import asking, building, losses
 from safeops._backends.mindspore.graphs.building import Caller
@@ -57,7 +55,6 @@ def _read(graph: compiler.Graph, function: Any) -> Launch | None:
 def _twin(function: Launch, spec: LossSpec, number: int, *, name: str, binds: bool, is_method: bool) -> Launch:
     """`function` between its checks. `number` is that of their `LossCheck`."""
     values: dict[str, Any] = {"checked": losses.checked, "function": function}
-    values.update(after=ops.depend, detached=ops.stop_gradient)
     parameters = list(spec.signature.parameters.values())
     own = parameters[binds:]
     defaults = {f"default_{p.name}": p.default for p in parameters if p.default is not p.empty}
@@ -74,24 +71,18 @@ def _twin(function: Launch, spec: LossSpec, number: int, *, name: str, binds: bo
         return step(key, *_callback_arguments(spec, callback))
 
     body = [f"{_OURS}unused = {_OURS}{key}" for key in defaults]  # only a name that the body uses is in the closure
-    checks = [check("input", p.name, p.name) for p in own]
-    named = spec.labels if isinstance(spec.labels, str) and spec.labels in spec.signature.parameters else None
+    # Each result is used, where it can be: a statement that turns out to check nothing makes 2.10 warn.
+    body += [f"{p.name} = {check('input', p.name, p.name)}" for p in own]
     if spec.labels is not None:
         classes = spec.num_classes
         count = evaluated("classes", classes) if callable(classes) else int(classes) if classes else None
         if callable(spec.labels):
-            checks.append(check("labels", "labels", evaluated("labels", spec.labels), count))
+            body.append(check("labels", "labels", evaluated("labels", spec.labels), count))
+        elif spec.labels in spec.signature.parameters:
+            body.append(f"{spec.labels} = {check('labels', spec.labels, spec.labels, count)}")
         else:
-            checks.append(check("labels", spec.labels, named or f"{parameters[-1].name}[{spec.labels!r}]", count))
-    done = [f"{_OURS}check{position}" for position in range(len(checks) + 1)]
-    body += [f"{variable} = {expression}" for variable, expression in zip(done, checks)]
-    body += [f"{named} = {done[-2]}"] if named else []
-    # The result depends on each check. Left as statements, they make 2.10 warn that it has lost a side effect.
-    body += [
-        f"{_OURS}result = {step('function', *map(_passed, own))}",
-        f"{done[-1]} = {check('result', 'result', f'{_OURS}result')}",
-        f"return {_OURS}after({_OURS}result, ({''.join(step('detached', each) + ', ' for each in done)}))",
-    ]
+            body.append(check("labels", spec.labels, f"{parameters[-1].name}[{spec.labels!r}]", count))
+    body.append(f"return {check('result', 'result', step('function', *map(_passed, own)))}")
     header = _header(parameters)
     closure = {_OURS + key: value for key, value in values.items()}
     return sources.define(name, f"self, {header}" if is_method and not binds else header, body, closure)
