@@ -150,7 +150,7 @@ def caches_graphs() -> bool:
 
 @contextmanager
 def without_disk_cache() -> Iterator[None]:
-    """The setting is in Python, in a variable and, after 2.0, in C++. `set_context` would warn that it is deprecated."""
+    """The setting is in Python, in a variable and, after 2.0, in C++. `set_context` would give a warning."""
     context, name = (
         require("context:_context")(),
         getattr(find("_c_expression:ms_ctx_param"), "enable_compile_cache", None),

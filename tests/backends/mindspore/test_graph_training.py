@@ -65,7 +65,7 @@ class WithAverage(nn.Cell):
         self.weights, self.map = optimizer.parameters, ops.HyperMap()
         self.sums, self.average = self.weights.clone("sum", "zeros"), self.weights.clone("average", "zeros")
         self.both = ms.value_and_grad(self.network, None, self.weights)
-        self.steps = ms.Parameter(ints(0), name="steps", requires_grad=False)
+        self.steps = ms.Parameter(ints(0), name="steps")
 
     def follow(self):
         return self.map(ops.assign_add, self.average, self.weights)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from safeops._backends.mindspore.adapter import BACKEND
-from safeops._backends.mindspore.graphs.record import GraphRecord, Place
+from safeops._backends.mindspore.graphs.record import CheckPlace, GraphRecord
 from safeops._core.checks.messages import Layer
 from safeops._core.checks.points import Point
 from safeops._core.checks.rules import Rule
@@ -35,7 +35,7 @@ class Caller(NamedTuple):
     line: Line | None
 
 
-class Build:
+class GraphBuild:
     def __init__(self, policy: Policy | None, *, in_loss: bool, is_optimizer_alone: bool) -> None:
         self.policy, self.in_loss = policy, in_loss
         self.is_optimizer_alone = is_optimizer_alone  # Python calls it, and has decided that it may step
@@ -51,7 +51,7 @@ class Build:
         self.made: dict[Any, Any] = {}  # MindSpore knows generated functions by id until it has finished
         self.variables = contextvars.copy_context()  # the compiler reads each branch on a thread of its own
         self._contexts: dict[int, tuple[Any, Context]] = {}
-        self._places: list[tuple[Place, Caller]] = []
+        self._places: list[tuple[CheckPlace, Caller]] = []
 
     @property
     def any_policy(self) -> Policy | None:
@@ -91,8 +91,8 @@ class Build:
     def is_copy(self, function: Any) -> bool:
         return inspect.isfunction(function) and bool(self.context(function).callers)
 
-    def place(self, op: str, caller: Caller) -> Place:
-        place = Place(Point(op, Rule("", "", 0, 0)))
+    def place(self, op: str, caller: Caller) -> CheckPlace:
+        place = CheckPlace(Point(op, Rule("", "", 0, 0)))
         self._places.append((place, caller))
         return place
 
@@ -135,10 +135,10 @@ class Build:
         return Layer(None, type(cell).__name__)
 
 
-current: Build | None = None
+current: GraphBuild | None = None
 """Not for one thread: the compiler reads each branch of a graph on a thread of its own."""
 
 
-def active() -> Build:
+def active() -> GraphBuild:
     assert current is not None
     return current

@@ -20,7 +20,7 @@ _leaves_disk_alone = False
 
 
 @contextmanager
-def kept_apart(build: building.Build | None) -> Iterator[None]:
+def kept_apart(build: building.GraphBuild | None) -> Iterator[None]:
     """Around one compilation, and its second try."""
     global _suffix
     outer, _suffix = _suffix, _key(build)
@@ -31,7 +31,7 @@ def kept_apart(build: building.Build | None) -> Iterator[None]:
         _suffix = outer
 
 
-def _key(build: building.Build | None) -> str:
+def _key(build: building.GraphBuild | None) -> str:
     if build is None:
         return ".safeops"  # a decorator inside it has no effect, so it is neither of the other kinds
     if build.policy is None:
@@ -40,7 +40,7 @@ def _key(build: building.Build | None) -> str:
     return f".safeops{zlib.crc32(repr(traits).encode())}"
 
 
-def _must_avoid_disk(build: building.Build | None) -> bool:
+def _must_avoid_disk(build: building.GraphBuild | None) -> bool:
     """A graph that is loaded is never parsed, so nothing would put checks in, or know of those that it has.
 
     Once true it stays so, because the files are numbered in the order in which the graphs are compiled.

@@ -18,7 +18,7 @@ from mindspore import ops
 
 from safeops._backends.mindspore.adapter import FLOATS, numpy_type
 from safeops._backends.mindspore.graphs.kernels import Code
-from safeops._backends.mindspore.graphs.record import Copy, GraphRecord, Place, Summary
+from safeops._backends.mindspore.graphs.record import CheckPlace, Copy, GraphRecord, Summary
 from safeops._backends.mindspore.symbols import Extent, Symbol
 from safeops._core.checks import violations
 from safeops._core.checks.rules import ELEMENT, KINDS, Bound, Rule
@@ -35,7 +35,7 @@ class _Tested(NamedTuple):
 
 
 class Lowering:
-    def __init__(self, code: Code, record: GraphRecord, place: Place, *, has_int64: bool) -> None:
+    def __init__(self, code: Code, record: GraphRecord, place: CheckPlace, *, has_int64: bool) -> None:
         self._code, self._record, self._place, self._has_int64 = code, record, place, has_int64
         self._given: dict[Symbol, str] = {}
         self._excess: dict[Symbol, str] = {}

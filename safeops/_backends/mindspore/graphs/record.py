@@ -34,7 +34,7 @@ _LOST = FailedCheck(Point(catalog.COMPILED, _UNEXPLAINED), Violation(_UNEXPLAINE
 
 
 @dataclass
-class Place:
+class CheckPlace:
     """The op and the line of a check. The line is filled in when the whole graph has been parsed."""
 
     point: Point
@@ -55,7 +55,7 @@ def _joined(planes: list[Any]) -> NDArray[Any]:
 class Copy(NamedTuple):
     """A check that keeps all its values."""
 
-    place: Place
+    place: CheckPlace
     rule: Rule
     parameters: list[Any]
     column: int | None = None  # if it shares them with others
@@ -69,7 +69,7 @@ class Copy(NamedTuple):
 class Summary(NamedTuple):
     """A check that keeps its first bad value, after the count, that value's offset, and each size that varies."""
 
-    place: Place
+    place: CheckPlace
     rule: Rule
     parameters: list[Any]
     dims: tuple[int, ...]

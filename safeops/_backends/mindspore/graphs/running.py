@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.adapter import BACKEND, GraphTraits, in_graph
-from safeops._backends.mindspore.graphs.building import Build
+from safeops._backends.mindspore.graphs.building import GraphBuild
 from safeops._backends.mindspore.snapshots import Snapshot, statistics_of
 from safeops._core.runtime import nesting, programs
 from safeops._core.runtime.modes import MODES, Mode
@@ -27,11 +27,11 @@ def _moved_by_forward_pass(cells: list[Any]) -> Iterator[Any]:
                 yield from statistics_of(cell)
         elif any(isinstance(inner, internals.optimizer_bases()) for inner in cell.cells()):
             parts = [cell, *filter(None, [getattr(cell, "loss_scaling_manager", None)])]
-            yield from (value for part in parts for value in statistics_of(part) if not value.shape)
+            yield from (value for part in parts for value in part.get_parameters(expand=False) if value.size == 1)
 
 
 class CheckedRuns:
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: GraphBuild) -> None:
         self.record, self._policy, self._optimizers = build.record, build.decorators_policy, build.gated_optimizers
         self.traits = GraphTraits(build.differentiates, holds_steps=build.gated_optimizers > 0)
         self._state = list(_moved_by_forward_pass(list(build.cells.values()))) if False in self.record.counts else []

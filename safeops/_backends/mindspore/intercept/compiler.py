@@ -17,7 +17,7 @@ from mindspore import nn
 from safeops._backends.mindspore import internals
 from safeops._backends.mindspore.adapter import BACKEND, device_types
 from safeops._backends.mindspore.graphs import building, caches, rewriting, unseen
-from safeops._backends.mindspore.graphs.building import Build
+from safeops._backends.mindspore.graphs.building import GraphBuild
 from safeops._backends.mindspore.graphs.running import CheckedRuns
 from safeops._backends.mindspore.intercept import eager
 from safeops._backends.mindspore.intercept.eager import patch
@@ -69,7 +69,7 @@ class _Run:
 @dataclass
 class _Compilation:
     root: Any
-    build: Build | None
+    build: GraphBuild | None
     graph: Graph = field(default_factory=Graph)
     twins: list[Launch] = field(default_factory=list)  # MindSpore knows them by id until it has finished
     parsed: bool = False
@@ -131,7 +131,7 @@ def _editing(original: Launch) -> Launch:
     return parse
 
 
-def _new_build(root: Any) -> Build | None:
+def _new_build(root: Any) -> GraphBuild | None:
     """None for a graph that is to be MindSpore's own. With no policy, a decorator in it may ask for checks."""
     policy, scope = programs.policy_in_force(), state.current()
     if (scope.policy if scope is not None and scope.checks else scopes.policy_for({})).disables([catalog.COMPILED]):
@@ -141,7 +141,7 @@ def _new_build(root: Any) -> Build | None:
             programs.say_unchecked(BACKEND.name, "compiled code", "MindSpore splits its graphs among the ranks")
         return None
     alone = nesting.thread.stepping or isinstance(getattr(root, "__self__", None), internals.optimizer_bases())
-    return Build(policy, in_loss=scope is not None and scope.in_loss, is_optimizer_alone=alone)
+    return GraphBuild(policy, in_loss=scope is not None and scope.in_loss, is_optimizer_alone=alone)
 
 
 def _compiled(compilation: _Compilation | None, compile: Callable[[], Any]) -> Any:
