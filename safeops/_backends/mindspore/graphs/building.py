@@ -19,7 +19,7 @@ from safeops._core.runtime.location import Line
 
 
 @dataclass(eq=False)
-class Context:
+class FunctionContext:
     """How the ops in one function, or in one Cell's methods, are treated."""
 
     policy: Policy | None
@@ -31,7 +31,7 @@ class Context:
 
 
 class Caller(NamedTuple):
-    context: Context
+    context: FunctionContext
     line: Line | None
 
 
@@ -50,23 +50,26 @@ class GraphBuild:
         self.sites: dict[int, Any] = {}
         self.made: dict[Any, Any] = {}  # MindSpore knows generated functions by id until it has finished
         self.variables = contextvars.copy_context()  # the compiler reads each branch on a thread of its own
-        self._contexts: dict[int, tuple[Any, Context]] = {}
+        self._contexts: dict[int, tuple[Any, FunctionContext]] = {}
         self._places: list[tuple[CheckPlace, Caller]] = []
 
     @property
     def any_policy(self) -> Policy | None:
         return self.decorators_policy or self.policy
 
-    def context(self, function: Any) -> Context:
+    def context(self, function: Any) -> FunctionContext:
         owner = function.__self__ if inspect.ismethod(function) else None
         subject = inspect.unwrap(function) if owner is None and inspect.isfunction(function) else owner
         subject = function if subject is None else subject
         if id(subject) not in self._contexts:
             is_cell = BACKEND.named_layers(subject) is not None
-            self._contexts[id(subject)] = subject, Context(self.policy, subject if is_cell else None, self.in_loss)
+            self._contexts[id(subject)] = (
+                subject,
+                FunctionContext(self.policy, subject if is_cell else None, self.in_loss),
+            )
         return self._contexts[id(subject)][1]
 
-    def note_call(self, caller: Caller, callee: Any) -> Context:
+    def note_call(self, caller: Caller, callee: Any) -> FunctionContext:
         """What `callee` is, and each layer inside it, runs under the caller's policy."""
         outer, context = caller.context, self.context(callee)
         layers = [cell for _, cell in BACKEND.named_layers(callee) or ()]

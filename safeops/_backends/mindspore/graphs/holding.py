@@ -49,7 +49,7 @@ def vote(arguments: GraphArguments) -> Any:
 
 
 @dataclass
-class Gate:
+class StepGate:
     """The condition around one optimizer's step, or around another update that goes with such a step."""
 
     caller: Caller

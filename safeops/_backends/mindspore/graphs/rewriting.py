@@ -132,14 +132,14 @@ class _Editor:
         keywords = [each.arg for each in given.kwonlyargs]
         names = [*(each.arg for each in (*given.posonlyargs, *given.args)[len(owner) :]), *keywords]
         caller = self._caller(definition)
-        inside = building.Context(self._context.policy, callers=[caller._replace(line=None)], is_checked=True)
+        inside = building.FunctionContext(self._context.policy, callers=[caller._replace(line=None)], is_checked=True)
         inside.on_host, self._context = calls.is_remedied(guard, caller), inside
         targets = ast.Tuple([ast.Name(name, ast.Store()) for name in names], ast.Store())
         checked = _ask(calls.Screening(caller, keywords, guard, None, owner), *map(_name, names))
         return [_located(ast.Assign([targets], checked), definition)]
 
     def _gated(self, definition: ast.FunctionDef, body: list[ast.stmt]) -> list[ast.stmt]:
-        gate = holding.Gate(self._caller(definition), self._owner)
+        gate = holding.StepGate(self._caller(definition), self._owner)
 
         def returning(node: Any) -> Any:
             if isinstance(node, ast.Return):
@@ -164,7 +164,7 @@ class _Editor:
         if isinstance(node, ast.Call):
             return self._call(node, new)
         if isinstance(node, ast.Expr) and self._is_update(node.value):
-            gate = holding.Gate(self._caller(node))
+            gate = holding.StepGate(self._caller(node))
             return _located(ast.If(_ask(gate.is_open), [new], []), node)
         return new
 
@@ -283,7 +283,7 @@ class _Editor:
     def _depend(self, old: ast.Call, node: ast.Call) -> ast.expr:
         if not self._is_update(old.args[1]):
             return node
-        gate = holding.Gate(self._caller(old))
+        gate = holding.StepGate(self._caller(old))
         update = ast.IfExp(_ask(gate.is_open), _ask(gate.passed, node.args[1]), ast.Constant(True))
         return _located(_with(node, args=[node.args[0], update]), old)
 
