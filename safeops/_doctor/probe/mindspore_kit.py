@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 from collections.abc import Sequence
 from typing import Any, Callable
@@ -24,6 +25,9 @@ def _layer_without_table(rows: int, width: int, dtype: Any) -> Any:
     layer = nn.Embedding(rows, width, dtype=dtype)
     del layer.embedding_table  # a plain tensor in the parameter's place is reached by the gradient
     return layer
+
+
+atexit.register(_layer_without_table.cache_clear)  # a layer that outlives MindSpore's modules prints an error
 
 
 def _embedding(table: Any, ids: Any) -> Any:

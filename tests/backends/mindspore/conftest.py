@@ -1,3 +1,5 @@
+import gc
+
 import mindspore as ms
 import pytest
 
@@ -7,6 +9,15 @@ from safeops._core.runtime import checkpoints
 # MindSpore's launch threads spin, which is very slow on a busy machine. They also keep a kernel's error in two places,
 # and seem on rare occasions to raise it again in a later call. Tests in a process of their own keep the threads.
 internals.block_on_launches()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_layer_left_at_exit():
+    """2.10 keeps compiled functions in a cache, with their layers. One that is freed at exit prints an error."""
+    yield
+    for cache in filter(None, [internals.find("graph.api:_get_func_args_info_cached")]):
+        cache.cache_clear()
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,8 @@
 """Training steps that are compiled whole: a bad batch moves nothing, in every mode."""
 
+import gc
+import weakref
+
 import mindspore as ms
 import numpy as np
 import pytest
@@ -237,6 +240,17 @@ def test_in_a_run_of_several_steps_none_after_the_bad_one_is_taken(mode):
     with pytest.raises(safeops.BadIndexError, match="several steps" if mode == "skip" else "id 10"):
         run(ops.stack((IDS, IDS, BAD_ID[0], IDS)), ints(0), ints(4))
     assert optimizer.global_step.asnumpy().item() == 2
+
+
+def test_a_model_is_freed_with_its_step():
+    safeops.enable()
+    model = Trainer().model
+    step = WithAverage(model, nn.SGD(model.trainable_params(), 0.1))
+    step(*GOOD)
+    reference = weakref.ref(model)
+    del model, step
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_step_with_nothing_to_check_is_stocks_graph(kernels):

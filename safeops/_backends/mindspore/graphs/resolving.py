@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import inspect
 import os
 import types
@@ -21,6 +20,7 @@ UNKNOWN: Any = object()
 _HOME = os.path.join(os.path.dirname(ms.__file__), "")
 _MOST_ALIASES = 6
 _NUMBER = ast.Constant(0)
+_reaching: dict[types.CodeType, bool] = {}  # not by function, whose closure may hold a model
 
 
 class Instance(NamedTuple):
@@ -56,7 +56,6 @@ def _named(function: Any) -> Iterator[Any]:
     yield from filter(None, map(internals.compiled_method, names & indexing.COMPILED_METHODS))
 
 
-@functools.cache
 def _reaches(function: Any) -> bool:
     queue, known = [function], {function}
     for caller in queue:
@@ -77,7 +76,10 @@ def reaches_fragile_op(function: Any) -> bool:
     """Whether one of MindSpore's functions may end in a guarded primitive. A needless yes costs only time."""
     if not inspect.isfunction(function) or not is_mindspores(function) or internals.is_replaced_by_compiler(function):
         return False
-    return _reaches(inspect.unwrap(function))
+    own = inspect.unwrap(function)
+    if own.__code__ not in _reaching:
+        _reaching[own.__code__] = _reaches(own)
+    return _reaching[own.__code__]
 
 
 def may_be_fragile(callee: Any) -> bool:
