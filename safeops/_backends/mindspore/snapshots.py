@@ -24,7 +24,7 @@ class Snapshot:
         groups: dict[Any, list[Any]] = {}
         for tensor in tensors:
             groups.setdefault((tensor.dtype, len(tensor.shape), tensor.shape[1:]), []).append(tensor)
-        self._groups = [(group, ops.Concat() if dims else ops.Stack()) for (_, dims, _), group in groups.items()]
+        self._groups = [(group, ops.concat if dims else ops.stack) for (_, dims, _), group in groups.items()]
         self._copies: list[Any] = []
         self.renew()
 
