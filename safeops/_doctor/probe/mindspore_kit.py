@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 from collections.abc import Sequence
 from typing import Any, Callable
@@ -9,7 +10,7 @@ from typing import Any, Callable
 import mindspore as ms
 from mindspore import nn, ops
 
-from safeops._backends.mindspore import bindings
+from safeops._backends.mindspore import bindings, internals
 from safeops._backends.mindspore.adapter import BACKEND
 from safeops._core import catalog
 from safeops._doctor.probe.kit import SUBSCRIPTS, AbsentError, Kit, Row, Variant, with_plain_calls
@@ -24,6 +25,9 @@ def _layer_without_table(rows: int, width: int, dtype: Any) -> Any:
     layer = nn.Embedding(rows, width, dtype=dtype)
     del layer.embedding_table  # a plain tensor in the parameter's place is reached by the gradient
     return layer
+
+
+atexit.register(_layer_without_table.cache_clear)  # a layer that outlives MindSpore's modules prints an error
 
 
 def _embedding(table: Any, ids: Any) -> Any:
@@ -153,6 +157,7 @@ class MindSporeKit(Kit):
                 ms.set_context(device_id=number)
         except (KeyError, RuntimeError, ValueError) as error:
             raise AbsentError from error
+        internals.block_on_launches()
 
     def tensor(self, array: Any, dtype: str) -> Any:
         if dtype == "bfloat16":
