@@ -271,6 +271,7 @@ GROUPS: dict[str, Group] = {
     **_GPU_STEPS,
     **_TORCH_STEPS,
     "mindspore": functools.partial(step, "mindspore.classifier:step", 1.05, 50),
+    "mindspore-graph": functools.partial(static, "mindspore.yolo:graph_step"),
     "paddle": functools.partial(step, "paddle.classifier:step", 1.05, 30),
     "paddle-static": functools.partial(static, "paddle.ppyoloe:step"),
     "modes": modes,

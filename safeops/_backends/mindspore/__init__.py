@@ -11,10 +11,10 @@ from safeops._core.policy.policy import Policy
 
 def install() -> None:
     from safeops._backends.mindspore import bindings
-    from safeops._backends.mindspore.intercept import compiler, decorators
+    from safeops._backends.mindspore.intercept import compiler, declared, decorators
     from safeops._backends.mindspore.training import optimizer, schedule, tables
 
-    for part in (bindings, compiler, decorators, tables, schedule, optimizer):
+    for part in (bindings, compiler, decorators, declared, tables, schedule, optimizer):
         part.install()
 
 

@@ -11,13 +11,13 @@ from safeops._core.runtime.installation import attempt
 
 
 def install() -> None:
-    from safeops._backends.paddle.static import calls, ir, legacy, predictor
+    from safeops._backends.paddle.static import calls, declared, ir, legacy, predictor
 
     modules = {calls: "to_static", legacy: "to_static", predictor: "predictor"}
     if ir.IS_SUPPORTED:
         from safeops._backends.paddle.static import executor, to_static, tracing
 
         modules.update({tracing: "to_static", to_static: "to_static", executor: "Executor"})
-    for module, name in modules.items():
+    for module, name in {**modules, declared: "to_static"}.items():
         with attempt("paddle", [name]):
             module.install()
