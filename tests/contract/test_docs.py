@@ -28,6 +28,7 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.mark.current
+@pytest.mark.portable  # Python words every error, on either path
 def test_a_sample_runs_or_ends_in_the_error_that_its_last_line_shows(tmp_path, code):
     process = run_script(tmp_path, code)
     shown = re.search(r"^# (\w+Error: .*)\n\Z", code, re.MULTILINE)
