@@ -32,12 +32,17 @@ demo: .venvs/torch/demo-ready
 	@$(TORCH)/python -m safeops build || true
 	@$(TORCH)/python -m safeops demo
 
-# make starts the suites in this order. The long ones come first, so that the cores finish together.
-test: test-torch test-mindspore test-native-own test-paddle
-test: MARKS = -m "not slow and not thorough"
+# The long suites come first, so that the cores finish together. make would pass over one whose environment is not ready,
+# and come back to it last, so a second make starts them once every environment is there.
+CURRENT := $(KERNEL) $(patsubst %,.venvs/%/ready,flash-attn mindspore paddle)
 
-test-all: test-torch-guards test-native-own test-torch-rest test-native-again test-mindspore
-test-all: test-mindspore-old test-torch-py313 test-paddle test-paddle-old test-torch-2.1 test-torch-1.11
+test: $(CURRENT)
+	@$(MAKE) --no-print-directory MARKS='-m "not slow and not thorough"' \
+		$(addprefix test-,torch-guards mindspore torch-rest native-own paddle)
+
+test-all: $(CURRENT) $(OTHERS:%=.venvs/%/ready)
+	@$(MAKE) --no-print-directory $(addprefix test-,torch-guards native-own torch-rest native-again mindspore \
+		mindspore-old torch-py313 paddle paddle-old torch-2.1 torch-1.11)
 
 ci: test-all lint
 
