@@ -65,6 +65,7 @@ lint: .venvs/torch/ready
 
 bench: .venvs/torch/bench-ready .venvs/mindspore/ready .venvs/paddle/ready $(KERNEL)
 	$(TORCH)/python -m benchmarks $(ON_DEVICE)
+	$(TORCH)/python -m benchmarks.declared $(ON_DEVICE)
 
 # The other torch environments have none of the libraries that the whole suite trains with.
 TORCH_ALONE := tests/core tests/contract $(patsubst %,tests/backends/torch/test_%.py,\

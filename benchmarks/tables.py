@@ -242,7 +242,10 @@ _TABLES: dict[str, tuple[str, Callable[[Row], Cells]]] = {
     "scan memory": ("A scan's peak memory", _scan_memory),
     "votes": ("A clean vote of `skip`, in messages", _vote),
     "trace": ("Tracing NaN", _plain_step),
-    "compiling": ("The first compiled step, with an empty cache, once in each variant", compiling),
+    "compiling": (
+        "The first compiled step, with an empty cache: torch's once, the others' the median of five",
+        compiling,
+    ),
     "compiled": ("Compiled steps", _plain_step),
     "unguarded": ("Ops that are not guarded", _unguarded),
     "off": ("Switched off", _plain_step),
@@ -265,7 +268,7 @@ def _sections(table: str, rows: Sequence[Row]) -> Iterator[tuple[str, str]]:
             yield f"Guarded ops in {_NAMES[framework]}", markdown(map(_op, own))
     elif table == "costs":
         note = (
-            "Syncs and launches are stock's, then what the mode adds. Backward and the checkpoint are charged to the "
+            "Syncs and launches are stock's, then what the mode adds. Backward and the sync point are charged to the "
             "forward calls that are checked. Host time leaves out the simulated kernels."
         )
         body = markdown(cells for row in rows for cells in costs(row))

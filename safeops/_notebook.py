@@ -1,4 +1,4 @@
-"""In IPython, and so in a notebook, the end of each cell is a checkpoint."""
+"""In IPython, and so in a notebook, the end of each cell is a sync point."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from safeops._core import patching
 from safeops._core.errors import SafeOpsError
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.state import state
 
 
@@ -41,7 +41,7 @@ def _end_cell(shell: Any, result: Any) -> None:
     # A cell that awaits runs in a task of its own, which has ended by now. What still runs keeps its faults.
     ended = [ledger for ledger in list(state.busy) if ledger.is_orphaned() and not ledger.group.mode.votes]
     try:
-        checkpoints.refuse(checkpoints.take({*checkpoints.pending(), *ended}))
+        sync_points.refuse(sync_points.take({*sync_points.pending(), *ended}))
     except SafeOpsError as fault:
         # The message names the user's line, and our own frames would only bury it.
         shell.showtraceback((type(fault), fault.with_traceback(None), None))

@@ -11,7 +11,7 @@ from safeops._core.evidence import console
 from safeops._core.evidence import events as _events
 from safeops._core.evidence.history import Event
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, ending, scopes, workers
+from safeops._core.runtime import ending, scopes, sync_points, workers
 from safeops._core.runtime.state import Debugger, state
 
 if TYPE_CHECKING:
@@ -35,13 +35,13 @@ def disable() -> None:
 
 def check() -> None:
     """Read this thread's or task's waiting checks now, and raise the first fault."""
-    checkpoints.check()
+    sync_points.check()
 
 
 def step_was_dropped() -> bool:
     """Whether `skip` dropped the latest optimizer step. A thread or task that trains is told about its own."""
     caller, decisions = state.caller(), state.decisions
-    dropped = decisions.latest_of.get(caller, False) if caller in checkpoints.trainers() else decisions.latest
+    dropped = decisions.latest_of.get(caller, False) if caller in sync_points.trainers() else decisions.latest
     return bool(dropped) and state.skip_policy() is not None
 
 

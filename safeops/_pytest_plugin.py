@@ -11,7 +11,7 @@ from typing import Any, Callable
 import pytest
 
 import safeops
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.state import state
 
 
@@ -50,7 +50,7 @@ def _raise_pending(cause: BaseException | None) -> None:
     """Whatever its thread, task or mode: no later test may meet it."""
     __tracebackhide__ = True
     try:
-        checkpoints.refuse(checkpoints.take(list(state.busy)))
+        sync_points.refuse(sync_points.take(list(state.busy)))
     except safeops.SafeOpsError as fault:
         raise fault.with_traceback(None) from cause  # the message names the line, and our frames would bury it
 
@@ -63,7 +63,7 @@ class _Guarding:
     def pytest_make_collect_report(self) -> Generator[None, Any, None]:
         """A fault from importing a module of tests is that module's, and not the first test's."""
         outcome = yield
-        fault = checkpoints.take(list(state.busy))
+        fault = sync_points.take(list(state.busy))
         if fault is not None and outcome.get_result().passed:
             report = outcome.get_result()
             report.outcome, report.longrepr = "failed", f"safeops.{type(fault).__name__}: {fault}"
@@ -76,8 +76,8 @@ class _Guarding:
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
         """After setup, the test and teardown alike. A replaced value may have failed the test, so the fault leads."""
 
-        def checkpoint() -> None:
+        def raise_waiting() -> None:
             __tracebackhide__ = True
             _raise_pending(call.excinfo.value if call.excinfo else None)
 
-        call.excinfo = call.from_call(checkpoint, call.when).excinfo or call.excinfo
+        call.excinfo = call.from_call(raise_waiting, call.when).excinfo or call.excinfo

@@ -9,7 +9,7 @@ import pytest
 
 import safeops
 from safeops._core import catalog
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.state import state
 from safeops._pytest_plugin import simulate  # noqa: F401 - the fixture, which a checkout has no entry point for
 from tests.process import ROOT
@@ -95,7 +95,7 @@ def fresh_safeops():
     yield
     safeops.disable()
     with contextlib.suppress(RuntimeError):  # the test may have killed its device
-        checkpoints.take(list(state.busy))  # the native records are outside Python
+        sync_points.take(list(state.busy))  # the native records are outside Python
     state.reset()
 
 

@@ -146,7 +146,7 @@ def test_a_control_that_stays_off_spends_the_budget_and_is_unresolved(run_crews)
     assert tables.verdict(row) == "1.02, unresolved"
 
 
-def test_backward_and_the_checkpoint_are_charged_to_the_checked_calls():
+def test_backward_and_the_sync_point_are_charged_to_the_checked_calls():
     row = {
         "name": "step",
         "rounds": 4,

@@ -39,7 +39,7 @@ def test_without_the_flag_an_innocent_test_fails_and_with_it_the_guilty_one(tmp_
     guarded = run(tmp_path, source, "--safeops")
     assert outcomes(guarded) == {"guilty": "FAILED", "innocent": "PASSED"}
     assert "safeops.BadIndexError: safe_loss: label 7" in guarded.stdout
-    assert "checkpoints.py" not in guarded.stdout and "pending at exit" not in guarded.stderr
+    assert "sync_points.py" not in guarded.stdout and "pending at exit" not in guarded.stderr
 
 
 def test_a_fault_stays_with_its_test_wherever_it_was_left(tmp_path):

@@ -21,7 +21,7 @@ from safeops._core.runtime.records import DeviceOps
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-IN_LOADER_WORKER = "a DataLoader worker reaches no checkpoint"
+IN_LOADER_WORKER = "a DataLoader worker takes no optimizer step, at which the fault could raise"
 """A reason for `Backend.why_not_wait` that frameworks share."""
 
 
@@ -112,7 +112,7 @@ class Backend(Tensors):
         return None
 
     def why_not_wait(self, mode: Mode) -> str | None:
-        """Why a fault cannot wait for a checkpoint here. It then raises at once."""
+        """Why a fault cannot wait for a sync point here. It then raises at once."""
         return None
 
     def named_layers(self, model: object) -> Iterable[tuple[str, object]] | None:

@@ -11,7 +11,7 @@ from safeops._core.checks import rules, violations
 from safeops._core.checks.messages import Site
 from safeops._core.evidence import refusals
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, location, nesting, screening
+from safeops._core.runtime import location, nesting, screening, sync_points
 from safeops._core.runtime.sites import Fault
 from safeops._core.runtime.state import Scope, state
 
@@ -27,7 +27,7 @@ def check(backend: Backend, policy: Policy, pairs: Pairs, totals: Sequence[Any],
     `totals` are sums over the gradients. A sum can overflow, so one that is not finite only calls for a closer look.
     """
     group = state.ledger_groups[policy.mode]
-    ledger = checkpoints.ledger_in(group, state.owner())
+    ledger = sync_points.ledger_in(group, state.owner())
     look = functools.partial(_first_bad, backend, policy, pairs, name_of)
     if not policy.mode.votes and policy.settings.gradients != "finite":
         return _warn_once(backend, totals, look)
@@ -42,7 +42,7 @@ def check(backend: Backend, policy: Policy, pairs: Pairs, totals: Sequence[Any],
             elif backend.suspects([bound]) and (fault := look()):
                 error = refusals.record(fault.site, fault.violation, fault.settings, values=fault.values)
                 assert error is not None
-                return checkpoints.hold(ledger, fault.order, error)
+                return sync_points.hold(ledger, fault.order, error)
     return None
 
 

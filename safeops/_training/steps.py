@@ -14,7 +14,7 @@ from safeops._core.evidence import console, events
 from safeops._core.evidence.origins import Origin
 from safeops._core.identity import ByIdentity
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, location
+from safeops._core.runtime import location, sync_points
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import innermost, state
 from safeops._training import gradients
@@ -49,7 +49,7 @@ class Steps:
         return self._rounds.get(owner) or self._rounds.setdefault(owner, self.new_round())
 
     def admit(self, optimizer: Any, undo: Callable[[], None] | None = None, *, judge: bool = True) -> bool:
-        """Whether the step may go ahead. It raises what has waited for a checkpoint, and after too many bad steps.
+        """Whether the step may go ahead. It raises what has waited for a sync point, and after too many bad steps.
 
         The optimizers that follow one backward pass share a vote. `undo` takes back what the step has done so far.
         `judge` is False where gradients that are not finite are someone else's to deal with, such as a loss scaler.
@@ -91,7 +91,7 @@ class Steps:
     def note_backward(self) -> None:
         """A new backward pass needs a new vote. Outside `skip`, a rank must not hand a bad gradient to the others."""
         if state.busy and self.has_peers():
-            checkpoints.refuse(checkpoints.first_fault(checkpoints.pending(step=True)))
+            sync_points.refuse(sync_points.first_fault(sync_points.pending(step=True)))
         if self.skipping:
             self.round().voters.clear()
 
@@ -104,7 +104,7 @@ class Steps:
         self.skipping = skipping
 
     def _judge_gradients(self, policy: Policy, optimizer: Any) -> None:
-        if state.owner() is None or any(ledger.held for ledger in checkpoints.pending(votes=True, step=True)):
+        if state.owner() is None or any(ledger.held for ledger in sync_points.pending(votes=True, step=True)):
             return
         self._check_gradients(policy, self.gradients_of(optimizer))
 
@@ -118,7 +118,7 @@ class Steps:
         """Outside `skip`, if a setting asks for it. The wait that follows reads the answer, with the other checks."""
         policies = [scope.policy for scope in (innermost.get(), state.process) if scope] or state.lingering
         wanted = [policy for policy in policies if policy.reads_gradients]
-        if not wanted or state.owner() is None or any(ledger.held for ledger in checkpoints.pending(step=True)):
+        if not wanted or state.owner() is None or any(ledger.held for ledger in sync_points.pending(step=True)):
             return
         policy = next((policy for policy in wanted if policy.settings.gradients == "finite"), wanted[0])
         pairs, backend = self.own_gradients(optimizer), self.backend
@@ -177,10 +177,10 @@ class Steps:
         return set()
 
     def wait(self, optimizer: Any) -> None:
-        """The checkpoint. With `skip` switched off, nothing else would read what it recorded."""
+        """The sync point. With `skip` switched off, nothing else would read what it recorded."""
         if state.busy and state.skip_policy() is None:
-            checkpoints.refuse(checkpoints.first_fault(checkpoints.pending(votes=True, step=True)))
-        checkpoints.check(step=True)
+            sync_points.refuse(sync_points.first_fault(sync_points.pending(votes=True, step=True)))
+        sync_points.check(step=True)
 
     def gradients_of(self, optimizer: Any) -> gradients.Pairs:
         """Those that this vote decides on."""
@@ -199,14 +199,14 @@ class Steps:
 
     def needs_own_vote(self, optimizer: Any) -> bool:
         """Whether an optimizer that could share the latest vote must not."""
-        return bool(checkpoints.pending(votes=True, step=True))
+        return bool(sync_points.pending(votes=True, step=True))
 
     def vote(self, optimizer: Any) -> SafeOpsError | None:
         """The step's fault, if it had one, or else that of an earlier step of its batch."""
         return self.own_fault() or self.round().fault
 
     def own_fault(self) -> SafeOpsError | None:
-        return checkpoints.first_fault(checkpoints.pending(votes=True, step=True))
+        return sync_points.first_fault(sync_points.pending(votes=True, step=True))
 
     def end(self, optimizer: Any, *, dropped: bool) -> None:
         """Once for each vote. A dropped step puts back what its forward passes changed."""
@@ -219,10 +219,10 @@ class Steps:
         """For each optimizer that leaves its step out."""
 
     def discard_gradients(self) -> None:
-        """Before any checkpoint raises: those that the caller's bad batch may have reached."""
+        """Before any sync point raises: those that the caller's bad batch may have reached."""
 
     def trust_gradients(self) -> None:
-        """After a checkpoint that found nothing."""
+        """After a sync point that found nothing."""
 
     def model_of(self, optimizer: Any) -> object:
         """Optimizers for which this is the same share a streak of bad steps."""

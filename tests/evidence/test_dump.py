@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import safeops
 from safeops._backends import backend_of
 from safeops._core.evidence import arguments, dumps
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.state import state
 from tests.evidence.kit import opened, refuse, replay, suspect
 
@@ -29,7 +29,7 @@ def headline(error):
 
 def read_deferred(mode):
     """The pending fault. `skip` keeps it for the optimizer's vote."""
-    return checkpoints.take(checkpoints.pending(votes=mode == "skip"))
+    return sync_points.take(sync_points.pending(votes=mode == "skip"))
 
 
 @pytest.mark.parametrize("on_device", [False, True])

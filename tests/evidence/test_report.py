@@ -99,7 +99,7 @@ def test_a_scopes_report_gets_the_events_of_its_backward_pass(report, simulate, 
     assert columns(report, "kind", "op") == [("rewrite", "index_put")]
 
 
-def test_a_scopes_paths_apply_to_a_checkpoint_after_it_and_after_disable(report, folder, device):
+def test_a_scopes_paths_apply_to_a_sync_point_after_it_and_after_disable(report, folder, device):
     safeops.enable(mode="defer")
     with safeops.guard(report=report, dump=folder):
         torch.ones(3, device=device).gather(0, torch.tensor([8]).to(device))

@@ -69,7 +69,7 @@ def host_seconds(call: Callable[[], object], calls: int) -> float:
 def count_checked(call: Callable[[], object]) -> int:
     """Forward calls in which the portable path checks values on a device.
 
-    Gradients and checkpoints are left out, so that their cost is charged to these calls. So are calls that need no
+    Gradients and sync points are left out, so that their cost is charged to these calls. So are calls that need no
     launch, such as `t[mask]` or an index on the host, which would make the average look better.
     """
     from safeops._core.runtime import screening

@@ -12,7 +12,7 @@ LOOKUPS = 64
 
 
 def lookups(device: str) -> Iterator[Case]:
-    """The read is the checkpoint of `async`, so each lookup pays its share of that."""
+    """The read is the sync point of `async`, so each lookup pays its share of that."""
     table = torch.randn(ROWS, WIDTH).to(device)
     batches = [torch.randint(ROWS, (64,)).to(device) for _ in range(LOOKUPS)]
 

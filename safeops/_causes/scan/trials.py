@@ -13,7 +13,7 @@ from safeops._core import containers
 from safeops._core.backend import Backend, NumpyBackend
 from safeops._core.checks import rules
 from safeops._core.errors import ConfigError
-from safeops._core.runtime import checkpoints, nesting, scopes, screening
+from safeops._core.runtime import nesting, scopes, screening, sync_points
 from safeops._core.runtime.state import Rehearsal, Scope, state
 
 OP = "scan"
@@ -46,7 +46,7 @@ class Trials:
 
     def _forward(self, scope: Scope, batch: Any) -> Any:
         result = self._step(batch)
-        checkpoints.refuse(self._waiting_fault())
+        sync_points.refuse(self._waiting_fault())
         leaves = list(containers.leaves(result, "result"))
         backend, plain = self._backend, [(name, np.asarray(leaf)) for name, leaf in leaves if _is_number(leaf)]
         floats = [(name, leaf) for name, leaf in leaves if backend.is_tensor(leaf) and backend.is_floating(leaf)]
@@ -61,7 +61,7 @@ class Trials:
 
     def _waiting_fault(self) -> Any:
         """A decorator inside the step may have asked for `skip`, whose faults wait past the end of a scope."""
-        return checkpoints.first_fault(checkpoints.pending(votes=True)) if state.busy else None
+        return sync_points.first_fault(sync_points.pending(votes=True)) if state.busy else None
 
     def _check(self, scope: Scope, backend: Backend, bounds: list[rules.Bound]) -> None:
         if bounds:

@@ -85,7 +85,7 @@ def _named(inputs: Any) -> Iterator[tuple[str, Any]]:
 
 
 class Copier:
-    """Makes private copies for the checks that wait for one checkpoint: the user may reuse a buffer before it.
+    """Makes private copies for the checks that wait for one sync point: the user may reuse a buffer before it.
 
     The host cannot know which call is bad, so every call is copied, from one fixed allowance. Each copy may
     take only a share of what is left, so that large tensors leave room for the ids and labels that follow.

@@ -1,4 +1,4 @@
-"""The end of a process: the last checkpoint, and the summary."""
+"""The end of a process: the last sync point, and the summary."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Callable
 
 from safeops._core.evidence import console, summary
 from safeops._core.evidence.history import History
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.decisions import Decisions
 from safeops._core.runtime.state import state
 
@@ -28,11 +28,11 @@ class _FailureStatus:
 
 
 def _end(in_worker: bool = False) -> None:
-    """The last checkpoint, then the summary. A forked worker never clears `sys`, so it leaves at once."""
+    """The last sync point, then the summary. A forked worker never clears `sys`, so it leaves at once."""
     try:
         for ledger in list(state.busy):
             ledger.owed = None  # it has already stopped a step
-        fault = checkpoints.take(list(state.busy))
+        fault = sync_points.take(list(state.busy))
         if fault is not None:
             shown = "".join(traceback.format_exception(type(fault), fault, None)).rstrip()
             console.say(f"safeops: a fault was still pending at exit:\n{shown}")

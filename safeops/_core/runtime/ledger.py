@@ -1,4 +1,4 @@
-"""The faults that wait for a checkpoint, kept apart for each owner."""
+"""The faults that wait for a sync point, kept apart for each owner."""
 
 from __future__ import annotations
 

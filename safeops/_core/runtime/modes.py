@@ -9,11 +9,11 @@ class Mode(NamedTuple):
     name: str
     guards: bool = True
     waits: bool = False
-    """A bad argument gets a replacement, and its fault waits for a checkpoint."""
+    """A bad argument gets a replacement, and its fault waits for a sync point."""
     votes: bool = False
-    """That checkpoint is the next optimizer step, which is then dropped."""
+    """That sync point is the next optimizer step, which is then dropped."""
     at_reads: bool = False
-    """Each read of a device by the host is a checkpoint too, and bad input that is on the host raises at once."""
+    """Each read of a device by the host is a sync point too, and bad input that is on the host raises at once."""
     watches: bool = False
     """The kernel itself is waited for, and compared with the CPU's."""
 

@@ -18,7 +18,7 @@ from safeops._core.checks.points import Point
 from safeops._core.checks.violations import Violation
 from safeops._core.evidence import console, refusals
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, iteration, location, nesting, pipeline, screening
+from safeops._core.runtime import iteration, location, nesting, pipeline, screening, sync_points
 from safeops._core.runtime.records import Record
 from safeops._core.runtime.sites import Fault
 from safeops._core.runtime.state import Scope, state
@@ -122,7 +122,7 @@ def after_run(
     is_late = device != "cpu" or is_queued
     if reason is not None or (mode.is_prompt and not is_late):
         return _raise_first(backend, record, faults, lambda error: screening.say_why_at_once(error, mode, reason))
-    ledger = checkpoints.ledger_in(scope.group, owner)
+    ledger = sync_points.ledger_in(scope.group, owner)
     with ledger.lock:
         if (backend, device) not in ledger.records:
             ledger.records[backend, device] = Record(backend, state.sites)
@@ -131,7 +131,7 @@ def after_run(
         state.unread.add(ledger)
         state.busy.add(ledger)
     if not is_late or len(runs) > _MOST_UNREAD_RUNS or (len(runs) - 1) * kept_values > _MOST_KEPT_VALUES:
-        checkpoints.settle(ledger)
+        sync_points.settle(ledger)
 
 
 def _faults(

@@ -1,7 +1,7 @@
-"""The portable fault record: one device's checks, kept there until a checkpoint reads them all in one host sync.
+"""The portable fault record: one device's checks, kept there until a sync point reads them all in one host sync.
 
 Launches are what a check costs, and testing values takes many. So a small argument is only copied, in one launch,
-and the host tests the copy at the checkpoint. A large one is reduced on the device to a tally.
+and the host tests the copy at the sync point. A large one is reduced on the device to a tally.
 
 The record has a fixed size. When it is full, its oldest checks are folded into the first fault among them.
 """

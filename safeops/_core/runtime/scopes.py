@@ -12,7 +12,7 @@ from typing import Any
 
 from safeops._core import settings
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, nesting, owners
+from safeops._core.runtime import nesting, owners, sync_points
 from safeops._core.runtime.ledger import Ledger, LedgerGroup
 from safeops._core.runtime.signals import ACTIVE, signals
 from safeops._core.runtime.state import Scope, innermost, state
@@ -46,7 +46,7 @@ def _follow_tracing(opened: int = 0) -> None:
 
 
 def expect_late_faults() -> None:
-    """Put in the checkpoints of `async`, which compiled code and graphs on a GPU need in any mode."""
+    """Put in the sync points of `async`, which compiled code and graphs on a GPU need in any mode."""
     if not state.late:
         for listener in state.on_new_policy:
             listener(Policy(settings.Settings(mode="async")))
@@ -141,7 +141,7 @@ def _close(scope: Scope, token: Token[Scope | None]) -> None:
 
 @contextmanager
 def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> Iterator[Scope]:
-    """Guard this thread or task. Leaving is a checkpoint, unless the enclosing scope waits in the same way."""
+    """Guard this thread or task. Leaving is a sync point, unless the enclosing scope waits in the same way."""
     _linger(policy)
     mode, outer = policy.mode, innermost.get() or state.process
     is_outermost = outer is None or outer.policy.mode is not mode or not mode.waits
@@ -157,19 +157,19 @@ def entered(policy: Policy, *, loss: bool = False, training: bool = False) -> It
         yield scope
     except Exception as error:
         if is_outermost:  # the replacement for a bad argument may be what caused this error, and the fault came first
-            checkpoints.refuse(checkpoints.first_fault(_finished(group)), error)
+            sync_points.refuse(sync_points.first_fault(_finished(group)), error)
         raise
-    finally:  # after any other way out, such as Ctrl-C, a fault stays with its owner for a later checkpoint
+    finally:  # after any other way out, such as Ctrl-C, a fault stays with its owner for a later sync point
         _close(scope, token)
         if policy.traces:
             _follow_tracing(-1)
     if mode.guards and (is_outermost or mode.votes):
-        checkpoints.refuse(checkpoints.take(_finished(group)))
+        sync_points.refuse(sync_points.take(_finished(group)))
 
 
 @contextmanager
 def borrowed(policy: Policy) -> Iterator[None]:
-    """A decorator's scope, for one check in a compiled graph. Leaving is no checkpoint, so a fault outlives it."""
+    """A decorator's scope, for one check in a compiled graph. Leaving is no sync point, so a fault outlives it."""
     _linger(policy)
     outer = innermost.get() or state.process
     group = outer.group if outer is not None and outer.policy.mode is policy.mode else state.ledger_groups[policy.mode]

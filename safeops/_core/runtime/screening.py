@@ -19,7 +19,7 @@ from safeops._core.errors import BadInputError, add_line
 from safeops._core.evidence import arguments, console, refusals
 from safeops._core.evidence.arguments import BackendOf, Inputs
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, iteration, location
+from safeops._core.runtime import iteration, location, sync_points
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.records import SMALL, Record, Waiting
@@ -55,7 +55,7 @@ class Call(NamedTuple):
 
 
 def apply(call: Call, bounds: Sequence[Bound]) -> Replacements:
-    """Raise for bad input, or record it for a checkpoint."""
+    """Raise for bad input, or record it for a sync point."""
     backend, policy, reason = call.backend, call.scope.policy, None
     if policy.settings.native == "on" and backend.name in state.native_records:
         state.native_records[backend.name].insist()  # a failure during an import could only warn
@@ -70,7 +70,7 @@ def apply(call: Call, bounds: Sequence[Bound]) -> Replacements:
         owner = state.owner()
         reason = reason or why_not_wait(call, owner)
         if reason is None:
-            return _defer(call, checkpoints.ledger_in(call.scope.group, owner), suspects, later)
+            return _defer(call, sync_points.ledger_in(call.scope.group, owner), suspects, later)
         suspects = backend.suspects(bounds) if later else suspects
     for bound in suspects:
         error = _examine(call, bound)
@@ -151,7 +151,7 @@ def _why_not_written(call: Call) -> str | None:
     mode, training = call.scope.policy.mode, state.training.get(call.backend.name)
     reason = training.before_write(call.written, call.op, mode) if training and call.written is not None else None
     if reason is not None:
-        checkpoints.refuse(checkpoints.first_fault(checkpoints.pending(votes=mode.votes)))
+        sync_points.refuse(sync_points.first_fault(sync_points.pending(votes=mode.votes)))
     return reason
 
 
@@ -210,7 +210,7 @@ def _defer(call: Call, ledger: Ledger, suspects: Sequence[Bound], later: dict[st
         if _is_hopeless(bound) or call.scope.policy.mode.is_prompt:
             raise iteration.unlike_end_of_data(error) from None
         state.tainted = True
-        checkpoints.hold(ledger, next(state.clock), error)
+        sync_points.hold(ledger, next(state.clock), error)
         _make_harmless(call.backend, [bound], replacements)
     return replacements
 

@@ -129,7 +129,7 @@ class State:
         self.native_records: dict[str, NativeRecords] = {}
         self.tracers: list[Tracer] = []
         self.sources: list[Callable[[], SafeOpsError | None]] = []
-        """More places for each checkpoint to look, such as a counter that a compiled graph bumps."""
+        """More places for each sync point to look, such as a counter that a compiled graph bumps."""
         self.on_new_policy: list[Callable[[Policy], None]] = []
         """Called with each policy, other than `off`, before it comes into force."""
         self.explainers: list[Explainer] = []

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Callable
 
 from safeops._core import patching
-from safeops._core.runtime import checkpoints, owners
+from safeops._core.runtime import owners, sync_points
 from safeops._core.runtime.state import state
 
 
@@ -46,10 +46,10 @@ def _job(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
         result = function(*args, **kwargs)
     except Exception as error:
-        checkpoints.refuse(checkpoints.first_fault(checkpoints.pending()), error)
+        sync_points.refuse(sync_points.first_fault(sync_points.pending()), error)
         raise
     else:
-        checkpoints.refuse(checkpoints.first_fault(checkpoints.pending()))
+        sync_points.refuse(sync_points.first_fault(sync_points.pending()))
         return result
     finally:
         owners.thread.owner = outer
@@ -62,7 +62,7 @@ def _submit(submit: Callable[..., Any], pool: Any, function: Any, /, *args: Any,
 
 @functools.cache
 def watch_pools() -> None:
-    """A pool's thread serves one caller after another, so each job ends with a checkpoint. `to_thread` uses one too."""
+    """A pool's thread serves one caller after another, so each job ends with a sync point. `to_thread` uses one too."""
     from concurrent.futures import ThreadPoolExecutor
 
     patching.wrap(ThreadPoolExecutor, "submit", _submit)

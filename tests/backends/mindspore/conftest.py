@@ -4,7 +4,7 @@ import mindspore as ms
 import pytest
 
 from safeops._backends.mindspore import internals
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 
 # MindSpore's launch threads spin, which is very slow on a busy machine. They also keep a kernel's error in two places,
 # and seem on rare occasions to raise it again in a later call. Tests in a process of their own keep the threads.
@@ -23,7 +23,7 @@ def no_layer_left_at_exit():
 @pytest.fixture(autouse=True)
 def no_schedule_left_pending():
     yield
-    checkpoints.take()
+    sync_points.take()
 
 
 @pytest.fixture(params=["pynative", "graph"])

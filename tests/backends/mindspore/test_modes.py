@@ -26,7 +26,7 @@ def test_defer_checks_at_once_and_says_so():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_an_optimizer_step_is_a_checkpoint(compiled):
+def test_an_optimizer_step_is_a_sync_point(compiled):
     safeops.enable(mode="defer")
     weight = ms.Parameter(floats([1]), name="weight")
     optimizer = nn.SGD([weight], 0.5)

@@ -228,7 +228,7 @@ def test_skip_trains_as_if_the_bad_batches_were_not_there(anywhere, loop):
     assert skips() == 2
 
 
-def test_an_optimizer_class_that_is_defined_later_is_a_checkpoint_too():
+def test_an_optimizer_class_that_is_defined_later_is_a_sync_point_too():
     safeops.enable(mode="defer")
 
     class Late(paddle.optimizer.SGD):

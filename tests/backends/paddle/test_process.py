@@ -106,7 +106,7 @@ def test_a_single_module_of_legacy_kernels_is_guarded_as_in_paddle_2_3(tmp_path)
     assert output_of(run_script(tmp_path, source)).split() == ["2", "2", "-1", "3"]
 
 
-def test_a_deferred_fault_with_no_checkpoint_fails_the_process(tmp_path):
+def test_a_deferred_fault_with_no_sync_point_fails_the_process(tmp_path):
     source = "import safeops.auto, paddle; paddle.ones([3])[paddle.to_tensor([3])]; print('ran on')"
     process = run_script(tmp_path, source, SAFEOPS_MODE="defer")
     assert (process.returncode, process.stdout) == (1, "ran on\n")

@@ -110,7 +110,7 @@ def test_a_scope_raises_as_it_ends_or_at_a_read_in_an_inner_scope_of_another_mod
             result.tolist()
 
 
-def test_defer_keeps_its_checkpoints_beside_async(device):
+def test_defer_keeps_its_sync_points_beside_async(device):
     with safeops.guard(mode="async"):
         pass
     safeops.enable(mode="defer")

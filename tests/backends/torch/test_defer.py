@@ -1,4 +1,4 @@
-"""`defer`: no sync per op, the same error at the next checkpoint, and a device that never faults."""
+"""`defer`: no sync per op, the same error at the next sync point, and a device that never faults."""
 
 import contextlib
 import gc
@@ -94,7 +94,7 @@ def test_the_value_is_the_one_at_the_call_even_if_the_buffer_is_reused(place):
 
 
 @pytest.mark.parametrize("calls", [1000, pytest.param(1_000_000, marks=pytest.mark.slow)])
-def test_memory_stays_flat_with_no_checkpoint(simulate, calls, monkeypatch):
+def test_memory_stays_flat_with_no_sync_point(simulate, calls, monkeypatch):
     monkeypatch.setattr(records, "_MOST_CHECKS", min(records._MOST_CHECKS, calls // 10))
 
     def held_after(count):

@@ -78,7 +78,7 @@ def test_only_forward_calls_with_values_to_check_on_the_device_count_as_checked(
 
 
 @pytest.mark.parametrize(("mode", "most"), [("raise", 2.5), ("defer", 4)])
-def test_a_checked_call_adds_few_launches_with_backward_and_the_checkpoint(npu, mode, most):
+def test_a_checked_call_adds_few_launches_with_backward_and_the_sync_point(npu, mode, most):
     (step,) = lookups.step("npu", SMALL)
     added = added_by(mode, npu, step.call)
     checked = count_checked(step.call)
@@ -124,5 +124,5 @@ def test_an_expanded_index_is_never_materialised(npu, mode, rows):
         ]
         added.remove(zeroing)
     sizes = [work.size for work in added]
-    # A checkpoint joins the copies of both calls. With the gradient's norm, which is a float, they travel as bytes.
+    # A sync point joins the copies of both calls. With the gradient's norm, which is a float, they travel as bytes.
     assert rows <= max(sizes) <= (2 * rows * 8 + 4 if mode == "skip" else 2 * rows)

@@ -177,7 +177,7 @@ def test_a_read_sees_the_fault_of_a_data_parallel_replica(device):
         result.tolist()
 
 
-def test_requests_that_reach_no_checkpoint_do_not_pile_up(place):
+def test_requests_that_reach_no_sync_point_do_not_pile_up(place):
     safeops.enable(mode="defer")
     for request in range(400):
         in_a_thread(look_up, place, 7 if request == 3 else 1)

@@ -197,7 +197,7 @@ def test_labels_that_count_from_one_and_are_shifted_in_place_are_not_mistaken(pl
     assert candidates(refusal(DataLoader(rows, 4), place, loss)) == [0, 1, 2, 3]
 
 
-def test_a_batch_that_is_overwritten_before_the_checkpoint_is_still_traced(device):
+def test_a_batch_that_is_overwritten_before_the_sync_point_is_still_traced(device):
     def loss(model, batch, device):
         result = classify(model, (batch[0], batch[1].clone()), device)
         batch[1].fill_(BAD)

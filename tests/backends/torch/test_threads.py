@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import safeops
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from tests.backends.torch.calls import at, data
 from tests.backends.torch.skip.training import Net, adam, assert_drops_exactly, batch, loss_of, state_of, step
 
@@ -125,9 +125,9 @@ def test_a_step_does_not_slip_past_checks_that_an_output_thread_is_reading(devic
     weight = torch.ones(3, device=device, requires_grad=True)
     loss = weight[at(device, 7)].sum()
     loss.backward()
-    reading, asked, firsts, pending = threading.Event(), threading.Event(), checkpoints._firsts, checkpoints.pending
-    monkeypatch.setattr(checkpoints, "_firsts", slowly)
-    monkeypatch.setattr(checkpoints, "pending", noting)
+    reading, asked, firsts, pending = threading.Event(), threading.Event(), sync_points._firsts, sync_points.pending
+    monkeypatch.setattr(sync_points, "_firsts", slowly)
+    monkeypatch.setattr(sync_points, "pending", noting)
     with ThreadPool(1) as pool:
         output = pool.apply_async(loss.item)
         assert reading.wait(60)

@@ -10,7 +10,7 @@ from safeops._backends.mindspore.intercept import compiler
 from safeops._backends.mindspore.intercept.eager import patch
 from safeops._core import catalog
 from safeops._core.checks.guards import Launch
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.state import state
 
@@ -22,8 +22,8 @@ _READS = (
 def _reading(original: Launch) -> Launch:
     def read(*args: Any, **kwargs: Any) -> Any:
         # A data pipeline's threads, and the Python that a graph falls back to, must not wait for the graph.
-        if state.busy and not compiler.is_running() and checkpoints.pending():
-            checkpoints.before_read()
+        if state.busy and not compiler.is_running() and sync_points.pending():
+            sync_points.before_read()
         return original(*args, **kwargs)
 
     return read

@@ -1,4 +1,4 @@
-"""Optimizer steps: each is a checkpoint, moves along a schedule, and in `skip` mode may be dropped."""
+"""Optimizer steps: each is a sync point, moves along a schedule, and in `skip` mode may be dropped."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from safeops._backends.mindspore.training import schedule
 from safeops._core.checks.guards import Launch
 from safeops._core.errors import SafeOpsError
 from safeops._core.identity import ByIdentity
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.nesting import thread
 from safeops._core.runtime.state import state
@@ -100,13 +100,13 @@ def _before_compiled_step(graph: compiler.Graph) -> None:
         return
     state.step += 1
     checks = graph.checks if graph.checks and graph.checks.traits.holds_steps else None
-    waiting = checkpoints.pending(votes=True, step=True)
+    waiting = sync_points.pending(votes=True, step=True)
     if checks is None:
-        fault = checkpoints.first_fault(waiting)
+        fault = sync_points.first_fault(waiting)
         STEPS.end(None, dropped=fault is not None)
         if fault is not None:
             raise undroppable(fault, "its optimizer is in a graph that was compiled without checks")
-    elif any(checkpoints.settle(ledger) and (ledger.held or ledger.owed) for ledger in waiting):
+    elif any(sync_points.settle(ledger) and (ledger.held or ledger.owed) for ledger in waiting):
         checks.record.hold_next_step()
     # A graph holds its own steps back, so its earlier runs need not be waited for.
     if state.waits and not (checks and checks.is_all_that_waits()):

@@ -19,7 +19,7 @@ from safeops._backends.mindspore.training import tables
 from safeops._core.checks.guards import Launch
 from safeops._core.errors import ScheduleError
 from safeops._core.identity import ByIdentity
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.state import Scope, state
@@ -142,7 +142,7 @@ class _Boundaries(ms.Callback):
                 schedule.warn_if_short(watch.name, watch.read(), steps, watch.length)
 
     def on_train_epoch_end(self, run_context: Any) -> None:
-        checkpoints.check()
+        sync_points.check()
 
 
 def _training(original: Launch) -> Launch:

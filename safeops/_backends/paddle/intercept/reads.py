@@ -9,14 +9,14 @@ import paddle
 
 from safeops._backends.paddle import tensors
 from safeops._core import patching
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.state import state
 
 
 def _read(original: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     if state.busy and tensors.device(tensor) != "cpu":
-        checkpoints.before_read()
+        sync_points.before_read()
     return original(tensor, *args, **kwargs)
 
 
@@ -28,7 +28,7 @@ def _copy(original: Callable[..., Any], tensor: Any, place: Any, /, *args: Any) 
 
 def _synchronize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if state.busy:
-        checkpoints.before_read()
+        sync_points.before_read()
     return original(*args, **kwargs)
 
 

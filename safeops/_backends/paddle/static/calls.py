@@ -13,7 +13,7 @@ from safeops._backends.paddle import tensors
 from safeops._backends.paddle.training import steps
 from safeops._core import patching
 from safeops._core.errors import SafeOpsError
-from safeops._core.runtime import checkpoints, nesting, programs
+from safeops._core.runtime import nesting, programs, sync_points
 from safeops._core.runtime.state import state
 
 
@@ -56,7 +56,7 @@ def undone_if_bad() -> Iterator[None]:
             undo()
         raise
     else:
-        for ledger in checkpoints.pending() if undos and state.busy else ():
+        for ledger in sync_points.pending() if undos and state.busy else ():
             for key, undo in list(undos.items()):
                 ledger.undos.setdefault(key, undo)
     finally:

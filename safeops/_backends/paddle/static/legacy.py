@@ -23,7 +23,7 @@ from safeops._core.checks.guards import Guard
 from safeops._core.checks.rules import Bound
 from safeops._core.identity import ByIdentity
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, location, nesting, programs, screening
+from safeops._core.runtime import location, nesting, programs, screening, sync_points
 from safeops._core.runtime.state import state
 
 _RESHAPES = ("unsqueeze2", "squeeze2", "reshape2", "flatten_contiguous_range")
@@ -157,7 +157,7 @@ def _execute(original: Callable[..., Any], executor: Any, /, **given: Any) -> An
     if hasattr(program, "desc") and isinstance(given["feed"] or {}, dict):
         _screened(program, given["feed"] or {}, executor.place)
         for votes in (False, True):  # the optimizer is in the program, so no fault can wait
-            checkpoints.refuse(checkpoints.first_fault(checkpoints.pending(votes=votes)))
+            sync_points.refuse(sync_points.first_fault(sync_points.pending(votes=votes)))
     return original(executor, **given)
 
 

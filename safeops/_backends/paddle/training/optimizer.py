@@ -1,4 +1,4 @@
-"""Each optimizer step is a checkpoint, so no weight is updated from a batch with a deferred fault."""
+"""Each optimizer step is a sync point, so no weight is updated from a batch with a deferred fault."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ from safeops._backends.torch.internals import (
 from safeops._backends.torch.remedies.host import Launcher, device_types
 from safeops._core import catalog, containers
 from safeops._core.checks.guards import Guard
-from safeops._core.runtime import checkpoints, pipeline
+from safeops._core.runtime import pipeline, sync_points
 from safeops._core.runtime.state import state
 
 Onward = Callable[[Any, Any], Launcher]
@@ -155,10 +155,10 @@ class Kernels:
                 devices = _devices_under_tracer(keys, args, kwargs)
             is_read = reads and (state.busy or state.adopt_launches) and is_plain(keys) and reads(*args, **kwargs)
             if is_read:
-                checkpoints.before_read(blocking=not (is_copy and _is_non_blocking(*args, **kwargs)))
+                sync_points.before_read(blocking=not (is_copy and _is_non_blocking(*args, **kwargs)))
             result = run(BACKEND, guard, devices, launch, args, kwargs) if devices else launch(*args, **kwargs)
             if is_read:
-                checkpoints.after_read()
+                sync_points.after_read()
             return result
 
         internals.add_kernel(library, op, kernel, key, with_keyset=True)

@@ -1,4 +1,4 @@
-"""Captured graphs. Our CUDA kernel is captured with the work, and each replay leaves its faults for a checkpoint.
+"""Captured graphs. Our CUDA kernel is captured with the work, and each replay leaves its faults for a sync point.
 
 Another device's graphs carry no checks. They are watched so that nothing waits during a capture, and the log says so.
 """
@@ -16,7 +16,7 @@ from safeops._backends.torch.native.records import RECORDS
 from safeops._core import catalog, patching
 from safeops._core.evidence import console
 from safeops._core.identity import ByIdentity
-from safeops._core.runtime import checkpoints, scopes
+from safeops._core.runtime import scopes, sync_points
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.modes import MODES
@@ -87,7 +87,7 @@ def _adopt_launches(may_wait: bool) -> None:
     for device in RECORDS.gpus():
         is_wanted = RECORDS.replayer(device) is None and (device in suspected or RECORDS.graphs_show_fault(device))
         if is_wanted and BACKEND.may_sync(catalog.device_type(device)):
-            with RECORDS.replaying(device, checkpoints.ledger_in(state.ledger_groups[MODES["async"]], state.caller())):
+            with RECORDS.replaying(device, sync_points.ledger_in(state.ledger_groups[MODES["async"]], state.caller())):
                 pass  # the launch has already happened
 
 
@@ -108,7 +108,7 @@ def _ledger(device: str) -> Ledger:
     steps = state.training["torch"]
     if group is None or (group.mode.votes and (steps.why_no_vote() or not steps.step_follows(()))):
         group = state.ledger_groups[MODES["async"]]
-    return checkpoints.ledger_in(group, state.caller())
+    return sync_points.ledger_in(group, state.caller())
 
 
 def watch(module: Any, kind: str) -> None:

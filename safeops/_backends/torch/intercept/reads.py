@@ -1,4 +1,4 @@
-"""For `async`: each way in which the host reads a device, or waits for it, is a checkpoint."""
+"""For `async`: each way in which the host reads a device, or waits for it, is a sync point."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from safeops._backends.torch.intercept import dispatcher, mechanism
 from safeops._core import catalog, patching
 from safeops._core.checks.guards import Guard
 from safeops._core.identity import ByIdentity
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.state import state
@@ -28,9 +28,9 @@ _events: ByIdentity[Any, list[Ledger]] = ByIdentity()
 def _synchronize(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if internals.is_compiling():
         return original(*args, **kwargs)
-    checkpoints.before_read()
+    sync_points.before_read()
     result = original(*args, **kwargs)
-    checkpoints.after_read()
+    sync_points.after_read()
     return result
 
 
@@ -42,11 +42,11 @@ def _synchronize_event(original: Callable[..., Any], event: Any, /) -> Any:
 
 
 def _note_recorded(event: Any) -> None:
-    ledgers = [] if internals.is_compiling() else checkpoints.on_their_way()
+    ledgers = [] if internals.is_compiling() else sync_points.on_their_way()
     if ledgers and type(event).__weakrefoffset__:
         _events[event] = ledgers
     elif ledgers:  # this event cannot be remembered
-        checkpoints.before_read()
+        sync_points.before_read()
     elif _events:
         _events.pop(event, None)
 
@@ -65,7 +65,7 @@ def _record_on_stream(original: Callable[..., Any], /, *args: Any, **kwargs: Any
 def _poll_stream(original: Callable[..., Any], stream: Any, /) -> Any:
     finished = original(stream)
     if finished and not internals.is_compiling():
-        checkpoints.after_read()
+        sync_points.after_read()
     return finished
 
 
@@ -73,14 +73,14 @@ def _await_event(original: Callable[..., Any], event: Any, /) -> Any:
     """For `synchronize` and `query`, which another thread than the copy's may call."""
     result = original(event)
     if result is not False and not internals.is_compiling() and _events and event in _events:
-        checkpoints.after_arrival(_events[event])
+        sync_points.after_arrival(_events[event])
     return result
 
 
 def _print(original: Callable[..., Any], tensor: Any, /, **kwargs: Any) -> Any:
     """An error must not pass through here: a guard in its frame would reset autograd whenever that is freed."""
     if (state.busy or state.adopt_launches) and tensor.device.type != "cpu":
-        checkpoints.before_read()
+        sync_points.before_read()
     return original(tensor, **kwargs)
 
 

@@ -22,7 +22,7 @@ from safeops._core.checks.messages import Site
 from safeops._core.checks.parameters import ParameterCheck, ParameterChecks
 from safeops._core.checks.rules import KINDS, Rule
 from safeops._core.policy.policy import Policy
-from safeops._core.runtime import checkpoints, location, nesting, pipeline, screening
+from safeops._core.runtime import location, nesting, pipeline, screening, sync_points
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.sites import SiteRow
 from safeops._core.runtime.state import Scope, innermost, state
@@ -74,7 +74,7 @@ def scope(hook: bool) -> int:
 @internals.hidden_from_compiler
 def ledger(hook: bool) -> Ledger | None:
     found, owner = _scope(hook), state.owner()
-    return None if found is None or owner is None else checkpoints.ledger_in(found.group, owner)
+    return None if found is None or owner is None else sync_points.ledger_in(found.group, owner)
 
 
 @internals.hidden_from_compiler

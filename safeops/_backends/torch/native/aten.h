@@ -1,6 +1,6 @@
 // Checks made of torch's own ops, for any device that cannot run our kernel: Ascend, ROCm, XPU and the rest.
 //
-// A check that waits is one copy, which the host tests at the checkpoint. Nothing here reduces or searches integers on
+// A check that waits is one copy, which the host tests at the sync point. Nothing here reduces or searches integers on
 // the device, since Ascend runs `argmax`, `aminmax` and `sum` of those on its fragile AI CPU.
 #pragma once
 

@@ -1,4 +1,4 @@
-// An accelerator, as a checkpoint sees it. gpu.h checks with our CUDA kernel, and aten.h with torch's own ops.
+// An accelerator, as a sync point sees it. gpu.h checks with our CUDA kernel, and aten.h with torch's own ops.
 #pragma once
 
 #include <atomic>

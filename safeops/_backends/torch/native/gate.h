@@ -170,7 +170,7 @@ class Gate : public c10::OperatorKernel {
     if (route.spares_weights && context.is_weight(given[0].toTensor())) return false;
     if (route.action == PASS || route.action == TRY) return true;
     const bool in_graph = route.gpu && route.gpu->captures && Gpu::Stream(*route.gpu).capturing;
-    // A checkpoint marks a fault before it gives the record back, so the two are read in the opposite order.
+    // A sync point marks a fault before it gives the record back, so the two are read in the opposite order.
     const bool waits = route.device() && route.device()->waiting;
     if (route.reads && (waits || signal(UNREAD)) && shows_values(route, given)) return false;
     if (route.action == DISARM && !waits && !in_graph && !may_hold_bad_input()) return true;
@@ -241,7 +241,7 @@ class Gate : public c10::OperatorKernel {
     const Gpu::Stream stream(gpu);
     if (stream.capturing && !in_graph) return false;
     if (route.action == DISARM && !in_graph && !may_hold_bad_input() && gpu.is_clean() && !may_hold_bad_input())
-      return true;  // the second look is for a checkpoint on another thread meanwhile
+      return true;  // the second look is for a sync point on another thread meanwhile
     c10::SmallVector<Bound, BOUNDS> bounds;
     for (AppliedCheck& each : applied) {
       if ((in_graph || route.action != CHECK) && needs_replacement(each)) substitute(each, make_room(each), arguments);

@@ -120,7 +120,7 @@ class Gpu : public Device {
 
   // Leave the answer in the owner's record. True if that record is new.
   bool check_later(const Stream& stream, const Bound* bounds, size_t count, i64 owner, bool suspect, const Cancel& cancel = {}) {
-    std::lock_guard<std::mutex> lock(mutex_);  // so that no checkpoint comes between a launch and its event
+    std::lock_guard<std::mutex> lock(mutex_);  // so that no sync point comes between a launch and its event
     const bool is_new = !open_.count(owner);
     if (is_new) open_.emplace(owner, spare_record()), waiting++;
     Record& record = *open_[owner];

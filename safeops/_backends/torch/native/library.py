@@ -33,7 +33,7 @@ class Action(enum.IntEnum):
     PASS = 1  # launch the op unchecked
     TRY = 2  # the CPU's kernel refuses bad input by itself, and Python then explains
     CHECK = 3  # wait for the answer
-    DEFER = 4  # replace bad values, and leave the fault for a checkpoint
+    DEFER = 4  # replace bad values, and leave the fault for a sync point
     VOTE = 5  # the same, if an optimizer step surely follows that `skip` can drop
     DISARM = 6  # only replace bad values: this is a gradient, whose forward op has reported them
 

@@ -15,7 +15,7 @@ from torch.nn import functional
 from safeops._backends.torch.native import gates
 from safeops._backends.torch.native.records import RECORDS
 from safeops._core.errors import BadInputError
-from safeops._core.runtime import checkpoints, pipeline, scopes
+from safeops._core.runtime import pipeline, scopes, sync_points
 
 # Each takes a table of 3 by 3 and indices into it. Between them they use each way to measure a range.
 _CALLS: dict[str, Callable[[Any, Any], Any]] = {
@@ -35,7 +35,7 @@ def _answers(last: int) -> list[Any]:
         try:
             result = call(table, torch.tensor([0, last]))
             found.append((result.tolist(), torch.autograd.grad(result.square().sum(), table)[0].tolist()))
-            checkpoints.check()
+            sync_points.check()
         except BadInputError as error:
             found.append((error.op, error.value, error.position))
     return found

@@ -28,7 +28,7 @@ from safeops._core import catalog
 from safeops._core.checks.rules import KINDS, Number
 from safeops._core.errors import ConfigError, DeviceFaultError
 from safeops._core.evidence import console
-from safeops._core.runtime import checkpoints, replacing
+from safeops._core.runtime import replacing, sync_points
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.records import Waiting
 from safeops._core.runtime.sites import MOST_DIMS, Fault
@@ -124,7 +124,7 @@ class GateRecords:
         with self._replaying:
             earlier = self.replayer(device)
             if earlier is not None and earlier is not ledger:
-                checkpoints.settle(earlier)
+                sync_points.settle(earlier)
             with ledger.lock:
                 yield
                 _raise_for(self.library.note_replay(self._devices[device]), device)

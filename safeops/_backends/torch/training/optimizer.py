@@ -1,4 +1,4 @@
-"""Each optimizer step is a checkpoint in `async` and `defer` and a vote in `skip`, so no bad batch moves a weight.
+"""Each optimizer step is a sync point in `async` and `defer` and a vote in `skip`, so no bad batch moves a weight.
 
 torch's step hooks cannot prevent a step, and torch 1.11 has none. But torch wraps the `step` of each class whose
 instances run `Optimizer.__init__`, and our hook goes inside that wrapper, so the class stays as torch left it. The

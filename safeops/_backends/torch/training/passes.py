@@ -1,4 +1,4 @@
-"""The backward passes that no checkpoint has cleared yet, and the weights whose gradients they wrote.
+"""The backward passes that no sync point has cleared yet, and the weights whose gradients they wrote.
 
 Walking a graph is slow, so only its roots are kept, and it is walked after a fault. A graph keeps its inputs alive,
 so once a program is seen to take gradients of inputs, each of its graphs is walked and released.

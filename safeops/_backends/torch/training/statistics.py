@@ -17,7 +17,7 @@ from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.training.skip.copies import Copies
 from safeops._core.errors import SafeOpsError
-from safeops._core.runtime import checkpoints, nesting
+from safeops._core.runtime import nesting, sync_points
 from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.ledger import Ledger
 from safeops._core.runtime.state import state
@@ -30,7 +30,7 @@ def save(layer: Module, inputs: Any) -> None:
     if not (layer.training and state.busy) or BACKEND.is_tracing():
         return
     buffers = [buffer for buffer in internals.buffers_of(layer).values() if buffer is not None]
-    ledgers = [ledger for ledger in checkpoints.pending(step=True) if buffers and id(buffers[0]) not in ledger.undos]
+    ledgers = [ledger for ledger in sync_points.pending(step=True) if buffers and id(buffers[0]) not in ledger.undos]
     if ledgers:
         _leave_with(ledgers, buffers, Copies(buffers))
 
@@ -38,13 +38,13 @@ def save(layer: Module, inputs: Any) -> None:
 def may_need_undoing() -> bool:
     """False under `skip`, unless a fault of another mode is waiting."""
     scope = state.current()
-    return scope is None or not scope.policy.mode.votes or bool(checkpoints.pending(step=True))
+    return scope is None or not scope.policy.mode.votes or bool(sync_points.pending(step=True))
 
 
 @contextlib.contextmanager
 def undone_after_a_fault(buffers: list[Tensor]) -> Iterator[None]:
     """Around a compiled graph that updates these. It makes its own checks, so the copy comes before any is waiting."""
-    copies, older = _copy(buffers), [(ledger, dict(ledger.undos)) for ledger in checkpoints.pending(step=True)]
+    copies, older = _copy(buffers), [(ledger, dict(ledger.undos)) for ledger in sync_points.pending(step=True)]
     try:
         yield
     except SafeOpsError:  # the graph ran in part. If a read in it raised, older copies were put back, and they win.
@@ -56,7 +56,7 @@ def undone_after_a_fault(buffers: list[Tensor]) -> Iterator[None]:
         raise
     finally:
         if copies and state.busy:
-            _leave_with(checkpoints.pending(step=True), buffers, copies)
+            _leave_with(sync_points.pending(step=True), buffers, copies)
 
 
 _copy: Callable[[list[Tensor]], Any] = forgiven("norm layer")(Copies)

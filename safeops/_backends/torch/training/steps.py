@@ -22,7 +22,7 @@ from safeops._backends.torch.training.skip.inheritance import Inheritance
 from safeops._backends.torch.training.weights import weights_of
 from safeops._core.errors import ConfigError, SafeOpsError
 from safeops._core.identity import ByIdentity
-from safeops._core.runtime import checkpoints, location, scopes
+from safeops._core.runtime import location, scopes, sync_points
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
 from safeops._training.gradients import OP as GRADIENT_CHECK
@@ -38,7 +38,7 @@ _MOST_GRAPHS = 32  # of those passes, the latest keep their graphs, so that accu
 class _Round(Round):
     def __init__(self) -> None:
         super().__init__()
-        self.passes: list[passes.Pass] = []  # since the last checkpoint or vote
+        self.passes: list[passes.Pass] = []  # since the last sync point or vote
         self.decided: list[passes.Pass] = []  # by the vote that is under way
         self.owed: SafeOpsError | None = None  # an earlier vote's fault, which the remaining passes may share
         self.pipelined = False
@@ -131,7 +131,7 @@ class TorchSteps(Steps):
             yield
             return
         if self.in_unwrapped_step and self.note_unwrapped_step():  # it will go ahead, whatever is found later
-            checkpoints.refuse(checkpoints.first_fault(checkpoints.pending() + checkpoints.pending(votes=True)))
+            sync_points.refuse(sync_points.first_fault(sync_points.pending() + sync_points.pending(votes=True)))
         self.note_backward()
         latest.close_pass()
         backward = passes.Pass(outputs, ranks.counts() if self.skipping else {})
@@ -146,16 +146,16 @@ class TorchSteps(Steps):
         try:
             with scopes.backward_pass(may_wait=self.skipping or not self.has_peers()):
                 yield
-        except SafeOpsError:  # the pass went on for a moment after any checkpoint in it
+        except SafeOpsError:  # the pass went on for a moment after any sync point in it
             latest.passes.append(backward)
             self.discard_gradients()
             raise
         if self.skipping:  # a backend that counts nothing may have exchanged anything
             counts = ranks.counts()
             backward.has_exchanged = counts != backward.counts or None in counts.values()
-        if not self.skipping and not checkpoints.pending(step=True):
+        if not self.skipping and not sync_points.pending(step=True):
             latest.passes.clear()
-        elif any(ledger.held for ledger in checkpoints.pending(votes=True, step=True)):
+        elif any(ledger.held for ledger in sync_points.pending(votes=True, step=True)):
             buffers.restore()  # the loop may save or average them before its step
 
     def before_buffers_are_read(self) -> None:
@@ -287,9 +287,9 @@ class TorchSteps(Steps):
 
 def _orders_of_faults() -> list[int]:
     """Read the checks of the step under way, and leave their faults for its vote."""
-    ledgers = checkpoints.pending(votes=True, step=True)
+    ledgers = sync_points.pending(votes=True, step=True)
     for ledger in ledgers:
-        checkpoints.settle(ledger)
+        sync_points.settle(ledger)
     return [ledger.held[0] for ledger in ledgers if ledger.held]
 
 

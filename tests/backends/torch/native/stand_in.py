@@ -13,7 +13,7 @@ import torch
 import safeops
 from safeops._backends.torch.native import cache, cuda
 from safeops._backends.torch.native.records import RECORDS
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.state import state
 from tests.backends.torch import graphs
 
@@ -69,7 +69,7 @@ def without_kernel():
     finally:
         safeops.disable()
         with contextlib.suppress(RuntimeError):  # the test may have killed its device
-            checkpoints.take(list(state.busy))
+            sync_points.take(list(state.busy))
         RECORDS.vendors, RECORDS._devices = before
 
 

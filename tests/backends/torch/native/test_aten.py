@@ -70,7 +70,7 @@ def test_a_step_waits_no_more_than_the_portable_checks_do_and_avoids_the_ai_cpu(
     assert (npu.syncs, entered) == (syncs, [])
 
 
-def test_a_rule_that_python_works_out_shares_the_checkpoints_one_sync(npu):
+def test_a_rule_that_python_works_out_shares_the_sync_points_one_sync(npu):
     safeops.enable(mode="defer")
     weights = data("npu", 3).take(at("npu", 1)).detach() - 9
     torch.multinomial(weights, 1)

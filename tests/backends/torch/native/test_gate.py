@@ -13,7 +13,7 @@ import safeops
 from safeops._backends.torch.native.records import RECORDS
 from safeops._core.checks.messages import Site
 from safeops._core.checks.rules import Rule
-from safeops._core.runtime import checkpoints, location, pipeline
+from safeops._core.runtime import location, pipeline, sync_points
 from safeops._core.runtime.records import Waiting
 from safeops._core.runtime.state import state
 from tests.backends.torch.calls import CALLS, at, data, with_gradients
@@ -108,7 +108,7 @@ def test_more_indices_than_one_launch_holds_are_all_checked(gpu):
 
 
 @pytest.mark.parametrize("through", ["gate", "safe_loss"])
-def test_a_checkpoint_waits_for_the_checks_and_not_for_the_stream(gpu, through):
+def test_a_sync_point_waits_for_the_checks_and_not_for_the_stream(gpu, through):
     safeops.enable(mode="defer")
     table = data("npu", 3)
     table.take(at("npu", 1)) if through == "gate" else safeops.safe_loss(torch.sum)(table)
@@ -133,7 +133,7 @@ def test_a_gradient_gets_stand_ins_only_while_a_check_is_unfinished_or_has_faile
     assert table.grad.sum().item() == 2
 
 
-def test_a_checkpoint_sees_every_stream(gpu):
+def test_a_sync_point_sees_every_stream(gpu):
     safeops.enable(mode="defer")
     try:
         for value in (1, 7, 1):
@@ -186,12 +186,12 @@ def test_a_second_gpu_has_its_own_kernel_and_record_and_the_current_one_stays_cu
 
     safeops.enable(mode="defer")
     data("npu", 3).take(at("npu", 1))
-    before, ids, scope, (ledger,) = current(), torch.tensor([0, 9]), state.current(), checkpoints.pending()
+    before, ids, scope, (ledger,) = current(), torch.tensor([0, 9]), state.current(), sync_points.pending()
     site = Site("gather", "npu:1", location.locate())
     check = Waiting(next(state.clock), site, scope.policy.settings, Rule("index", "index", 0, 3), (2,), (2,))
     assert RECORDS.add(ledger, [check], [ids])
     assert sorted(RECORDS.devices(ledger)) == ["npu:0", "npu:1"]
-    fault = checkpoints.first_fault([ledger])
+    fault = sync_points.first_fault([ledger])
     assert (fault.value, fault.device, current()) == (9, "npu:1", before)
 
 

@@ -85,7 +85,7 @@ def test_so_does_one_that_is_launched_both_ways_and_no_later_replay_is_blamed():
     lookup(1).cpu()
 
 
-def test_a_checkpoint_does_not_wait_for_the_stream_on_account_of_a_graph_that_is_replayed(gpu):
+def test_a_sync_point_does_not_wait_for_the_stream_on_account_of_a_graph_that_is_replayed(gpu):
     safeops.enable(**NO_REMEDY)
     lookup = Lookup()
     lookup(1).cpu()
@@ -94,7 +94,7 @@ def test_a_checkpoint_does_not_wait_for_the_stream_on_account_of_a_graph_that_is
     assert gpu.has_work()
 
 
-def test_in_defer_it_waits_for_a_checkpoint():
+def test_in_defer_it_waits_for_a_sync_point():
     safeops.enable(mode="defer", **NO_REMEDY)
     lookup = Lookup()
     lookup(3).cpu()
@@ -104,7 +104,7 @@ def test_in_defer_it_waits_for_a_checkpoint():
     safeops.check()
 
 
-def test_in_raise_a_step_is_a_checkpoint_for_it():
+def test_in_raise_a_step_is_a_sync_point_for_it():
     safeops.enable(**NO_REMEDY)
     lookup = Lookup()
     optimizer, before = torch.optim.SGD([lookup.table], 1), lookup.table.detach().cpu()

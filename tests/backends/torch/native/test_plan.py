@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import safeops
 from safeops._backends.torch.native import answers
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from tests.backends.torch.calls import at, data
 from tests.backends.torch.native.test_gate import NO_REMEDY, python_kernels
 
@@ -159,7 +159,7 @@ def test_tasks_that_take_turns_on_a_thread_keep_their_own_scopes_and_faults(devi
             for _ in range(3):
                 await asyncio.sleep(0)
                 data(device, 3).take(at(device, value))
-                waiting[mode, value] = len(checkpoints.pending())
+                waiting[mode, value] = len(sync_points.pending())
 
     async def serve():
         return await asyncio.gather(*(request(*each) for each in requests), return_exceptions=True)

@@ -210,13 +210,13 @@ def test_a_step_captured_in_a_graph_is_refused(simulate):
         optimizer.step()
 
 
-@pytest.mark.parametrize("checkpoint", ["step", "check", "scope"])
-def test_defer_discards_every_optimizer_s_gradients_when_it_raises(checkpoint):
+@pytest.mark.parametrize("sync_point", ["step", "check", "scope"])
+def test_defer_discards_every_optimizer_s_gradients_when_it_raises(sync_point):
     model = Net()
     optimizers = [adam(model.table), adam(model.head)]
     with pytest.raises(safeops.BadIndexError), safeops.guard(mode="defer"):
         loss_of(model, batch(0, "id")).backward()
-        {"step": optimizers[0].step, "check": safeops.check, "scope": lambda: None}[checkpoint]()
+        {"step": optimizers[0].step, "check": safeops.check, "scope": lambda: None}[sync_point]()
     for optimizer in optimizers:
         optimizer.step()
         assert not optimizer.state

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from safeops._backends.torch import internals
 from safeops._backends.torch.training.skip import hook_states
 from safeops._backends.torch.training.skip.copies import Copies
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.state import state
 
 _MOST_WEIGHT = 2**24  # elements; a larger weight that an op writes to is not copied at every step
@@ -75,7 +75,7 @@ _entered: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary
 def _own_saves() -> list[_Save]:
     """Those that the caller's step answers for."""
     saves = (reference() for reference in list(_saves))
-    return [each for each in saves if each and each.level != UNSAVED and checkpoints.step_answers_for(each.owner())]
+    return [each for each in saves if each and each.level != UNSAVED and sync_points.step_answers_for(each.owner())]
 
 
 def _undos() -> dict[object, Callable[[], None]]:
@@ -84,7 +84,7 @@ def _undos() -> dict[object, Callable[[], None]]:
 
 def _own_undos() -> list[dict[object, Callable[[], None]]]:
     found = filter(None, (reference() for reference in _other_state.keyrefs()))
-    return [_other_state[owner] for owner in found if checkpoints.step_answers_for(owner)]
+    return [_other_state[owner] for owner in found if sync_points.step_answers_for(owner)]
 
 
 def are_saved() -> bool:
@@ -130,7 +130,7 @@ def save_entered(modules: list[Module], level: int) -> None:
     for module in save(modules, level, children=False):
         if internals.buffers_of(module):
             _entered[id(module)] = module
-            layers[id(module)].latest.is_late = bool(checkpoints.pending(votes=True))
+            layers[id(module)].latest.is_late = bool(sync_points.pending(votes=True))
 
 
 def restore() -> None:

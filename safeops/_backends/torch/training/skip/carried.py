@@ -19,7 +19,7 @@ from safeops._backends.torch.adapter import BACKEND
 from safeops._core import containers
 from safeops._core.errors import SafeOpsError
 from safeops._core.identity import ByIdentity
-from safeops._core.runtime import checkpoints
+from safeops._core.runtime import sync_points
 from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.state import state
 from safeops._training.steps import undroppable
@@ -43,7 +43,7 @@ def note_result(result: Any) -> None:
 
 def note_vote(fault: SafeOpsError | None) -> None:
     for memory in _returned:
-        if checkpoints.step_answers_for(_returned.get(memory, type(None))()):
+        if sync_points.step_answers_for(_returned.get(memory, type(None))()):
             _returned.pop(memory, None)
             if fault is not None:
                 _spoilt[memory] = fault

@@ -19,7 +19,7 @@ Closure = Callable[[], Any]
 Step = Callable[[Closure], Any]
 """An optimizer's own step, given the closure to use."""
 Admit = Callable[..., bool]
-"""The checkpoint and the vote, given how to undo what the step has done, as `Steps.admit`. False drops the step."""
+"""The sync point and the vote, given how to undo what the step has done, as `Steps.admit`. False drops the step."""
 
 _single_pass: ByIdentity[type, bool] = ByIdentity()
 """Whether a class's step calls its closure once, before it changes anything, as far as its steps have shown."""

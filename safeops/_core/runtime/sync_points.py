@@ -1,4 +1,4 @@
-"""Checkpoints, where the faults that have waited are read and raised."""
+"""Sync points, where the faults that have waited are read and raised."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def settle(ledger: Ledger) -> bool:
             return False
         try:
             _read(ledger)
-        finally:  # until now it stays busy, so that a checkpoint on another thread waits for the answer
+        finally:  # until now it stays busy, so that a sync point on another thread waits for the answer
             _retire(ledger)
     return True
 
@@ -132,7 +132,7 @@ def _has_news(ledger: Ledger) -> bool:
 
 
 def _sweep() -> None:
-    """A server's requests may end with no checkpoint. One fault of theirs is kept for exit, and the rest are logged."""
+    """A server's requests may end with no sync point. One fault of theirs is kept for exit, and the rest are logged."""
     orphans = [ledger for ledger in list(state.busy) if ledger.is_orphaned() and not ledger.group.mode.votes]
     if len(orphans) > _MOST_ORPHANS:
         orphans.sort(key=lambda ledger: ledger.number)
@@ -201,7 +201,7 @@ def _prompt() -> list[Ledger]:
 
 
 def _refuse_read(ledgers: list[Ledger]) -> None:
-    """Another owner's fault raises at one such read, and stays for that owner's own checkpoint."""
+    """Another owner's fault raises at one such read, and stays for that owner's own sync point."""
     caller, found = state.caller(), None
     refuse(first_fault([ledger for ledger in ledgers if ledger.owner() is caller]))
     for ledger in ledgers:
