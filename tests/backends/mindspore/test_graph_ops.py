@@ -381,3 +381,32 @@ def test_the_phases_for_serving_are_checked_too():
     for _ in range(2):
         network(ints(GOOD))
         assert refusal(network, ints(BAD)).value == 70000
+
+
+def test_a_loaded_graph_runs_and_is_said_to_be_unchecked(notices):
+    network = nn.Embedding(3, 3)
+    expected = raw(network(ints(GOOD)))
+    ms.export(network, ints(GOOD), file_name="model", file_format="MINDIR")
+    safeops.enable()
+    assert raw(nn.GraphCell(ms.load("model.mindir"))(ints(GOOD))) == expected
+    assert ["ms.load" in notice for notice in notices()] == [True]
+
+
+class OwnGradient(nn.Cell):
+    def construct(self, x, i):
+        return x * 2
+
+    def bprop(self, x, i, out, dout):
+        return dout * 2, ops.zeros_like(i)
+
+
+class OwnLookup(OwnGradient):
+    def bprop(self, x, i, out, dout):
+        return ops.gather(dout, i, 0), ops.zeros_like(i)
+
+
+@pytest.mark.parametrize(("cell", "count"), [(OwnGradient, 0), (OwnLookup, 1)])
+def test_a_lookup_in_a_custom_gradient_is_said_to_be_unchecked(notices, cell, count):
+    safeops.enable()
+    WithGradient(cell())(table(), ints(GOOD))
+    assert ["OwnLookup.bprop" in notice for notice in notices()] == [True] * count

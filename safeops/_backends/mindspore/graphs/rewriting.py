@@ -41,7 +41,8 @@ def edited(parser: Any, function: Any, tree: ast.Module) -> ast.Module:
         build.cells.setdefault(id(owner), owner)
     is_users = not resolving.is_mindspores(own) and not own.__module__.startswith("safeops.")
     if own.__name__ == "bprop":  # the compiler reads it when it is too late to give the graph more parameters
-        build.may_hide_ops |= is_users
+        if is_users and _has_fragile_op(Names(parser, tree, owner), tree):
+            build.doubts.append((own.__qualname__, "MindSpore compiles a custom gradient after the checks are in"))
         return tree
     if not (is_users or (_has_a_part(function, owner) if is_cell else build.is_copy(function))):
         return tree
@@ -49,6 +50,16 @@ def edited(parser: Any, function: Any, tree: ast.Module) -> ast.Module:
     result = editor.whole(tree)
     parser.global_namespace.dicts += (editor.added,)  # this parser's view alone: the user's module gains no name
     return result
+
+
+def _has_fragile_op(names: Names, tree: ast.AST) -> bool:
+    def is_fragile(node: ast.AST) -> bool:
+        if isinstance(node, ast.Call):
+            method = getattr(node.func, "attr", "")
+            return calls.is_fragile_method(method) or any(map(resolving.may_be_fragile, names.candidates(node.func)))
+        return isinstance(node, ast.Subscript) and names.may_hold_tensor(node.slice)
+
+    return any(map(is_fragile, ast.walk(tree)))
 
 
 def _has_a_part(method: Any, cell: Any) -> bool:

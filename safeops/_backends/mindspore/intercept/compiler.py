@@ -294,6 +294,15 @@ def _capturing_bytecode(original: Launch) -> Launch:
     return __call__
 
 
+def _loading_graph(original: Launch) -> Launch:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if programs.policy_in_force() is not None:
+            programs.say_unchecked(BACKEND.name, "a graph from ms.load", "it has no source to put them into")
+        original(self, *args, **kwargs)
+
+    return __init__
+
+
 def install() -> None:
     with attempt("mindspore", ["compiled code"]):
         parser, functions, cells = internals.parser(), internals.function_executor(), internals.cell_executor()
@@ -302,6 +311,7 @@ def install() -> None:
             patch(nn.Cell, internals.SERVING, _serving_cell)
         if (capture := internals.bytecode_capture()) is not None:
             patch(capture, "__call__", _capturing_bytecode)
+        patch(nn.GraphCell, "__init__", _loading_graph)
         caches.install()
         patch(functions, "__call__", _running_function)
         patch(functions, "compile", _compiling)
