@@ -20,6 +20,8 @@ from torch import Tensor
 from torch.nn import Module
 
 _C = torch._C
+# Comparing `torch.__version__` itself makes old releases import `pkg_resources`, which may warn or be missing.
+RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
 def _find(path: str, default: Any = None) -> Any:
@@ -509,7 +511,7 @@ def hermetic_switch() -> Callable[[bool], None] | None:
 
 
 def runs_kernels_hermetically() -> bool:
-    return tuple(map(int, torch.__version__.split(".")[:2])) < (2, 3)  # nothing else shows it
+    return RELEASE < (2, 3)  # nothing else shows it
 
 
 def keys_after(key: Any) -> Any:

@@ -94,6 +94,13 @@ def test_a_patch_that_cannot_be_installed_is_skipped_and_the_import_succeeds(tmp
     assert "cannot guard torch's schedule (AttributeError" in process.stderr
 
 
+@pytest.mark.portable
+def test_the_guards_need_no_setuptools():
+    code = "import sys, torch; sys.modules['pkg_resources'] = None; import safeops.auto"
+    done = run_python("-c", f"{code}; torch.zeros(3).gather(0, torch.tensor([3]))")
+    assert "BadIndexError: gather: index 3" in done.stderr
+
+
 def test_an_unknown_torch_op_does_not_break_a_later_import():
     process = run_python("-c", "import safeops.auto, torch; print('imported')", SAFEOPS_FALLBACK="aten::cumsun")
     assert output_of(process) == "imported\n"

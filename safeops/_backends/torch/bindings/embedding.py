@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
 from safeops._core.checks import ranges
 from safeops._core.checks.bindings import bind
@@ -21,7 +22,7 @@ _ANY_FIRST_OFFSET = DeviceRange(
     "aten/src/ATen/native/cuda/EmbeddingBag.cu in github.com/pytorch/pytorch, which starts the first bag at 0",
 )
 _RENORM_FROM_END = DeviceRange("cuda", ranges.changed("input", negative=True), "github.com/pytorch/pytorch/pull/183998")
-_RENORM_WRAPS = torch.__version__ >= "2.14"  # before that change, the kernel writes in front of the table
+_RENORM_WRAPS = internals.RELEASE >= (2, 14)  # before that change, the kernel writes in front of the table
 _ZEROS_FOR_ANY_LABEL = DeviceRange(
     "npu", ranges.unchecked, "math/one_hot/docs/aclnnOneHot.md in github.com/hicann/ops-math", chips=("Ascend*",)
 )

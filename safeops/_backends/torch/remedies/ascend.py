@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND, MASK_TYPES
 from safeops._backends.torch.remedies import index_put
 from safeops._core.policy import chips
@@ -31,7 +32,7 @@ _MOST_DIMS = 7
 _MOST_POSITIONS = 40_000_000  # the limit falls from 60 million to about this as indices are added
 _PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW
 # The routing below is that of aclnn. With an older torch, torch_npu may have only its earlier kernels.
-_HAS_ACLNN = torch.__version__ >= "2.1"
+_HAS_ACLNN = internals.RELEASE >= (2, 1)
 
 
 def compiles_kernels() -> bool:
