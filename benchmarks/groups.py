@@ -154,7 +154,7 @@ def static(workload: str, run: Run) -> Iterator[Row]:
     """A training step that MindSpore or Paddle has compiled. Neither keeps a compiled graph on disk by default."""
     tries = [run.call(comparisons.first_calls, workload, ["portable"]) for _ in range(1 if run.quick else 5)]
     seconds = {name: statistics.median(each[name] for each in tries) for name in tries[0]}
-    yield {"table": "compiling", "seconds": seconds, "target": STATIC_COMPILE_TARGET}
+    yield {"table": "compiling", "seconds": seconds, "runs": len(tries), "target": STATIC_COMPILE_TARGET}
     (row,) = run.resolve(workload, {"portable": run.target(STATIC_TARGET)}, 120)
     yield {**row, "table": "compiled"}
 

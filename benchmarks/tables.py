@@ -128,11 +128,12 @@ def _plain_step(row: Row) -> Cells:
 
 
 def compiling(row: Row) -> Cells:
-    """A cold compile is too slow to repeat, so there is no interval and no control."""
+    """A cold compile is too slow to repeat often, so there is no interval and no control."""
     seconds, target = row["seconds"], row["target"]
     ratios = {HEADINGS[path]: seconds[path] / seconds["stock"] for path in _PATHS if path in seconds}
     outcome = resolution.MET if max(ratios.values()) <= target else resolution.MISSED
-    cells = {"Target": _judged(f"{target:.2f}", outcome) + " in one run", "Stock": duration(seconds["stock"])}
+    runs = f" in the median of {row['runs']} runs" if row.get("runs", 1) > 1 else " in one run"
+    cells = {"Target": _judged(f"{target:.2f}", outcome) + runs, "Stock": duration(seconds["stock"])}
     return {**cells, **{heading: f"{ratio:.2f}" for heading, ratio in ratios.items()}}
 
 
@@ -243,7 +244,7 @@ _TABLES: dict[str, tuple[str, Callable[[Row], Cells]]] = {
     "votes": ("A clean vote of `skip`, in messages", _vote),
     "trace": ("Tracing NaN", _plain_step),
     "compiling": (
-        "The first compiled step, with an empty cache: torch's once, the others' the median of five",
+        "The first compiled step, with an empty cache",
         compiling,
     ),
     "compiled": ("Compiled steps", _plain_step),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Callable
 
@@ -56,5 +56,12 @@ class Scanner(abc.ABC):
         """The dataset less those rows, or None if it is not this framework's."""
 
 
-def instances(kind: type) -> Iterator[Any]:
-    return (each for each in gc.get_objects() if issubclass(type(each), kind))
+def instances(kind: type) -> list[Any]:
+    """`gc.freeze` hides the objects that were made before it, so it is lifted for a moment."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    try:
+        return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    finally:
+        if was_frozen:
+            gc.freeze()

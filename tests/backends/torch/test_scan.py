@@ -4,6 +4,7 @@ The tests marked `portable` are about the search for rows, which begins only onc
 """
 
 import copy
+import gc
 import json
 import os
 import random
@@ -226,6 +227,14 @@ def test_ctrl_c_keeps_what_was_found_and_restores_the_model(tmp_path, capsys):
     assert safeops.without(dataset, tmp_path / "bad.jsonl").indices == sorted(set(range(64)) - {3, 4, 37})
     assert "was interrupted after 48 rows, and found 3 bad" in capsys.readouterr().err
     assert model[1].num_batches_tracked == 0
+
+
+@pytest.mark.portable
+def test_a_model_that_was_made_before_gc_freeze_is_restored_too():
+    model, step = classifier()
+    gc.freeze()
+    safeops.scan(DataLoader(table(BAD_ROWS), 8), step)
+    assert model[1].num_batches_tracked == 0 and gc.get_freeze_count()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
