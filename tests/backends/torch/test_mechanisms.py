@@ -94,7 +94,7 @@ def test_on_windows_the_hermetic_switch_is_looked_for_in_c10_under_its_name_ther
 @pytest.mark.skipif(WRAPS, reason="this torch has no Python kernels")
 def test_python_kernels_are_not_used_if_they_would_run_hermetically(monkeypatch):
     monkeypatch.setattr(internals, "hermetic_switch", lambda: None)
-    monkeypatch.setattr(torch, "__version__", "2.1.0")
+    monkeypatch.setattr(internals, "RELEASE", (2, 1))
     with pytest.raises(LookupError, match="hermetic"):
         keyless.KeylessKernels()
 
