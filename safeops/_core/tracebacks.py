@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from types import FrameType
 from typing import Any
@@ -18,11 +19,17 @@ def _is_for_the_user(caught: Any) -> bool:
     return caught is not None and type(caught.value).__module__ == "safeops"
 
 
-def hide_frames() -> None:
-    """Called as an error is made, so a clean call pays nothing. pytest reads a module's mark, IPython a frame's."""
+@functools.lru_cache(maxsize=1)
+def _mark_modules(imported: int) -> None:
+    """A scan makes thousands of errors, so this runs again only when the number of imported modules has changed."""
     for name, module in list(sys.modules.items()):
         if _is_ours(name) and module is not None:
             vars(module)[_MARK] = _is_for_the_user
+
+
+def hide_frames() -> None:
+    """Called as an error is made, so a clean call pays nothing. pytest reads a module's mark, IPython a frame's."""
+    _mark_modules(len(sys.modules))
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if _is_ours(frame.f_globals.get("__name__")):
