@@ -59,7 +59,8 @@ class Scanner(abc.ABC):
 def instances(kind: type) -> list[Any]:
     """`gc.freeze` hides the objects that were made before it, so it is lifted for a moment."""
     was_frozen = gc.get_freeze_count()
-    gc.unfreeze()
+    if was_frozen:
+        gc.unfreeze()
     try:
         return [each for each in gc.get_objects() if issubclass(type(each), kind)]
     finally:

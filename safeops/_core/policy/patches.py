@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -74,12 +74,16 @@ class ChecksPatch(Patch):
 def load(paths: Iterable[str] = ()) -> tuple[Patch, ...]:
     """The patches in these files and folders, then the built-in ones. The first of each name wins."""
     found: dict[str, Patch] = {}
-    built_in = _built_in_folder()
-    for path in (*map(Path, paths), built_in):
-        for file in _files(path):
-            patch = read(file, trusted=path is built_in)
-            found.setdefault(patch.name, patch)
+    own = [read(file) for path in paths for file in _files(Path(path))]
+    # A copy looks at the installed packages again.
+    for patch in (*own, *map(replace, _built_in(_built_in_folder()))):
+        found.setdefault(patch.name, patch)
     return tuple(found.values())
+
+
+@functools.cache
+def _built_in(folder: Path) -> list[Patch]:
+    return [read(file, trusted=True) for file in _files(folder)]
 
 
 def _built_in_folder() -> Path:

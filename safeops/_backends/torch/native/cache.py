@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import platform
@@ -23,15 +24,19 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 
+@functools.cache
+def _key() -> str:
+    sources = [file.read_bytes() for file in sorted(SOURCES.iterdir()) if file.suffix in (".h", ".cpp", ".cu")]
+    build = (torch.version.git_version, torch.version.cuda, torch.compiled_with_cxx11_abi())
+    # Machines that share a home folder may differ.
+    system = (platform.machine(), platform.libc_ver(), sys.implementation.cache_tag)
+    return _digest(repr((sources, torch.__version__, build, system)).encode())
+
+
 class Cache:
     def __init__(self) -> None:
-        sources = [file.read_bytes() for file in sorted(SOURCES.iterdir()) if file.suffix in (".h", ".cpp", ".cu")]
-        build = (torch.version.git_version, torch.version.cuda, torch.compiled_with_cxx11_abi())
-        # Machines that share a home folder may differ.
-        system = (platform.machine(), platform.libc_ver(), sys.implementation.cache_tag)
-        key = _digest(repr((sources, torch.__version__, build, system)).encode())
         home = os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"
-        self.folder = Path(os.path.expanduser(home), "safeops", key).absolute()
+        self.folder = Path(os.path.expanduser(home), "safeops", _key()).absolute()
 
     def libraries(self) -> list[Path]:
         return sorted(self.folder.glob("gate-*.so"))
