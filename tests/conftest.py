@@ -56,6 +56,7 @@ def pytest_sessionstart(session):
         del os.environ[name]
     native = session.config.getoption("native")
     os.environ.update(SAFEOPS_NATIVE="on" if native else "off", XDG_CACHE_HOME=str(ROOT / ".venvs" / "cache"))
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or each process tries out the C++ compiler, several times
     if (session.config.getoption("framework"), session.config.getoption("device")) == ("torch", "simulated"):
         safeops.testing.simulate()  # autograd counts its devices once, at the first backward pass
         if native:
@@ -79,6 +80,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)  # Python's 700 has the collector take a quarter of each later import
         gc.enable()
 
 

@@ -21,13 +21,12 @@ def environment(**variables):
 def run_python(*arguments, cwd=None, stdin=None, timeout=600, cold=False, **variables):
     """Run `python ARGUMENTS` with extra environment variables; returns the completed process.
 
-    A program that names torch is forked from a warm parent, which has imported it already. Pass `cold=True`
+    A program that names the framework is forked from a warm parent, which has imported it already. Pass `cold=True`
     for a new interpreter, if the test is about start-up, signals or exit, or sets a variable that an import reads.
     """
     arguments = list(map(str, arguments))
-    is_warm = not cold and warm.suits(arguments, variables, cwd)
     return subprocess.run(
-        [*(warm.python(environment()) if is_warm else [sys.executable]), *arguments],
+        [sys.executable if cold else warm.choose(arguments, variables, cwd, environment()), *arguments],
         env=environment(**variables),
         cwd=cwd,
         input=stdin,

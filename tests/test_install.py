@@ -1,6 +1,7 @@
 """safeops as a user gets it: built, installed, and run from outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -80,10 +81,24 @@ def test_the_two_installs_differ_only_in_the_compiled_kernel(installs):
     assert wheel == git
 
 
-@pytest.mark.thorough
-def test_an_install_runs_the_demo(installs, tmp_path):
+def test_the_demo_shows_the_fault_the_cure_and_the_bad_label_in_one_screenful(installs, tmp_path):
+    settings = {"SAFEOPS_DISABLE": "index_put", "SAFEOPS_REPORT": str(tmp_path / "report.jsonl")}
     target = installs / "git"
-    assert "507018" in output_of(run_python(target / "bin" / "safeops", "demo", cwd=tmp_path, PYTHONPATH=str(target)))
+    output = output_of(run_python(target / "bin" / "safeops", "demo", cwd=tmp_path, PYTHONPATH=str(target), **settings))
+    _, opaque, cured, named = re.split(r"^\d\. ", output, flags=re.MULTILINE)
+
+    assert "error code:507018" in opaque
+    assert "loss.item()" in opaque
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", cured)]
+    assert losses[-1] < losses[0] / 5
+    assert int(re.search(r"finished: (\d+) of 16", cured)[1]) >= 12
+    assert re.search(r"BadIndexError: index_put: index 3 at \S*\[\d+\].* \[-3, 3\)", named)
+    assert "from dataset[37]" in named
+    script = (ROOT / "safeops/_demo/train.py").read_text().splitlines()
+    assert script[int(re.search(r"at train\.py:(\d+)", named)[1]) - 1].strip() == "wanted[rows, classes] = 1.0"
+
+    assert len(output.splitlines()) <= 32
+    assert list(tmp_path.iterdir()) == []  # the user's settings were ignored
 
 
 @pytest.fixture(scope="module")

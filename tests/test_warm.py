@@ -68,7 +68,7 @@ def test_the_parents_imports_read_none_of_the_variables_that_differ_between_prog
 
 
 def test_a_program_ends_when_its_client_is_killed():
-    command = [*warm.python(environment()), "-c", "import time; print(flush=True); time.sleep(600)"]
+    command = [warm.python(environment()), "-c", "import time; print(flush=True); time.sleep(600)"]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as client:
         assert client.stdout.readline() == b"\n"
         client.kill()

@@ -1,31 +1,10 @@
-"""`safeops demo` shows real runs, and fails if they misbehave."""
+"""`safeops demo` fails if its runs misbehave. `test_install` has the demo that succeeds."""
 
-import re
 import shutil
 
 import pytest
 
-from tests.process import ROOT, output_of, run_python
-
-
-def test_the_demo_shows_the_fault_the_cure_and_the_bad_label_in_one_screenful(tmp_path):
-    settings = {"SAFEOPS_DISABLE": "index_put", "SAFEOPS_REPORT": str(tmp_path / "report.jsonl")}
-    output = output_of(run_python("-m", "safeops", "demo", cwd=tmp_path, **settings))
-    _, opaque, cured, named = re.split(r"^\d\. ", output, flags=re.MULTILINE)
-
-    assert "error code:507018" in opaque
-    assert "loss.item()" in opaque
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", cured)]
-    assert losses[-1] < losses[0] / 5
-    assert int(re.search(r"finished: (\d+) of 16", cured)[1]) >= 12
-    assert re.search(r"BadIndexError: index_put: index 3 at \S*\[\d+\].* \[-3, 3\)", named)
-    assert "from dataset[37]" in named
-    script = (ROOT / "safeops/_demo/train.py").read_text().splitlines()
-    assert script[int(re.search(r"at train\.py:(\d+)", named)[1]) - 1].strip() == "wanted[rows, classes] = 1.0"
-
-    assert len(output.splitlines()) <= 32
-    assert list(tmp_path.iterdir()) == []  # the user's settings were ignored
-
+from tests.process import ROOT, run_python
 
 DIES = "if os.environ.get('SAFEOPS_MODE') == 'off': sys.exit('error code:507018')"
 

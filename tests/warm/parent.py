@@ -1,7 +1,7 @@
 """Usage: parent.py LISTENER PACKAGE... Import the packages, then fork a child for each client, until stdin closes.
 
 A child starts with the packages absent from `sys.modules`, and each comes back at once when the program imports it.
-So the program decides whether safeops or torch comes first, and import hooks run as they always do.
+So the program decides whether safeops or the framework comes first, and import hooks run as they always do.
 safeops itself is never preloaded.
 """
 
@@ -23,9 +23,9 @@ class Preloaded:
     """An import hook that takes packages out of `sys.modules`, and puts each back when it is imported."""
 
     def __init__(self, packages):
-        self.hidden = {package: {} for package in packages}
+        self.hidden = {package.partition(".")[0]: {} for package in packages}
         for name in list(sys.modules):
-            if name.partition(".")[0] in packages:
+            if name.partition(".")[0] in self.hidden:
                 self.hidden[name.partition(".")[0]][name] = sys.modules.pop(name)
 
     def find_spec(self, name, path=None, target=None):
@@ -42,7 +42,7 @@ class Preloaded:
     def exec_module(self, module):
         module.__spec__ = module.__spec__.loader_state
         sys.modules.update(self.hidden.pop(module.__name__))
-        importlib.import_module("numpy")  # torch imports it
+        importlib.import_module("numpy")  # the framework imports it
 
 
 def serve(listener):
@@ -80,7 +80,8 @@ def start_child(client):
 
 def reseed():
     """Each new interpreter has random streams of its own. Python's `random` sees to that by itself."""
-    preloaded.hidden["torch"]["torch"].default_generator.seed()
+    if "torch" in preloaded.hidden:
+        preloaded.hidden["torch"]["torch"].default_generator.seed()
     if "numpy.random" in preloaded.hidden["numpy"]:
         preloaded.hidden["numpy"]["numpy.random"].seed()
 
@@ -119,10 +120,11 @@ set_by_imports = dict(os.environ.items() - started_with.items())
 preloaded = Preloaded(sys.argv[2:])
 sys.meta_path.insert(0, preloaded)
 gc.freeze()  # a child's collector then leaves these objects, and their shared pages, alone
+gc.set_threshold(50_000)  # as in the suite itself
 gc.enable()
 print("ready", flush=True)
 
-arguments, folder, variables = serve(socket.socket(fileno=int(sys.argv[1])))
+sys.executable, arguments, folder, variables = serve(socket.socket(fileno=int(sys.argv[1])))
 os.chdir(folder)
 os.environ.update({**variables, **set_by_imports})
 reseed()

@@ -34,7 +34,7 @@ ORDERS = {
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_every_order_of_import_enable_and_disable(order, tmp_path):
-    process = run_script(tmp_path, f"{PROBE}\n    {ORDERS[order]}\n{TOGGLE}")
+    process = run_script(tmp_path, f"{PROBE}\n    {ORDERS[order]}\n{TOGGLE}", cold=order != "mindspore first")
     output_of(process)
     assert "cannot guard" not in process.stderr
 
@@ -138,8 +138,8 @@ def test_the_compilation_cache_never_holds_checks_and_never_takes_them_away(tmp_
     def cached():
         return {path: path.read_bytes() for path in tmp_path.glob("cache/**/*.mindir")}
 
-    assert output_of(run_script(tmp_path, source, SAFEOPS_DISABLE="compiled")).endswith("0.]\n")
-    before, process = cached(), run_script(tmp_path, source)
+    assert output_of(run_script(tmp_path, source, cold=True, SAFEOPS_DISABLE="compiled")).endswith("0.]\n")
+    before, process = cached(), run_script(tmp_path, source, cold=True)
     assert output_of(process).endswith("refused\n")
     assert "compilation cache is not used" in process.stderr
     assert before

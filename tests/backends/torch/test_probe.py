@@ -19,8 +19,9 @@ from safeops._doctor import child
 from safeops._doctor.probe import patch_files, session, worker
 from safeops._doctor.probe.kit import Row
 from safeops._doctor.probe.torch_kit import KIT
+from tests import warm
 from tests.backends.torch.calls import CALLS, with_gradients
-from tests.process import run_python
+from tests.process import environment, run_python
 
 # The probe runs with safeops off, or through remedies, which are Python on either path.
 pytestmark = [pytest.mark.simulated, pytest.mark.portable, pytest.mark.filterwarnings("ignore::safeops.SafeOpsWarning")]
@@ -125,6 +126,7 @@ def test_a_crash_and_a_hang_are_findings_and_the_probe_goes_on(tmp_path, monkeyp
         "Inquiry._culprits = lambda self, suspects: dict.fromkeys(suspects, [])  # each would cost another process\n"
     )
     monkeypatch.setattr(session, "CASE_SECONDS", 4.0)
+    monkeypatch.setattr(sys, "executable", warm.python(environment()))
     assert _cli.main(["probe", "--device", "Ascend:0", "--import", str(tmp_path / "plug in.py")]) == 1
     output = capsys.readouterr().out
     assert findings(output) == {"nonzero": "faulting", "multinomial": "faulting"}

@@ -27,6 +27,12 @@ from tests.process import ROOT, environment, output_of, run_python
 BAD_ROWS = [3, 4, 37, 63]
 
 
+@pytest.fixture(autouse=True)
+def frozen_heap_stays_hidden(monkeypatch):
+    """Each scan would search the millions of objects that the suite's libraries hold, and find no model there."""
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
+
+
 def classifier(device="cpu"):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, CLASSES)).to(device)
@@ -230,7 +236,8 @@ def test_ctrl_c_keeps_what_was_found_and_restores_the_model(tmp_path, capsys):
 
 
 @pytest.mark.portable
-def test_a_model_that_was_made_before_gc_freeze_is_restored_too():
+def test_a_model_that_was_made_before_gc_freeze_is_restored_too(monkeypatch):
+    monkeypatch.undo()
     model, step = classifier()
     gc.freeze()
     safeops.scan(DataLoader(table(BAD_ROWS), 8), step)
@@ -350,7 +357,7 @@ dist.destroy_process_group()
 def test_each_rank_scans_its_share_and_all_get_the_whole_answer(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
-    rank = ["--no-python", *warm.python(environment()), "rank.py"]
+    rank = ["--no-python", warm.python(environment(), dynamo=True), "rank.py"]
     process = run_python(*launcher, "--rdzv-endpoint=127.0.0.1:0", *rank, cwd=tmp_path, timeout=200)
     output_of(process)
     assert process.stderr.count("safeops scan read 64 rows, and found 4 bad.") == 1

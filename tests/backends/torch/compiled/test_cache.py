@@ -51,6 +51,7 @@ def test_across_processes_it_keeps_guarded_and_stock_graphs_apart(tmp_path):
         import sys, torch, safeops, model
         from torch._dynamo.utils import counters
 
+        torch.compiler.config.cache_key_tag = __file__  # so that earlier runs of this test are no hit
         for mode in sys.argv[1:]:
             if mode == "on":
                 safeops.enable()
@@ -65,7 +66,7 @@ def test_across_processes_it_keeps_guarded_and_stock_graphs_apart(tmp_path):
     lines = []
     for model, modes in ((MODEL, ["on"]), (EDITED, ["off", "on"])):
         (tmp_path / "model.py").write_text(model)
-        lines += output_of(run_script(tmp_path, source, *modes, TORCH_COMPILE_CACHE_KEY_TAG=str(tmp_path))).splitlines()
+        lines += output_of(run_script(tmp_path, source, *modes)).splitlines()
     assert lines == ["model.py:3 0", "[0.0, 4.0] 0", "model.py:7 1"]
 
 

@@ -20,7 +20,7 @@ def torchrun(size, folder, loops=8):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     options = [f"--nproc-per-node={size}", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
-    rank = [*warm.python(environment()), "-m", ranks.__name__, str(folder)]
+    rank = [warm.python(environment(), dynamo=True), "-m", ranks.__name__, str(folder)]
     command = [sys.executable, "-m", "torch.distributed.run", *options, *rank]
     variables = environment(GENERATED_LOOPS=str(loops), GLOO_SOCKET_IFNAME=LOOPBACK)
     with subprocess.Popen(command, env=variables, cwd=folder, stderr=subprocess.PIPE, text=True) as job:
