@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 
 import mindspore as ms
@@ -11,6 +12,8 @@ _TARGETS = {"cpu": "CPU", "cuda": "GPU", "npu": "Ascend"}
 
 
 def select(device: str) -> str:
+    # With AVX-512, 2.10 gets oneDNN's reference convolution. That is a hundred times as slow, and would hide our cost.
+    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
     kind, _, number = device.partition(":")
     ms.set_device(_TARGETS[kind], int(number) if number else None)
     ms.set_seed(0)
