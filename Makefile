@@ -113,6 +113,7 @@ $(UV):
 .venvs/%/ready: requirements/%.txt requirements/common.txt | $(UV)
 	test -x $(@D)/bin/python || $(UV) venv --quiet --seed --python $(INTERPRETER) $(@D)
 	$(INSTALL) -r $<
+	cp tests/fewer-collections.pth $(@D)/lib/python*/site-packages/
 	touch $@
 
 .venvs/torch/ready: requirements/demo.txt

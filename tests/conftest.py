@@ -56,7 +56,8 @@ def pytest_sessionstart(session):
         del os.environ[name]
     native = session.config.getoption("native")
     os.environ.update(SAFEOPS_NATIVE="on" if native else "off", XDG_CACHE_HOME=str(ROOT / ".venvs" / "cache"))
-    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or each process tries out the C++ compiler, several times
+    # Or each process that compiles would try out the C++ compiler, and start a pool of workers that import torch.
+    os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     if (session.config.getoption("framework"), session.config.getoption("device")) == ("torch", "simulated"):
         safeops.testing.simulate()  # autograd counts its devices once, at the first backward pass
         if native:
@@ -80,7 +81,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
-        gc.set_threshold(50_000)  # Python's 700 has the collector take a quarter of each later import
+        gc.set_threshold(50_000)  # as fewer-collections.pth does in the processes that the tests start
         gc.enable()
 
 

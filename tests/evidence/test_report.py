@@ -223,6 +223,7 @@ WORKERS = """
 PATCH = 'summary = "x"\nframework = "torch"\nops = ["index_put"]\ndevices = ["cpu"]\nremedy = "rewrite"\n'
 
 
+@pytest.mark.portable  # Python writes every record, on either path
 def test_forked_and_spawned_dataloader_workers_each_report_their_own_events_once(tmp_path, report):
     (tmp_path / "cpu.toml").write_text(PATCH)
     process = run_script(tmp_path, WORKERS, cold=True, SAFEOPS_REPORT=str(report), SAFEOPS_PATCHES="cpu.toml")

@@ -260,13 +260,13 @@ def test_guarded_ops_compile_to_the_same_results():
 if hasattr(ms, "mint"):  # the releases whose `jit` has capture modes
 
     def test_a_traced_function_says_that_it_cannot_be_checked(tmp_path):
-        # In a script, because the tracer fails on the frames of `python -m`.
+        # In a script, because the tracer fails on frames that have no source, as those of `python -m`.
         source = """
             import mindspore as ms, safeops
             loss = ms.jit(safeops.safe_loss(lambda values: values * 2), capture_mode="trace")
             print(loss(ms.Tensor([4.0])), loss(ms.Tensor([5.0])))
         """
-        process = run_script(tmp_path, source)
+        process = run_script(tmp_path, source, cold=True)
         assert output_of(process).endswith("[8.] [10.]\n")
         assert "captures by trace is not checked" in process.stderr
 

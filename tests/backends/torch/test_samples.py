@@ -164,7 +164,7 @@ def test_rearranged_labels_are_followed_past_tokens_with_the_same_number(arrange
     assert re.search(r"at batch\[1\]\[\d, 7\]", str(error))
 
 
-@pytest.mark.parametrize("mode", ["raise", "defer"])
+@pytest.mark.parametrize("mode", [pytest.param("raise", marks=pytest.mark.portable), "defer"])
 @pytest.mark.parametrize("batch_size", [1, 2, 8])
 def test_no_innocent_row_is_ever_named(mode, batch_size, device):
     """Other fields are full of the same number, and half of the time the bad label is made after loading."""
