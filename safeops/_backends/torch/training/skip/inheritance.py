@@ -5,6 +5,8 @@ A GAN's generator steps after its discriminator, through the same forward pass.
 
 from __future__ import annotations
 
+import threading
+
 from torch.optim import Optimizer
 
 from safeops._backends.torch import internals
@@ -17,11 +19,18 @@ def _next_node() -> int:
     return internals.next_node_number() if internals.next_node_number else 0
 
 
+class _Start(threading.local):
+    """Each thread numbers its own nodes, and a pool may take a step."""
+
+    node = 0
+
+
 class Inheritance:
     """The latest dropped step, until one of its optimizers steps again."""
 
     def __init__(self) -> None:
-        self._first_node = _next_node()  # of this step
+        self._start = _Start()  # of this step
+        self._start.node = _next_node()
         self._forget()
 
     def _forget(self) -> None:
@@ -48,8 +57,8 @@ class Inheritance:
         """`fault` is the step's own, and not one that it inherited."""
         if fault is not None:
             self._fault = fault
-            self._nodes = range(self._nodes.start if self._nodes else self._first_node, _next_node())
-        self._first_node = _next_node()
+            self._nodes = range(self._nodes.start if self._nodes else self._start.node, _next_node())
+        self._start.node = _next_node()
 
     def note_drop(self, optimizer: Optimizer) -> None:
         if self._fault is not None:
