@@ -61,7 +61,7 @@ def test_a_library_that_only_met_the_fault_is_named_but_not_blamed(explain, sour
     ("log", "line"),
     [
         (traceback(("/tmp/torchinductor_me/ab/cab.py", "go()"), ("<eval_with_key>.3", "go()")), "fit.py:3, in step"),
-        (traceback(("/work/vllm/vllm/runner.py", "go()")), "fit.py:3, in step"),
+        (traceback(("/opt/vllm/vllm/runner.py", "go()")), "fit.py:3, in step"),
         (
             f'Traceback (most recent call last):\n  File "{SITE}/pool/work.py", line 1, in run\n    go()\n{ILLEGAL}'
             + traceback(),
