@@ -44,7 +44,8 @@ def choose(arguments, variables, folder, environment):
         return sys.executable
     # A program that compiles imports Dynamo by itself, since there the order of the imports matters.
     trains = re.search(r"optim|torchvision|tests\.backends", program) and not re.search("compile|_dynamo", program)
-    return python(environment, dynamo=bool(trains), descendants=is_command or "os.fork" in program)
+    starts_ranks = "os.fork" in program  # as the tests of the native build do, whose proof is a process of its own
+    return python(environment, dynamo=bool(trains), descendants=is_command or starts_ranks)
 
 
 def python(environment, *, dynamo=False, descendants=False):
@@ -81,5 +82,6 @@ def _parent(variables, *packages):
             pass_fds=[listener.fileno()],
         )
         assert b"ready\n" in parent.stdout, errors.seek(0) or errors.read().decode()
-    atexit.register(parent.communicate)  # it ends when its input is closed
+    atexit.register(parent.communicate)
+    atexit.register(parent.kill)  # this runs first; a worker that a test forked may still hold the parent's input open
     return folder
