@@ -69,7 +69,8 @@ bench: .venvs/torch/bench-ready .venvs/mindspore/ready .venvs/paddle/ready $(KER
 
 # The other torch environments have none of the libraries that the whole suite trains with.
 TORCH_ALONE := tests/core tests/contract $(patsubst %,tests/backends/torch/test_%.py,\
-	checks reports rewrite fallback defer schedule subscripts every_release activation owners valid_calls no_harm reloading scan)
+	checks reports rewrite fallback defer schedule subscripts every_release activation owners valid_calls no_harm reloading scan) \
+	tests/backends/torch/skip/test_reuse.py
 NOT_CURRENT := -m "not slow and not current"
 test-torch-guards: SELECT = tests/backends
 test-torch-rest: SELECT = --ignore=tests/backends

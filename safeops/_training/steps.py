@@ -172,6 +172,9 @@ class Steps:
         """An op is about to change `tensor` in place. Returns why a fault cannot wait past that."""
         return None
 
+    def note_result(self, result: Any) -> None:
+        """A guarded op has returned it while a check waits, so it may be made up."""
+
     def weight_addresses(self) -> set[int]:
         """Where the weights are in memory, for a gate that tells a write to one without Python."""
         return set()
@@ -218,7 +221,7 @@ class Steps:
     def drop(self, optimizer: Any) -> None:
         """For each optimizer that leaves its step out."""
 
-    def discard_gradients(self) -> None:
+    def discard_gradients(self, fault: SafeOpsError) -> None:
         """Before any sync point raises: those that the caller's bad batch may have reached."""
 
     def trust_gradients(self) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import gc
 import threading
 import weakref
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from safeops._causes.rows.loaders import Loaders, Source
+from safeops._core import heap
 from safeops._core.identity import ByIdentity
 from safeops._core.runtime.state import state
 
@@ -36,8 +36,8 @@ class _Handle:
     def get(self) -> Any:
         if self._reference is not None:
             return self._reference()
-        alike = (each for each in gc.get_objects() if id(each) == self.address and _form(each) == self._form)
-        return next(alike, None)
+        found = heap.at(self.address)
+        return found if _form(found) == self._form else None
 
 
 def _form(value: Any) -> tuple[int, int]:

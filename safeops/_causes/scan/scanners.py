@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 from safeops._causes.scan.sources import RowSource
 from safeops._causes.scan.unwanted import Unwanted
+from safeops._core import heap
 from safeops._core.backend import Backend
 
 Gradients = Sequence[tuple[str, Any]]
@@ -62,7 +63,7 @@ def instances(kind: type) -> list[Any]:
     if was_frozen:
         gc.unfreeze()
     try:
-        return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+        return heap.instances(kind)
     finally:
         if was_frozen:
             gc.freeze()

@@ -23,6 +23,7 @@ class Ledger:
 
     def __init__(self, group: LedgerGroup, owner: Callable[[], Any]) -> None:
         self.group, self.owner = group, owner  # the owner is held weakly
+        self.thread = getattr(owner(), "thread", threading.get_ident())  # a task does not say where it runs
         self.number = next(_numbers)
         """The number that identifies this ledger in C++."""
         self.lock = threading.RLock()

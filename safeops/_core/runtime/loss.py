@@ -14,7 +14,7 @@ from safeops._core.checks import rules
 from safeops._core.errors import ConfigError
 from safeops._core.evidence.arguments import BackendOf
 from safeops._core.runtime import nesting, screening
-from safeops._core.runtime.state import Scope, Tracer
+from safeops._core.runtime.state import Scope, Tracer, state
 
 OP = "safe_loss"
 _Parameter = inspect.Parameter
@@ -156,6 +156,8 @@ class LossSpec:
 
     def check_result(self, scope: Scope, backend_of: BackendOf, result: Any, inputs: Any) -> None:
         _apply(scope, backend_of, _result_bounds(backend_of, _in_arrays(result)), inputs)
+        if state.busy:
+            screening.note_result(result)
 
 
 def _result_bounds(backend_of: BackendOf, result: Any, traced: bool = False) -> _Bounds:

@@ -10,6 +10,9 @@ from typing import Any
 class Owner:
     """Stands for a thread, or for one job on a pool's thread, and is freed when that ends. A task stands for itself."""
 
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+
     def done(self) -> bool:
         return False
 

@@ -168,6 +168,8 @@ class Plan:
         else:
             if failure is not None:
                 self._say_rule_failed(failure)
+            if state.busy:
+                screening.note_result(result)
             return result
         if not missing:
             return launch(*args, **kwargs)

@@ -81,6 +81,12 @@ def apply(call: Call, bounds: Sequence[Bound]) -> Replacements:
     return {}
 
 
+def note_result(result: Any) -> None:
+    """Call it with what a guarded call has returned, if any check is waiting."""
+    for training in state.training.values():
+        training.note_result(result)
+
+
 def is_late(policy: Policy) -> bool:
     """Whether compiled code's checks wait as in `async`, although the mode's own do not."""
     return not policy.mode.watches and policy.settings.native != "off"

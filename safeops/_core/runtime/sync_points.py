@@ -69,6 +69,7 @@ def hold(ledger: Ledger, order: int, error: SafeOpsError) -> None:
         if ledger.held is None or order < ledger.held[0]:
             ledger.held = (order, error)
         ledger.unseen = ledger.unseen or error
+        state.faulty_threads.add(ledger.thread)
         state.busy.add(ledger)
 
 
@@ -173,7 +174,7 @@ def refuse(fault: SafeOpsError | None, cause: BaseException | None = None) -> No
     """Raise the fault, if there is one. A loop that catches it must not go on to apply the bad batch's gradients."""
     if fault is not None:
         for training in state.training.values():
-            training.discard_gradients()
+            training.discard_gradients(fault)
         if cause is None:
             raise iteration.unlike_end_of_data(fault)
         raise iteration.unlike_end_of_data(fault) from cause

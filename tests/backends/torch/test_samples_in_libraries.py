@@ -140,12 +140,14 @@ def test_mask_rcnn_names_the_image_with_a_bad_class(mode):
 
 ULTRALYTICS = """
 import safeops.auto
-import pathlib, cv2, numpy, torch
+import pathlib, random, cv2, numpy, torch
 from ultralytics import settings
 from ultralytics.cfg import get_cfg
 from ultralytics.data import build_dataloader, build_yolo_dataset
 
 settings.update(sync=False)
+random.seed(0)  # a mosaic may crop the bad box away
+numpy.random.seed(0)
 for folder in ("images", "labels"):
     pathlib.Path(folder).mkdir()
 for index in range(8):

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 
 from safeops._backends.paddle import tensors
-from safeops._backends.paddle.training import steps
+from safeops._backends.paddle.training import spoilt, steps
 from safeops._core import patching
 from safeops._core.errors import SafeOpsError
 from safeops._core.runtime import nesting, programs, sync_points
@@ -75,7 +75,9 @@ def _call(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: 
     if programs.policy_in_force() is not None and type(function).__name__ == "SymbolicStaticFunction":
         steps.watch()  # the bytecode compiler leaves small graphs to eager mode
     with undone_if_bad():
-        return original(function, *args, **kwargs)
+        result = original(function, *args, **kwargs)
+    spoilt.watch(result)
+    return result
 
 
 def _reraise(original: Callable[..., Any], data: Any) -> None:

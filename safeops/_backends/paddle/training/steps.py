@@ -16,9 +16,10 @@ from paddle import Tensor
 from safeops._backends.paddle import tensors
 from safeops._backends.paddle.adapter import BACKEND
 from safeops._backends.paddle.intercept import kernels
+from safeops._backends.paddle.training import spoilt
 from safeops._core import containers, patching
 from safeops._core.errors import SafeOpsError
-from safeops._core.runtime import location, nesting
+from safeops._core.runtime import location, nesting, sync_points
 from safeops._core.runtime.installation import attempt
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import state
@@ -106,14 +107,17 @@ class PaddleSteps(Steps):
     def wait(self, optimizer: Any) -> None:
         try:
             super().wait(optimizer)
+            if not self.skipping:
+                sync_points.refuse(spoilt.take_reused())
         except SafeOpsError:
             self.drop(optimizer)  # a loop that catches this must not apply its gradients later
             raise
 
     def vote(self, optimizer: Any) -> SafeOpsError | None:
-        fault = super().vote(optimizer)
-        if self.ranks_vote():
-            fault = _any_ranks(fault)
+        own, reused = self.own_fault(), spoilt.take_reused()
+        inherited = self.round().fault or reused
+        fault = _any_ranks(own or inherited) if self.ranks_vote() else own or inherited
+        spoilt.settle(own or (None if inherited else fault))
         reason = fault and self.why_no_vote()
         if fault and reason:  # the reason arose after the fault
             self.end(optimizer, dropped=True)
@@ -129,6 +133,16 @@ class PaddleSteps(Steps):
 
     def drop(self, optimizer: Any) -> None:
         optimizer.clear_grad()
+
+    def note_result(self, result: Any) -> None:
+        spoilt.watch(result)
+
+    def discard_gradients(self, fault: SafeOpsError) -> None:
+        spoilt.settle(fault)
+
+    def trust_gradients(self) -> None:
+        if not self.skipping:
+            spoilt.settle(None)
 
 
 STEPS = PaddleSteps()
@@ -173,6 +187,7 @@ def _batch_norm(is_legacy: bool, kernel: Callable[..., Any], _: Any, args: tuple
 
 
 def _backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    spoilt.watch(args[:1] or kwargs.get("tensors"))
     STEPS.note_backward()
     return original(*args, **kwargs)
 

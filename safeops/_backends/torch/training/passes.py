@@ -15,6 +15,7 @@ from torch import Tensor
 
 from safeops._backends.torch import internals
 from safeops._core import containers
+from safeops._core.errors import SafeOpsError
 
 
 class Pass:
@@ -28,6 +29,8 @@ class Pass:
         """And when the next forward or backward pass did."""
         self.has_exchanged = False
         """One of those collectives was inside the pass, and so surely carried its gradients."""
+        self.reused: SafeOpsError | None = None
+        """An earlier fault, whose forward pass this one goes through."""
         self.add(outputs)
 
     def add(self, outputs: Any) -> None:
@@ -61,7 +64,12 @@ class Pass:
 
 
 def nodes(passes: Iterable[Pass]) -> Iterator[Any]:
-    waiting, seen = [root for each in passes for root in each.roots if not isinstance(root, Tensor)], set()
+    return behind(root for each in passes for root in each.roots)
+
+
+def behind(roots: Iterable[Any]) -> Iterator[Any]:
+    """These nodes, and all that a gradient reaches from them."""
+    waiting, seen = [root for root in roots if not isinstance(root, Tensor)], set()
     while waiting:
         node = waiting.pop()
         if node not in seen and hasattr(node, "next_functions"):

@@ -16,9 +16,8 @@ from torch.optim import Optimizer
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
 from safeops._backends.torch.tracing import models
-from safeops._backends.torch.training import passes, weights
+from safeops._backends.torch.training import passes, spoilt, weights
 from safeops._backends.torch.training.skip import buffers, carried, modules, phase, ranks
-from safeops._backends.torch.training.skip.inheritance import Inheritance
 from safeops._backends.torch.training.weights import weights_of
 from safeops._core.errors import ConfigError, SafeOpsError
 from safeops._core.identity import ByIdentity
@@ -43,7 +42,6 @@ class _Round(Round):
         self.owed: SafeOpsError | None = None  # an earlier vote's fault, which the remaining passes may share
         self.pipelined = False
         self.holds_inputs = False  # a pass has taken the gradient of an input, which its graph keeps alive
-        self.inheritance = Inheritance()
         self.emptied: ByIdentity[Optimizer, list[_Mark]] = ByIdentity()
 
     def release_graphs(self) -> None:
@@ -128,6 +126,7 @@ class TorchSteps(Steps):
         if BACKEND.in_backward():
             for outer in latest.passes[-1:]:
                 outer.add(outputs)
+                outer.reused = outer.reused or spoilt.fault_behind(passes.Pass(outputs, {}))
             yield
             return
         if self.in_unwrapped_step and self.note_unwrapped_step():  # it will go ahead, whatever is found later
@@ -137,24 +136,26 @@ class TorchSteps(Steps):
         backward = passes.Pass(outputs, ranks.counts() if self.skipping else {})
         latest.passes = [*latest.passes[-_MOST_PASSES:], backward]
         latest.release_graphs()
+        backward.reused = spoilt.fault_behind(backward)
         if self.skipping:
             phase.note_backward()
             ranks.announce(idle=not phase.process.has_optimizer)
             # A pipeline's stages exchange gradients point to point, which not every backend counts.
             latest.pipelined |= "torch.distributed.pipelining" in sys.modules and _is_pipelined()
-            latest.inheritance.note_backward(backward)
+        elif self.has_peers():
+            sync_points.refuse(backward.reused)
         try:
             with scopes.backward_pass(may_wait=self.skipping or not self.has_peers()):
                 yield
         except SafeOpsError:  # the pass went on for a moment after any sync point in it
             latest.passes.append(backward)
-            self.discard_gradients()
+            self._clear_gradients()
             raise
         if self.skipping:  # a backend that counts nothing may have exchanged anything
             counts = ranks.counts()
             backward.has_exchanged = counts != backward.counts or None in counts.values()
         if not self.skipping and not sync_points.pending(step=True):
-            latest.passes.clear()
+            self.trust_gradients()
         elif any(ledger.held for ledger in sync_points.pending(votes=True, step=True)):
             buffers.restore()  # the loop may save or average them before its step
 
@@ -162,6 +163,11 @@ class TorchSteps(Steps):
         """If the step under way is bad, a save or an average must get the statistics from before it."""
         if state.busy and buffers.are_saved() and _orders_of_faults():
             buffers.restore()
+
+    def wait(self, optimizer: Optimizer) -> None:
+        super().wait(optimizer)
+        if not self.skipping:
+            sync_points.refuse(_reused(self.round().passes))
 
     def gradients_of(self, optimizer: Optimizer) -> Pairs:
         _refuse_capture(optimizer)
@@ -203,9 +209,12 @@ class TorchSteps(Steps):
         latest.decided, latest.passes = self._divide(optimizer)
         stray = any(phase.is_stray(order, latest.decided + latest.passes) for order in _orders_of_faults())
         own = self.own_fault() or latest.owed
-        inherited = latest.inheritance.fault_of(optimizer) or latest.fault
+        inherited = latest.fault or _reused(latest.decided)
         fault = ranks.vote(own or inherited, optimizer, latest.decided, everyone=latest.pipelined)
-        latest.inheritance.note_vote(None if inherited and not own else fault)
+        new = own or (None if inherited else fault)
+        if new is not None:
+            spoilt.mark(new, latest.decided + latest.passes)
+        spoilt.trust()
         is_owed = latest.passes and getattr(own, "op", None) != GRADIENT_CHECK
         latest.owed, latest.pipelined = own if is_owed else None, False
         phase.note_vote()
@@ -259,14 +268,16 @@ class TorchSteps(Steps):
         now = _marks(optimizer)
         return len(now) == len(before) and all(a() is b() and old == new for (a, old), (b, new) in zip(before, now))
 
-    def drop(self, optimizer: Optimizer) -> None:
-        self.round().inheritance.note_drop(optimizer)
-
     def model_of(self, optimizer: Optimizer) -> object:
         """By first weight, so that a good step of another model does not end a streak, nor does a new optimizer."""
         return id(next(weights_of(optimizer), None))
 
-    def discard_gradients(self) -> None:
+    def discard_gradients(self, fault: SafeOpsError) -> None:
+        if state.waits and self.optimizers.all():
+            spoilt.mark(fault, self.round().passes)
+        self._clear_gradients()
+
+    def _clear_gradients(self) -> None:
         latest: _Round = self.round()
         reached, tensors = self.optimizers.reached_by(latest.passes)
         # An optimizer with a `zero_grad` of its own may step from memory that the gradients share.
@@ -282,7 +293,13 @@ class TorchSteps(Steps):
 
     def trust_gradients(self) -> None:
         if not self.skipping:
-            self.round().passes.clear()
+            latest: _Round = self.round()
+            latest.passes = [backward for backward in latest.passes if backward.reused]
+            spoilt.trust()
+
+
+def _reused(backward: Sequence[passes.Pass]) -> SafeOpsError | None:
+    return next((each.reused for each in backward if each.reused), None)
 
 
 def _orders_of_faults() -> list[int]:

@@ -43,6 +43,7 @@ class Loop(NamedTuple):
     pooled: bool  # a pool takes the steps
     probed: bool  # a second optimizer trains on detached scores
     cached: bool  # the model is entered through `training_step`, and writes to a cache
+    retried: bool  # a dropped step is tried twice more, through the forward passes that it has kept
 
     def is_bad(self, step):
         return any(number // self.accumulation == step for number, kind in self.faults.items() if kind in IN_A_STEP)
@@ -59,7 +60,7 @@ def draw(seed, mode, devices, kinds=tuple(NAMED), threads=True):
     evaluations |= {number // accumulation for number, kind in faults.items() if kind == "evaluation"}
     saves = frozenset(number for number in batches if pick.random() < 0.3)
     device, ahead, ema = pick.choice(devices), pick.randint(0, 2), pick.random() < 0.5
-    extras = [pick.random() < share for share in (0.3 * threads, 0.3 * threads, 0.4, 0.4)]
+    extras = [pick.random() < share for share in (0.3 * threads, 0.3 * threads, 0.4, 0.4, 0.4)]
     return Loop(seed, device, steps, accumulation, ahead, amp, ema, saves, frozenset(evaluations), faults, *extras)
 
 
@@ -130,9 +131,16 @@ class Run:
         loss = self.worker.apply(self._loss, (data,)) if self.loop.threaded else self._loss(data)
         if self.faults.get(number) == "gradient":
             loss = loss + (self.model.head.bias * 0).sum().sqrt()
-        self.scaler.scale(loss).backward()
+        self.losses.append(loss)
+        self.scaler.scale(loss).backward(retain_graph=self.loop.retried)
         if number in self.loop.saves:
             self.seen["save", number] = state_of(self.model)
+
+    def _retry(self):
+        self.optimizer.zero_grad()
+        for loss in self.losses:
+            self.scaler.scale(loss).backward(retain_graph=True)
+        self._step()
 
     def _evaluate(self, step):
         ids, noise, _ = batch(step)
@@ -146,13 +154,15 @@ class Run:
         loop, ready = self.loop, {}
         for step in range(loop.steps):
             self.optimizer.zero_grad()
-            left_out = self.is_model and loop.is_bad(step)
+            left_out, self.losses = self.is_model and loop.is_bad(step), []
             for number in () if left_out else range(step * loop.accumulation, (step + 1) * loop.accumulation):
                 for coming in range(number, number + loop.ahead + 1):
                     ready[coming] = ready.get(coming) or self._prepare(coming)
                 self._learn(number, ready.pop(number))
             if not left_out:
                 self._step()
+            for _ in range(2) if loop.retried and not self.is_model and safeops.step_was_dropped() else ():
+                self._retry()
             self.done += 1
             self.weights.append(self._weights())
             for kept, new in zip(*(each.state_dict().values() for each in (self.average, self.model) if loop.ema)):

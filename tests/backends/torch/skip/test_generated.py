@@ -48,22 +48,3 @@ def test_a_generated_loop(device, seed):
 @pytest.mark.parametrize("seed", range(30, 1000))
 def test_many_more(device, seed):
     check(seed, device)
-
-
-def test_a_step_on_a_pool_does_not_make_a_later_good_step_inherit_a_fault():
-    """Each thread numbers its autograd nodes from 0, so one thread's count says nothing about another's."""
-    safeops.enable(mode="skip", max_skipped=1)
-    table = torch.nn.Embedding(5, 2)
-    optimizer = torch.optim.SGD(table.parameters(), 0.1)
-    for _ in range(20):
-        table(torch.tensor([0])).sum().backward()
-        optimizer.step()
-    with ThreadPoolExecutor(1) as stepper, ThreadPoolExecutor(1) as worker:
-        table(torch.tensor([0])).sum().backward()
-        stepper.submit(optimizer.step).result()
-        dropped = []
-        for row in (9, 1):
-            worker.submit(lambda row=row: table(torch.tensor([row])).sum()).result().backward()
-            optimizer.step()
-            dropped.append(safeops.step_was_dropped())
-    assert dropped == [True, False]

@@ -1,0 +1,79 @@
+"""A forward pass that may hold a made-up value spoils every later step whose gradients flow through it.
+
+When a fault is found, each autograd node that is alive gets a mark, unless it is known to be older than the fault.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from safeops._backends.torch import internals
+from safeops._backends.torch.training import passes
+from safeops._core import heap
+from safeops._core.errors import SafeOpsError
+from safeops._core.runtime import sync_points
+from safeops._core.runtime.state import state
+from safeops._training import reuse
+
+
+class _Mark:
+    """A key in the `metadata` of nodes, so it lives as long as the last of them."""
+
+    def __init__(self, fault: SafeOpsError) -> None:
+        self.fault = reuse.again(fault)
+        # A thread that steps another optimizer answers for itself.
+        self.spared = weakref.WeakSet(each for each in sync_points.trainers() if each is not state.caller())
+
+
+class _Thread(threading.local):
+    first_suspect = 0  # each thread numbers its own nodes
+
+
+_thread = _Thread()
+_marks: weakref.WeakSet[_Mark] = weakref.WeakSet()
+
+
+def trust() -> None:
+    """Every check so far has been read, so no fault to come concerns the nodes that this thread has made."""
+    if internals.next_node_number:
+        _thread.first_suspect = internals.next_node_number()
+
+
+def mark(fault: SafeOpsError, backward: Sequence[passes.Pass]) -> None:
+    """`backward` are the passes of the bad step, whose results the loop may have let go."""
+    if not reuse.spoils(fault):
+        return
+    # A node does not say which thread made it, so its number means nothing once another thread has had a fault.
+    first = _thread.first_suspect if state.faulty_threads <= {threading.get_ident()} else 0
+    with internals.no_subclasses():
+        tensors = heap.instances(Tensor)
+        # A view of a weight has no values of its own, and a model may keep one for good.
+        views = [each for each in tensors if (base := internals.base_of(each)) is not None and base.is_leaf]
+        sound = set(passes.behind(_producers(views)))
+        suspects = set(passes.behind([*_producers(tensors), *(root for each in backward for root in each.roots)]))
+    new = _Mark(fault)
+    for node in suspects - sound:
+        if not hasattr(node, "variable") and (not first or internals.node_number(node) >= first):
+            node.metadata[new] = None
+    _marks.add(new)
+
+
+def _producers(tensors: Sequence[Tensor]) -> Iterator[Any]:
+    for tensor in tensors:
+        with suppress(RuntimeError):  # a view that autograd can no longer use
+            yield tensor.grad_fn
+
+
+def fault_behind(backward: passes.Pass) -> SafeOpsError | None:
+    """The fault that this pass would bring back. Its graph is walked only while a marked node is alive."""
+    for node in passes.nodes([backward]) if _marks else ():
+        for key in list(node.metadata):
+            if isinstance(key, _Mark) and state.caller() not in key.spared:
+                return reuse.again(key.fault)
+    return None
