@@ -19,6 +19,7 @@ from safeops._core.terminal import inert
 _PATH_LISTS = ("samples", "im_files")
 _MOST_NESTED = 256
 _LONGEST_TEXT = 300
+_LOADS_OF_A_CLASS = 16
 
 
 class Sample(NamedTuple):
@@ -97,13 +98,26 @@ def _path(entry: Any) -> str | None:
     return os.fsdecode(path) if isinstance(path, (str, os.PathLike)) else None
 
 
+def _is_ultralytics(dataset: Any) -> bool:
+    loads = getattr(type(dataset), "__getitem__", None)
+    return getattr(loads, "__module__", "").startswith("ultralytics.") and hasattr(dataset, "im_files")
+
+
+def of_rare_classes(dataset: Any) -> list[int]:
+    """The rows of an Ultralytics dataset to load again, since a random crop may cut a class out of every sample."""
+    holders: dict[float, list[int]] = {}
+    for row, label in enumerate(dataset.labels if _is_ultralytics(dataset) and dataset.augment else ()):
+        for value in np.unique(label["cls"]).tolist():
+            holders.setdefault(value, []).append(row)
+    return [rows[load % len(rows)] for rows in holders.values() for load in range(len(rows), _LOADS_OF_A_CLASS)]
+
+
 def annotated(dataset: Any, violation: Violation) -> list[Sample]:
     """The rows of an Ultralytics dataset whose annotations have the refused class.
 
     Its mosaics mix several images into each sample, so loading a row alone proves nothing, but the annotations do.
     """
-    loads = getattr(type(dataset), "__getitem__", None)
-    if not getattr(loads, "__module__", "").startswith("ultralytics.") or not hasattr(dataset, "im_files"):
+    if not _is_ultralytics(dataset):
         return []
     rule, classes = violation.rule, (getattr(dataset, "data", None) or {}).get("nc")
     if rule.kind not in ("label", "float_label") and not (rule.kind == "index" and rule.high == classes):

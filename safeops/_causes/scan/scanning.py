@@ -13,7 +13,7 @@ from safeops._causes.rows.datasets import Sample
 from safeops._causes.scan.failures import Failure
 from safeops._causes.scan.narrowing import Narrowing
 from safeops._causes.scan.scanners import Scanner
-from safeops._causes.scan.sources import RowSource
+from safeops._causes.scan.sources import RowSource, in_batches
 from safeops._causes.scan.trials import OP, Trials
 from safeops._core.errors import BadInputError, add_line
 from safeops._core.evidence import console, digest, events, report
@@ -57,7 +57,7 @@ class Scan:
 
     def _read_all(self, trials: Trials) -> BadInputError | None:
         """Returns the error that ends the scan early, if one does."""
-        source, clean, run = self._source, list[Any](), 0
+        source, clean, run, size = self._source, list[Any](), 0, 1
         is_seen = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         is_hidden = not is_seen or self._scanner.rank() != 0
         with tqdm(total=source.total, desc="safeops scan", unit=" rows", disable=is_hidden) as progress:
@@ -69,7 +69,7 @@ class Scan:
                 else:
                     run = 0 if self._narrow(Narrowing(source, trials, clean), rows, failure) else run + 1
                     progress.set_postfix(bad=len(self._bad), refresh=False)
-                self._rows += len(rows)
+                self._rows, size = self._rows + len(rows), max(size, len(rows))
                 progress.update(len(rows))
                 if run == _LONGEST_RUN:
                     break
@@ -78,13 +78,21 @@ class Scan:
                 self._blameless[-1], f"The scan stopped, since this holds for {digest.counted(run, 'batch')} in a row."
             )
             return self._blameless[-1]
+        for rows in in_batches(source.easily_missed(), size):
+            if failure := trials.run(source.load(rows)):
+                self._note_annotated(failure)
         return None
+
+    def _note_annotated(self, failure: Failure) -> bool:
+        """Whether the dataset's annotations show who is to blame."""
+        holders = self._source.annotated(failure.violation) if failure.violation else []
+        for sample in holders:
+            self._note(sample, copy.copy(failure.error))
+        return bool(holders)
 
     def _narrow(self, narrowing: Narrowing, rows: list[Any], failure: Failure) -> bool:
         """Whether some row is to blame."""
-        if holders := failure.violation and self._source.annotated(failure.violation):
-            for sample in holders:
-                self._note(sample, copy.copy(failure.error))
+        if self._note_annotated(failure):
             return True
         verdict = narrowing.verdict(rows, failure)
         for row, (error, _) in verdict.bad:

@@ -51,6 +51,10 @@ class RowSource(abc.ABC):
         """The rows that hold the refused value by the dataset's own annotations, if it has any."""
         return []
 
+    def easily_missed(self) -> list[Any]:
+        """Rows that random augmentation may have made to look good. One is repeated for each further try it needs."""
+        return []
+
     def far_apart(self) -> list[Any]:
         """A few rows from all over the data, if they can be had."""
         return []
@@ -180,6 +184,9 @@ class Indexed(RowSource):
 
     def annotated(self, violation: Violation) -> list[Sample]:
         return datasets.annotated(self._reader.source.dataset, violation)
+
+    def easily_missed(self) -> list[Any]:
+        return datasets.of_rare_classes(self._reader.source.dataset)
 
     def far_apart(self) -> list[Any]:
         return datasets.spread(self._reader.source, self._first_keys, _SPREAD)

@@ -146,8 +146,6 @@ from ultralytics.cfg import get_cfg
 from ultralytics.data import build_dataloader, build_yolo_dataset
 
 settings.update(sync=False)
-random.seed(0)  # a mosaic may crop the bad box away
-numpy.random.seed(0)
 for folder in ("images", "labels"):
     pathlib.Path(folder).mkdir()
 for index in range(8):
@@ -165,7 +163,7 @@ for mosaic in (0.0, 1.0):
                 loss(batch)
             except safeops.BadIndexError as error:
                 print("refused", mosaic, error.samples, "5.png" in str(error))
-print("scanned", *safeops.scan(build_dataloader(dataset, 4, 0), loss))
+print("scanned", *{tuple(safeops.scan(build_dataloader(dataset, 4, 0), loss)) for _ in map(random.seed, range(20))})
 """
 
 
@@ -175,7 +173,7 @@ def test_ultralytics_gives_the_images_path_and_a_mosaic_moves_no_blame(tmp_path)
     output = output_of(run_script(tmp_path, ULTRALYTICS, MPLCONFIGDIR=str(tmp_path), **offline))
     refusals = {line.removeprefix("refused ") for line in output.splitlines() if line.startswith("refused ")}
     assert refusals == {"0.0 (5,) True", "1.0 (5,) True"}
-    assert output.splitlines()[-1] == "scanned 5"
+    assert output.splitlines()[-1] == "scanned (5,)"  # although some mosaics crop the bad box away
 
 
 @pytest.mark.slow
