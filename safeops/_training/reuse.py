@@ -9,18 +9,16 @@ import copy
 
 from safeops._core import errors
 from safeops._core.errors import SafeOpsError
-from safeops._training import gradients
 
 _REUSED = "A later backward pass went through results that were computed along with that call. Compute them again."
 
 
 def spoils(fault: SafeOpsError) -> bool:
-    """Whether the forward passes since the last sync point may hold a made-up value.
+    """Whether it concerns the forward passes since the last sync point.
 
-    The check of gradients makes nothing up. Nor does a fault that came back, here or on another rank: if it spoilt the
-    passes of its new step, a loop that computes ahead would never recover.
+    One that came back, here or on another rank, does not. Otherwise a loop that computes ahead would never recover.
     """
-    return getattr(fault, "op", None) != gradients.OP and _REUSED not in str(fault)
+    return _REUSED not in str(fault)
 
 
 def again(fault: SafeOpsError) -> SafeOpsError:

@@ -234,7 +234,7 @@ class State:
         self.last_sound: dict[str, tuple[str, Line]] = {}
         """For debug mode: by device type, the latest op around which a wait succeeded."""
         self.tainted = False
-        self.faulty_threads: set[int] = set()  # those that have left a fault waiting
+        self.feeding_threads: set[int] = set()  # those that have left a fault waiting, or called a model in `skip`
         self.notes: dict[object, Any] = {}
         """What subscribers keep for as long as these settings are in force in this process."""
         self.drop_plans()

@@ -69,7 +69,7 @@ def hold(ledger: Ledger, order: int, error: SafeOpsError) -> None:
         if ledger.held is None or order < ledger.held[0]:
             ledger.held = (order, error)
         ledger.unseen = ledger.unseen or error
-        state.faulty_threads.add(ledger.thread)
+        state.feeding_threads.add(ledger.thread)
         state.busy.add(ledger)
 
 

@@ -49,8 +49,8 @@ def mark(fault: SafeOpsError, backward: Sequence[passes.Pass]) -> None:
     """`backward` are the passes of the bad step, whose results the loop may have let go."""
     if not reuse.spoils(fault):
         return
-    # A node does not say which thread made it, so its number means nothing once another thread has had a fault.
-    first = _thread.first_suspect if state.faulty_threads <= {threading.get_ident()} else 0
+    # A node does not say which thread made it, so its number means nothing once another thread has fed a step.
+    first = _thread.first_suspect if state.feeding_threads <= {threading.get_ident()} else 0
     with internals.no_subclasses():
         tensors = heap.instances(Tensor)
         # A view of a weight has no values of its own, and a model may keep one for good.

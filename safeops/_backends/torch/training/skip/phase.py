@@ -62,6 +62,7 @@ def note_call(module: Module, gradients: bool) -> None:
     if not gradients or not any(weight.requires_grad for weight in module.parameters()):
         return
     _thread.called[id(module)] = model
+    state.feeding_threads.add(threading.get_ident())
     model.learning = module.training or model.always_trains is False
     if not model.learning:
         _thread.evaluated, nesting.thread.learning = model, False
