@@ -3,11 +3,14 @@
 PYTHON ?= python3
 # Where torch's device tests and the benchmarks run, such as cuda or npu.
 DEVICE ?=
-# How many suites run at once.
-JOBS ?= 2
+# How many suites run at once. Three keep two cores busy, since each one waits at times.
+JOBS ?= 3
+# A library that takes the place of malloc in MindSpore's suites, whose compiler spends a fifth of its time there.
+MALLOC ?=
 
 OTHERS := torch-1.11 torch-2.1 torch-py313 mindspore-old paddle-old
 KERNEL := .venvs/kernel.built
+NO_BACKTRACES := .venvs/no_backtraces.so
 TORCH := .venvs/torch/bin
 ON_DEVICE := $(if $(DEVICE),--device=$(DEVICE))
 
@@ -26,6 +29,7 @@ SUITES := $(addprefix test-,mindspore paddle $(OTHERS))
 
 .PHONY: demo ci test test-torch test-native test-all test-slow test-upstream lint bench $(TORCH_SUITES) $(SUITES)
 .PRECIOUS: .venvs/%/ready
+.DELETE_ON_ERROR:
 
 # Where the native checks cannot be built, the demo uses the portable ones.
 demo: .venvs/torch/demo-ready
@@ -40,9 +44,9 @@ test: $(CURRENT)
 	@$(MAKE) --no-print-directory MARKS='-m "not slow and not thorough"' \
 		$(addprefix test-,torch-guards mindspore torch-rest native-own paddle)
 
-test-all: $(CURRENT) $(OTHERS:%=.venvs/%/ready)
-	@$(MAKE) --no-print-directory $(addprefix test-,torch-guards native-own torch-rest native-again mindspore \
-		mindspore-old torch-py313 paddle paddle-old torch-2.1 torch-1.11)
+test-all: $(CURRENT) $(OTHERS:%=.venvs/%/ready) $(NO_BACKTRACES)
+	@$(MAKE) --no-print-directory $(addprefix test-,torch-guards native-own torch-rest mindspore native-again \
+		mindspore-old paddle torch-py313 paddle-old torch-2.1 torch-1.11)
 
 ci: test-all lint
 
@@ -89,7 +93,14 @@ PYTEST = -m pytest -q -p no:cacheprovider $(MARKS) $(SELECT)
 
 $(SUITES): test-%: .venvs/%/ready $(KERNEL)
 	@echo "== $@"
-	@.venvs/$*/bin/python $(PYTEST)
+	@$(PRELOAD) .venvs/$*/bin/python $(PYTEST)
+
+test-mindspore test-mindspore-old: PRELOAD = $(if $(MALLOC),LD_PRELOAD=$(MALLOC))
+test-torch-1.11 test-torch-2.1: PRELOAD = LD_PRELOAD=$(abspath $(NO_BACKTRACES))
+test-torch-1.11 test-torch-2.1: $(NO_BACKTRACES)
+
+$(NO_BACKTRACES): tests/no_backtraces.c | .venvs/torch/ready
+	$(CC) -shared -fPIC -o $@ $<
 
 test-torch-guards test-native-again: .venvs/flash-attn/ready
 
@@ -98,8 +109,16 @@ $(TORCH_SUITES): .venvs/torch/ready $(KERNEL)
 	@$(TORCH)/python $(PYTEST) $(ON_DEVICE)
 
 INTERPRETER = "$$(command -v $(PYTHON))"
-$(addprefix .venvs/,$(addsuffix /ready,$(OTHERS))): INTERPRETER = "$$(.ci/find-python 3.9)"
-.venvs/torch-py313/ready: INTERPRETER = "$$(.ci/find-python 3.13)"
+OLD := $(patsubst %,.venvs/%/ready,$(filter-out torch-py313,$(OTHERS)))
+$(OLD): INTERPRETER = "$$(cat .venvs/3.9.path)"
+$(OLD): | .venvs/3.9.path
+.venvs/torch-py313/ready: INTERPRETER = "$$(cat .venvs/3.13.path)"
+.venvs/torch-py313/ready: | .venvs/3.13.path
+
+.venvs/%.path:
+	mkdir -p $(@D)
+	.ci/find-python $* > $@
+
 # uv unpacks each package once, into its cache, and links the files into every environment that needs them.
 # It does not read pip's settings: name a mirror in UV_DEFAULT_INDEX.
 UV := .venvs/uv/bin/uv
@@ -111,7 +130,7 @@ $(UV):
 	$(PYTHON) -m venv .venvs/uv
 	.venvs/uv/bin/python -m pip install --quiet uv==0.14.0
 
-.venvs/%/ready: requirements/%.txt requirements/common.txt | $(UV)
+.venvs/%/ready: requirements/%.txt requirements/common.txt tests/fewer-collections.pth | $(UV)
 	test -x $(@D)/bin/python || $(UV) venv --quiet --seed --python $(INTERPRETER) $(@D)
 	$(INSTALL) -r $<
 	cp tests/fewer-collections.pth $(@D)/lib/python*/site-packages/

@@ -58,6 +58,7 @@ def pytest_sessionstart(session):
     os.environ.update(SAFEOPS_NATIVE="on" if native else "off", XDG_CACHE_HOME=str(ROOT / ".venvs" / "cache"))
     # Or each process that compiles would try out the C++ compiler, and start a pool of workers that import torch.
     os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+    os.environ["TESTS_GC_THRESHOLD"] = "1000000"  # for fewer-collections.pth
     if (session.config.getoption("framework"), session.config.getoption("device")) == ("torch", "simulated"):
         safeops.testing.simulate()  # autograd counts its devices once, at the first backward pass
         if native:
@@ -81,7 +82,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
-        gc.set_threshold(50_000)  # as fewer-collections.pth does in the processes that the tests start
+        gc.set_threshold(50_000)
         gc.enable()
 
 

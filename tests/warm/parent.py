@@ -120,7 +120,6 @@ set_by_imports = dict(os.environ.items() - started_with.items())
 preloaded = Preloaded(sys.argv[2:])
 sys.meta_path.insert(0, preloaded)
 gc.freeze()  # a child's collector then leaves these objects, and their shared pages, alone
-gc.set_threshold(50_000)  # as fewer-collections.pth does in a new interpreter
 gc.enable()
 print("ready", flush=True)
 

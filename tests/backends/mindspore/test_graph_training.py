@@ -18,6 +18,7 @@ pytestmark = [
 ]
 IDS, LABELS = ints([1, 2, 3, 4]), ints([0, 1, 2, 0])
 GOOD, BAD_ID, BAD_LABEL = (IDS, LABELS), (ints([5, 10, 7, 8]), LABELS), (ints([5, 6, 7, 8]), ints([0, 3, 2, 0]))
+STOCKS_STATES = {}
 
 
 def state(*cells):
@@ -129,10 +130,16 @@ def built(make=one_step_cell):
     return step, lambda: state(model, optimizer, *[step] * isinstance(step, nn.Cell))
 
 
-def after_two_good_steps(make=one_step_cell):
+def after_two_good_steps(make):
     step, state_of = built(make)
     step(*GOOD), step(*GOOD)
-    return state_of()
+    STOCKS_STATES[make] = state_of()
+    return STOCKS_STATES[make]
+
+
+def stocks_state(make):
+    """Compiling a step takes a second, so a test reuses what an earlier one has found."""
+    return STOCKS_STATES.get(make) or after_two_good_steps(make)
 
 
 STEPS = [one_step_cell, loss_scale, recomputed, mixed_precision, WithAverage, jit_function, jit_under_eager_gradient]
@@ -157,7 +164,7 @@ def test_bad_batches_leave_the_state_that_stock_reaches_without_them(make, notic
 
 @pytest.mark.parametrize("make", [one_step_cell, WithAverage, two_graphs])
 def test_skip_drops_the_step_and_goes_on(make):
-    expected = after_two_good_steps(make)
+    expected = stocks_state(make)
     safeops.enable(mode="skip", max_skipped=1)
     step, state_of = built(make)
     dropped = []
@@ -190,7 +197,7 @@ def test_defer_raises_at_the_step():
 
 
 def test_async_reads_nothing_until_python_does_and_no_later_step_moves_anything(monkeypatch):
-    expected = after_two_good_steps()
+    expected = stocks_state(one_step_cell)
     safeops.enable(mode="async", disable="schedule")
     step, state_of = built()
     step(*GOOD)

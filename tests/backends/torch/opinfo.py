@@ -5,10 +5,12 @@ Usage: python -m tests.backends.torch.opinfo DEVICE [DTYPE...]. It prints its co
 
 import json
 import os
+import random
 import sys
 import warnings
 from collections import Counter
 
+import numpy as np
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
@@ -70,6 +72,8 @@ def differs(result, expected, exact):
     if isinstance(expected, type) or isinstance(result, type):
         same = isinstance(expected, type) and isinstance(result, type) and issubclass(result, expected)
         return None if same else f"{result if isinstance(result, type) else 'a result'} for {expected!r:.80}"
+    if len(result) == len(expected) and all(a.dtype == b.dtype and a.equal(b) for a, b in zip(result, expected)):
+        return None
     try:
         torch.testing.assert_close(result, expected, equal_nan=True, **({"rtol": 0, "atol": 0} if exact else {}))
     except AssertionError as error:
@@ -110,16 +114,18 @@ def main(device, *dtype_names):
         counts["ops"] += 1
         supported = op.supported_dtypes("cpu")
         for dtype in [t for t in supported if not dtype_names or str(t).removeprefix("torch.") in dtype_names]:
-            torch.manual_seed(0)
+            for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+                seed(0)
             differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-            for sample in op.sample_inputs("cpu", dtype, requires_grad=differentiable):
+            # `op.sample_inputs` gives the same ones, after a slow search of the stack for torch's own test.
+            for sample in op.sample_inputs_func(op, "cpu", dtype, differentiable):
                 counts["samples"] += 1
                 for function, in_place in ((op.op, False), (op.inplace_variant, True)):
                     for setting, problem in compare(op, function, sample, device, in_place) if function else ():
                         counts["comparisons"] += 1
                         if problem:
                             failures.append(f"{op.name} {dtype} {setting} {sample.summary()}: {problem}")
-        for bad in op.error_inputs("cpu") if op.error_inputs_func else ():
+        for bad in op.error_inputs_func(op, "cpu") if op.error_inputs_func else ():
             counts["error inputs"] += 1
             sample = bad.sample_input
             for mode in ("raise", "defer"):
