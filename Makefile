@@ -117,7 +117,7 @@ $(OLD): | .venvs/3.9.path
 
 .venvs/%.path:
 	mkdir -p $(@D)
-	.ci/find-python $* > $@
+	.ci/find-python $* --fast > $@
 
 # uv unpacks each package once, into its cache, and links the files into every environment that needs them.
 # It does not read pip's settings: name a mirror in UV_DEFAULT_INDEX.
