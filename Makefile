@@ -3,13 +3,14 @@
 PYTHON ?= python3
 # Where torch's device tests and the benchmarks run, such as cuda or npu.
 DEVICE ?=
-# How many suites run at once. Three keep two cores busy, since each one waits at times.
-JOBS ?= 3
+# How many suites run at once.
+JOBS ?= 2
 # A library that takes the place of malloc in MindSpore's suites, whose compiler spends a fifth of its time there.
 MALLOC ?=
 
 OTHERS := torch-1.11 torch-2.1 torch-py313 mindspore-old paddle-old
 KERNEL := .venvs/kernel.built
+GATE := .venvs/gate.built
 NO_BACKTRACES := .venvs/no_backtraces.so
 TORCH := .venvs/torch/bin
 ON_DEVICE := $(if $(DEVICE),--device=$(DEVICE))
@@ -44,7 +45,7 @@ test: $(CURRENT)
 	@$(MAKE) --no-print-directory MARKS='-m "not slow and not thorough"' \
 		$(addprefix test-,torch-guards mindspore torch-rest native-own paddle)
 
-test-all: $(CURRENT) $(OTHERS:%=.venvs/%/ready) $(NO_BACKTRACES)
+test-all: $(GATE) $(CURRENT) $(OTHERS:%=.venvs/%/ready) $(NO_BACKTRACES)
 	@$(MAKE) --no-print-directory $(addprefix test-,torch-guards native-own torch-rest mindspore native-again \
 		mindspore-old paddle torch-py313 paddle-old torch-2.1 torch-1.11)
 
@@ -162,6 +163,11 @@ $(UV):
 .venvs/torch/bench-ready: requirements/bench.txt .venvs/torch/ready | $(UV)
 	$(INSTALL) -r $<
 	$(INSTALL) --no-deps lsnms
+	touch $@
+
+# The tests would build the native checks too. Here that keeps a core busy while the other environments are installed.
+$(GATE): | .venvs/torch/ready
+	XDG_CACHE_HOME=$(abspath .venvs/cache) $(TORCH)/python -m safeops build
 	touch $@
 
 # It is built for Python's stable ABI, so one build serves every environment.

@@ -6,6 +6,7 @@ safeops itself is never preloaded.
 """
 
 import builtins
+import ctypes
 import gc
 import importlib.machinery
 import marshal
@@ -86,6 +87,17 @@ def reseed():
         preloaded.hidden["numpy"]["numpy.random"].seed()
 
 
+def spare_preloaded_destructors():
+    """Taking torch's C++ registries apart is half of a child's exit, and a cold run still tests that.
+
+    C's exit handlers run last to first. So Python, and the libraries that the program loads, end as usual before this.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
+        libc.__cxa_atexit(libc.fflush, None, None)
+
+
 def run(arguments):
     """Do what `python ARGUMENTS` does. The interpreter then exits in its usual way."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -121,6 +133,7 @@ preloaded = Preloaded(sys.argv[2:])
 sys.meta_path.insert(0, preloaded)
 gc.freeze()  # a child's collector then leaves these objects, and their shared pages, alone
 gc.enable()
+spare_preloaded_destructors()
 print("ready", flush=True)
 
 sys.executable, arguments, folder, variables = serve(socket.socket(fileno=int(sys.argv[1])))
