@@ -16,6 +16,7 @@ from tests.process import ROOT
 
 # What runs in every environment; the rest of the suite runs once, beside torch.
 EVERYWHERE = ("core", "contract", "backends", "nms")
+GC_THRESHOLD = 50_000
 
 
 def pytest_addoption(parser):
@@ -58,7 +59,7 @@ def pytest_sessionstart(session):
     os.environ.update(SAFEOPS_NATIVE="on" if native else "off", XDG_CACHE_HOME=str(ROOT / ".venvs" / "cache"))
     # Or each process that compiles would try out the C++ compiler, and start a pool of workers that import torch.
     os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="1", TORCHINDUCTOR_COMPILE_THREADS="1")
-    os.environ["TESTS_GC_THRESHOLD"] = "1000000"  # for fewer-collections.pth
+    os.environ["TESTS_GC_THRESHOLD"] = str(GC_THRESHOLD)  # for fewer-collections.pth
     if (session.config.getoption("framework"), session.config.getoption("device")) == ("torch", "simulated"):
         safeops.testing.simulate()  # autograd counts its devices once, at the first backward pass
         if native:
@@ -82,7 +83,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
-        gc.set_threshold(50_000)
+        gc.set_threshold(GC_THRESHOLD)
         gc.enable()
 
 

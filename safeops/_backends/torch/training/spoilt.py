@@ -18,6 +18,7 @@ from safeops._backends.torch.training import passes
 from safeops._core import heap
 from safeops._core.errors import SafeOpsError
 from safeops._core.runtime import sync_points
+from safeops._core.runtime.forgiveness import forgiven
 from safeops._core.runtime.state import state
 from safeops._training import reuse
 
@@ -45,6 +46,7 @@ def trust() -> None:
         _thread.first_suspect = internals.next_node_number()
 
 
+@forgiven("fault")
 def mark(fault: SafeOpsError, backward: Sequence[passes.Pass]) -> None:
     """`backward` are the passes of the bad step, whose results the loop may have let go."""
     if not reuse.spoils(fault):
