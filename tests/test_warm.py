@@ -15,7 +15,7 @@ print({"numpy", "safeops", "sympy", "torch"} & set(sys.modules))
 """,
     "error": "import sys\nsys.excepthook = lambda *error: print(error[1], error[2].tb_frame.f_code.co_filename)\n1 / 0",
     "exit": "import atexit, sys\natexit.register(print, 'last')\nprint('first', file=sys.stderr)\nsys.exit(3)",
-    "unflushed": "import ctypes\nctypes.CDLL(None).puts(b'from C')\nkept = open(2, 'w', closefd=False)\nkept.write('.')",
+    "unflushed": "import ctypes\nctypes.CDLL(None).puts(b'from C')\nlog = open(2, 'w', closefd=False)\nlog.write('.')",
     "signal": "import os, signal\nos.kill(os.getpid(), signal.SIGTERM)",
 }
 

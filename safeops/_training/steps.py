@@ -40,7 +40,8 @@ class Steps:
 
     def __init__(self) -> None:
         self._rounds: weakref.WeakKeyDictionary[Any, Round] = weakref.WeakKeyDictionary()
-        self._streaks: dict[object, tuple[int, SafeOpsError]] = {}  # the bad steps in a row, and the first's fault
+        self._streaks: ByIdentity[object, tuple[int, SafeOpsError]] = ByIdentity()
+        """For each model, its bad steps in a row, and the first one's fault."""
         self.skipping = False
 
     def round(self) -> Any:
@@ -228,8 +229,8 @@ class Steps:
         """After a sync point that found nothing."""
 
     def model_of(self, optimizer: Any) -> object:
-        """Optimizers for which this is the same share a streak of bad steps."""
-        return None
+        """Optimizers for which this is the same share a streak of bad steps, which lasts while this is alive."""
+        return self
 
 
 def undroppable(fault: SafeOpsError, reason: str) -> SafeOpsError:

@@ -270,7 +270,7 @@ class TorchSteps(Steps):
 
     def model_of(self, optimizer: Optimizer) -> object:
         """By first weight, so that a good step of another model does not end a streak, nor does a new optimizer."""
-        return id(next(weights_of(optimizer), None))
+        return next(weights_of(optimizer), self)
 
     def discard_gradients(self, fault: SafeOpsError) -> None:
         if state.waits and self.optimizers.all():

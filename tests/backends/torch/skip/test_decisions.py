@@ -1,6 +1,9 @@
 """What a loop, and whoever started it, learn of dropped steps."""
 
+import gc
+
 import pytest
+import torch
 
 import safeops
 from safeops._core.runtime.state import state
@@ -45,3 +48,17 @@ def test_a_run_that_dropped_most_of_its_steps_fails(tmp_path):
     done = run_script(tmp_path, source, cold=True, SAFEOPS_MODE="skip")
     assert (done.returncode, done.stdout) == (1, "finished\n")
     assert "2 of 3 steps were dropped, and SAFEOPS_MAX_SKIPPED allows 50%" in done.stderr
+
+
+def test_a_new_model_does_not_take_over_the_bad_steps_of_one_that_had_its_address():
+    safeops.enable(mode="skip", max_skips=2, max_skipped=1)
+    addresses = []
+    for _ in range(50):
+        table = torch.nn.Embedding(5, 2)
+        optimizer = torch.optim.SGD(table.parameters(), 0.1)
+        table(torch.tensor([9])).sum().backward()
+        optimizer.step()
+        assert safeops.step_was_dropped()
+        addresses.append(id(table.weight))
+        gc.collect()
+    assert len(set(addresses)) < len(addresses)
