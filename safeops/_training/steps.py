@@ -17,7 +17,7 @@ from safeops._core.policy.policy import Policy
 from safeops._core.runtime import location, sync_points
 from safeops._core.runtime.modes import Mode
 from safeops._core.runtime.state import innermost, state
-from safeops._training import gradients
+from safeops._training import gradients, reuse
 
 _ON_RANK = "\n  The bad input was on rank"
 
@@ -146,6 +146,7 @@ class Steps:
         )
         if length >= policy.settings.max_skips:
             count = "1 step was" if length == 1 else f"{length} steps in a row were"
+            reuse.explain(first, fault)
             errors.add_line(first, f"{count} bad (SAFEOPS_MAX_SKIPS).")
             raise first
         self._streaks[model] = (length, first)

@@ -606,6 +606,11 @@ def as_without_mode(op: Any) -> Any:
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 
+def has_lasting_storage(tensor: Tensor) -> bool:
+    """Since 2.2, its storage has one Python object. Before that, a weak reference to such an object crashes."""
+    return hasattr(tensor, "untyped_storage") and tensor.untyped_storage() is tensor.untyped_storage()
+
+
 def is_custom(node: Any) -> bool:
     """Whether an autograd node is that of a `torch.autograd.Function`."""
     return hasattr(node, "_forward_cls")

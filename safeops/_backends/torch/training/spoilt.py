@@ -15,6 +15,7 @@ from torch import Tensor
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.training import passes
+from safeops._backends.torch.training.skip import carried
 from safeops._core import heap
 from safeops._core.errors import SafeOpsError
 from safeops._core.runtime import sync_points
@@ -54,28 +55,40 @@ def mark(fault: SafeOpsError, backward: Sequence[passes.Pass]) -> None:
     # A node does not say which thread made it, so its number means nothing once another thread has fed a step.
     first = _thread.first_suspect if state.feeding_threads <= {threading.get_ident()} else 0
     with internals.no_subclasses():
-        tensors = heap.instances(Tensor)
+        results = list(_results(heap.instances(Tensor)))
         # A view of a weight has no values of its own, and a model may keep one for good.
-        views = [each for each in tensors if (base := internals.base_of(each)) is not None and base.is_leaf]
-        sound = set(passes.behind(_producers(views)))
-        suspects = set(passes.behind([*_producers(tensors), *(root for each in backward for root in each.roots)]))
+        views = [node for each, node in results if (base := internals.base_of(each)) is not None and base.is_leaf]
+    roots = [*(node for _, node in results), *(root for each in backward for root in each.roots)]
+    marked = {node for node in passes.behind(roots) if _is_suspect(node, first)} - set(passes.behind(views))
     new = _Mark(fault)
-    for node in suspects - sound:
-        if not hasattr(node, "variable") and (not first or internals.node_number(node) >= first):
-            node.metadata[new] = None
+    for node in marked:
+        node.metadata[new] = None
     _marks.add(new)
+    if state.skip_policy() is not None:
+        spoilt = [each for each, node in results if node in marked]
+        carried.note_results(fault, new.spared, spoilt, [each for each, node in results if not _marks_on(node)])
 
 
-def _producers(tensors: Sequence[Tensor]) -> Iterator[Any]:
+def _marks_on(node: Any) -> list[_Mark]:
+    return [key for key in list(node.metadata) if isinstance(key, _Mark)]
+
+
+def _is_suspect(node: Any, first: int) -> bool:
+    return not hasattr(node, "variable") and (not first or internals.node_number(node) >= first)
+
+
+def _results(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Any]]:
+    """Those that autograd has recorded, each with its node."""
     for tensor in tensors:
         with suppress(RuntimeError):  # a view that autograd can no longer use
-            yield tensor.grad_fn
+            if tensor.grad_fn is not None:
+                yield tensor, tensor.grad_fn
 
 
 def fault_behind(backward: passes.Pass) -> SafeOpsError | None:
     """The fault that this pass would bring back. Its graph is walked only while a marked node is alive."""
     for node in passes.nodes([backward]) if _marks else ():
-        for key in list(node.metadata):
-            if isinstance(key, _Mark) and state.caller() not in key.spared:
-                return reuse.again(key.fault)
+        for each in _marks_on(node):
+            if state.caller() not in each.spared:
+                return reuse.again(each.fault)
     return None

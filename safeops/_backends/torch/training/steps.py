@@ -209,9 +209,10 @@ class TorchSteps(Steps):
         latest.decided, latest.passes = self._divide(optimizer)
         stray = any(phase.is_stray(order, latest.decided + latest.passes) for order in _orders_of_faults())
         own = self.own_fault() or latest.owed
-        inherited = latest.fault or _reused(latest.decided)
+        given = carried.take_fault()
+        inherited = latest.fault or given or _reused(latest.decided)
         fault = ranks.vote(own or inherited, optimizer, latest.decided, everyone=latest.pipelined)
-        new = own or (None if inherited else fault)
+        new = own or (None if latest.fault else inherited or fault)
         if new is not None:
             spoilt.mark(new, latest.decided + latest.passes)
         spoilt.trust()

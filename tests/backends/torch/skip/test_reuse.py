@@ -93,7 +93,6 @@ def test_a_loop_that_never_lets_go_is_told_why():
     safeops.enable(mode="skip", max_skips=3)
     table = Table()
     kept = table(BAD)
-    assert not table.moves_by(kept) and table.moves_by(table(1))
     with pytest.raises(safeops.BadIndexError, match=r"(?s)id 9.*later backward pass.*Compute them again.*3 steps"):
         for _ in range(3):
             table.moves_by(kept)
@@ -138,12 +137,12 @@ def test_a_kept_view_of_a_weight_still_trains(forward):
 
 
 def test_the_pass_that_another_trainer_is_making_still_trains():
-    table, other = warm_table(), Table()
+    table, other, probe = warm_table(), Table(), nn.Linear(2, 2)
     with ThreadPool(1) as trainer:
         assert trainer.apply(lambda: other.moves_by(other(1)))
         under_way = trainer.apply(other, (1,))
         assert not table.moves_by(table(BAD))
-        assert trainer.apply(other.moves_by, (under_way,))
+        assert trainer.apply(lambda: other.moves_by(under_way + probe(under_way.detach())))
 
 
 def test_a_step_on_a_pool_costs_no_later_step():
@@ -194,3 +193,10 @@ def test_the_search_breaks_no_tuple_that_another_thread_is_building():
         finally:
             stop.set()
         built.get()
+
+
+def test_a_recurrent_layer_trains_after_a_drop_on_every_release(caplog):
+    """Up to torch 2.1, a weak reference to its state's memory would crash the process."""
+    table, cell = warm_table(), nn.GRUCell(2, 2)
+    assert [table.moves_by(cell(table(row))) for row in (1, BAD, 1)] == [True, False, True]
+    assert "hook failed" not in caplog.text

@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from safeops._backends.torch import internals
 from safeops._backends.torch.adapter import BACKEND
-from safeops._backends.torch.training.skip import buffers, phase, ranks
+from safeops._backends.torch.training.skip import buffers, carried, phase, ranks
 from safeops._core.runtime import location
 
 _on_model_call: list[Callable[[], None]] = []
@@ -35,14 +35,15 @@ def _before_forward(module: Module, inputs: Any) -> None:
     layer, model = buffers.layers.get(id(module)), phase.models.get(id(module))
     level = buffers.UNSAVED if layer is None else layer.latest.level
     if level != buffers.FINAL or not (model is None or (model.is_part and module.training)):
-        _observe(module, level, is_model=model is not None)
+        _observe(module, inputs, level, is_model=model is not None)
 
 
 @internals.hidden_from_compiler
-def _observe(module: Module, level: int, *, is_model: bool) -> None:
+def _observe(module: Module, inputs: Any, level: int, *, is_model: bool) -> None:
     gradients = torch.is_grad_enabled()
     if (gradients and level != buffers.FINAL) or is_model:
-        phase.note_call(module, gradients)
+        if phase.note_call(module, gradients):
+            carried.note_inputs(inputs)
         if not BACKEND.in_backward():
             _on_model_call[0]()
     if level != buffers.FINAL and (gradients or module.training) and _is_real():

@@ -56,11 +56,12 @@ _thread = _Thread()
 models: dict[int, _Model] = {}
 
 
-def note_call(module: Module, gradients: bool) -> None:
+def note_call(module: Module, gradients: bool) -> bool:
+    """Returns whether the call is for training."""
     model = models.get(id(module)) or models.setdefault(id(module), _Model(module))
     model.training, model.learning = module.training, False
     if not gradients or not any(weight.requires_grad for weight in module.parameters()):
-        return
+        return False
     _thread.called[id(module)] = model
     state.feeding_threads.add(threading.get_ident())
     model.learning = module.training or model.always_trains is False
@@ -70,6 +71,7 @@ def note_call(module: Module, gradients: bool) -> None:
         nesting.thread.learning = why_no_vote() is None
     if process.first_calls is not None and internals.next_node_number and len(process.first_calls) < _MOST_FIRST_CALLS:
         process.first_calls.append((next(state.clock), internals.next_node_number()))
+    return model.learning
 
 
 def note_entered(module: Module) -> None:
