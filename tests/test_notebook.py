@@ -60,7 +60,7 @@ thread = threading.Thread(target=work, daemon=True); thread.start(); ready.wait(
 @pytest.mark.slow
 def test_a_fault_in_skip_waits_past_its_cell_for_the_optimizer_step(tmp_path):
     cells = [
-        "import safeops, torch; safeops.enable(mode='skip')\n"
+        "import safeops, torch; safeops.enable(mode='skip', max_skipped=1)\n"
         "table = torch.nn.Embedding(3, 2); optimizer = torch.optim.SGD(table.parameters(), 1.0)\n"
         "before = table.weight.clone()",
         "table(torch.tensor([1, 7])).sum().backward()",

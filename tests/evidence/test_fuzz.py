@@ -3,6 +3,7 @@
 import collections
 import json
 import random
+import unicodedata
 
 import numpy as np
 import pytest
@@ -65,7 +66,8 @@ def test_a_mutated_dump_is_shown_or_refused_in_printable_text(tmp_path, seeds):
     for seed in range(seeds):
         (tmp_path / "mutant").write_bytes(mutant(random.Random(seed)))
         status, output, errors = replay(tmp_path / "mutant")
-        assert (output + errors).replace("\n", "").isprintable(), seed
+        hidden = {each for each in output + errors if not each.isprintable() and each not in "\n\t"}
+        assert {unicodedata.category(each) for each in hidden} <= {"Zs"}, seed  # tabs and spaces are kept on purpose
         assert (bool(output), errors.count("\n")) == ((False, 1) if status == 2 else (True, 0)), seed
         assert "cannot be read" not in errors, seed
         statuses[status] += 1
