@@ -85,9 +85,9 @@ def _results(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Any]]:
                 yield tensor, tensor.grad_fn
 
 
-def fault_behind(backward: passes.Pass) -> SafeOpsError | None:
-    """The fault that this pass would bring back. Its graph is walked only while a marked node is alive."""
-    for node in passes.nodes([backward]) if _marks else ():
+def fault_behind(roots: Sequence[Any]) -> SafeOpsError | None:
+    """The fault that a pass from these nodes would bring back. They are walked only while a marked node is alive."""
+    for node in passes.behind(roots) if _marks else ():
         for each in _marks_on(node):
             if state.caller() not in each.spared:
                 return reuse.again(each.fault)

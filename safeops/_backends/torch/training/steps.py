@@ -125,8 +125,9 @@ class TorchSteps(Steps):
         latest: _Round = self.round()
         if BACKEND.in_backward():
             for outer in latest.passes[-1:]:
+                known = len(outer.roots)
                 outer.add(outputs)
-                outer.reused = outer.reused or spoilt.fault_behind(passes.Pass(outputs, {}))
+                outer.reused = outer.reused or spoilt.fault_behind(outer.roots[known:])
             yield
             return
         if self.in_unwrapped_step and self.note_unwrapped_step():  # it will go ahead, whatever is found later
@@ -136,7 +137,7 @@ class TorchSteps(Steps):
         backward = passes.Pass(outputs, ranks.counts() if self.skipping else {})
         latest.passes = [*latest.passes[-_MOST_PASSES:], backward]
         latest.release_graphs()
-        backward.reused = spoilt.fault_behind(backward)
+        backward.reused = spoilt.fault_behind(backward.roots)
         if self.skipping:
             phase.note_backward()
             ranks.announce(idle=not phase.process.has_optimizer)
