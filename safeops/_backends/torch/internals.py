@@ -607,7 +607,7 @@ def as_without_mode(op: Any) -> Any:
 
 
 def has_lasting_storage(tensor: Tensor) -> bool:
-    """Since 2.2, its storage has one Python object. Before that, a weak reference to such an object crashes."""
+    """Whether its storage has one Python object. In 2.1 it has not, and a weak reference to one crashes."""
     return hasattr(tensor, "untyped_storage") and tensor.untyped_storage() is tensor.untyped_storage()
 
 

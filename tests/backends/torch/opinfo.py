@@ -117,7 +117,7 @@ def main(device, *dtype_names):
             for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
                 seed(0)
             differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-            # `op.sample_inputs` gives the same ones, after a slow search of the stack for torch's own test.
+            # `op.sample_inputs` calls this, after a slow search of the stack for torch's own test.
             for sample in op.sample_inputs_func(op, "cpu", dtype, differentiable):
                 counts["samples"] += 1
                 for function, in_place in ((op.op, False), (op.inplace_variant, True)):
